@@ -1,0 +1,91 @@
+//! Request bodies: JSON whatever the content type says, with errors that name the field.
+
+use axum::{
+    body::Bytes,
+    extract::{FromRequest, Request},
+    http::StatusCode,
+};
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use super::error::ApiError;
+
+pub const MAX_BYTES: usize = 64 << 20;
+
+/// An object. Several groups of fields are read from it in turn; `#[serde(flatten)]` would lose
+/// the name of a wrong one.
+pub struct Body(Value);
+
+impl<S: Send + Sync> FromRequest<S> for Body {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
+        let bytes = Bytes::from_request(request, state).await;
+        let bytes =
+            bytes.map_err(|rejection| ApiError::new(rejection.status(), rejection.body_text()))?;
+        let fields =
+            serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes));
+        let refuse = |error| {
+            ApiError::new(
+                StatusCode::BAD_REQUEST,
+                format!("the body is not a JSON object: {error}"),
+            )
+        };
+        fields.map(Self::new).map_err(refuse)
+    }
+}
+
+impl Body {
+    pub fn new(mut fields: Map<String, Value>) -> Self {
+        fields.retain(|_, value| !value.is_null());
+        // Some clients have one type for all numbers, and send `40.0` for a count.
+        for value in fields.values_mut().filter(|value| value.is_f64()) {
+            if let Some(whole) = value.as_f64().filter(|x| x.fract() == 0.0 && x.abs() < 9e15) {
+                *value = Value::from(whole as i64);
+            }
+        }
+        Self(fields.into())
+    }
+
+    /// Front ends send an empty string for a setting that is not in use.
+    pub fn has(&self, field: &str) -> bool {
+        self.0.get(field).is_some_and(|value| value != "")
+    }
+
+    pub fn read<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
+        serde_path_to_error::deserialize(&self.0).map_err(|error| {
+            let (path, problem) = (error.path().to_string(), error.inner().to_string());
+            // serde blames a missing field on the object that lacks it.
+            match problem.strip_prefix("missing field `").and_then(|rest| rest.strip_suffix('`')) {
+                Some(field) => ApiError::invalid(
+                    format!("{path}.{field}").trim_start_matches('.'),
+                    "this field is required",
+                ),
+                None => ApiError::invalid(&path, problem),
+            }
+        })
+    }
+}
+
+#[derive(Clone, Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a string or an array of strings")]
+pub enum Strings {
+    One(String),
+    Many(Vec<String>),
+}
+
+impl From<String> for Strings {
+    fn from(one: String) -> Self {
+        Self::One(one)
+    }
+}
+
+impl From<Strings> for Vec<String> {
+    fn from(strings: Strings) -> Self {
+        match strings {
+            Strings::One(one) => vec![one],
+            Strings::Many(many) => many,
+        }
+    }
+}

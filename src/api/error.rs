@@ -1,0 +1,96 @@
+//! Errors in OpenAI's form. Bad input is never a 5xx, because SDKs retry those.
+
+use std::fmt::Display;
+
+use axum::{
+    Json,
+    http::{HeaderValue, StatusCode, header},
+    response::{IntoResponse, Response},
+};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+#[derive(Debug, Serialize, ToSchema)]
+pub struct ApiError {
+    #[serde(skip)]
+    status: StatusCode,
+    pub error: Box<ErrorDetail>,
+}
+
+#[derive(Debug, Serialize, ToSchema)]
+pub struct ErrorDetail {
+    pub message: String,
+    r#type: &'static str,
+    /// The request field at fault.
+    param: Option<String>,
+    code: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    n_prompt_tokens: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    n_ctx: Option<usize>,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, message: impl Display) -> Self {
+        let r#type = match status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::NOT_IMPLEMENTED => "not_supported_error",
+            StatusCode::SERVICE_UNAVAILABLE => "unavailable_error",
+            StatusCode::INTERNAL_SERVER_ERROR => "server_error",
+            _ => "invalid_request_error",
+        };
+        let message = message.to_string();
+        let detail = ErrorDetail {
+            message,
+            r#type,
+            param: None,
+            code: None,
+            n_prompt_tokens: None,
+            n_ctx: None,
+        };
+        Self { status, error: Box::new(detail) }
+    }
+
+    pub fn invalid(field: &str, problem: impl Display) -> Self {
+        let mut error = Self::new(StatusCode::BAD_REQUEST, format!("{field}: {problem}"));
+        error.error.param = Some(field.to_owned());
+        error
+    }
+
+    pub fn internal(message: impl Display) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+    }
+
+    /// Agents recognise an overflow by its wording, so this has both llama-server's and OpenAI's.
+    pub fn overflow(field: &str, tokens: usize, context: usize) -> Self {
+        let message = format!(
+            "the request (at least {tokens} tokens, and one for the answer) exceeds the available \
+             context size: this model's maximum context length is {context} tokens"
+        );
+        let detail = ErrorDetail {
+            message,
+            r#type: "exceed_context_size_error",
+            param: Some(field.to_owned()),
+            code: Some("context_length_exceeded"),
+            n_prompt_tokens: Some(tokens),
+            n_ctx: Some(context),
+        };
+        Self { status: StatusCode::BAD_REQUEST, error: Box::new(detail) }
+    }
+}
+
+/// A 400 that names `field`, unless `condition` holds.
+pub fn require(condition: bool, field: &str, problem: impl Display) -> Result<(), ApiError> {
+    if condition { Ok(()) } else { Err(ApiError::invalid(field, problem)) }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, Json(&self)).into_response();
+        if self.status == StatusCode::SERVICE_UNAVAILABLE {
+            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("5"));
+        }
+        response
+    }
+}

@@ -1,0 +1,46 @@
+//! Log-probabilities of tokens, in the layout of chat and of the native route.
+
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::deltas::Emitted;
+use crate::{text::Tokenizer, token::TokenId};
+
+/// JSON has no infinity.
+pub fn finite(logprob: f32) -> f32 {
+    logprob.max(-9999.0)
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct TokenLogprob {
+    pub id: u32,
+    pub token: String,
+    /// The token's own bytes, which may be part of a character.
+    pub bytes: Vec<u8>,
+    pub logprob: f32,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct RankedLogprob {
+    #[serde(flatten)]
+    pub chosen: TokenLogprob,
+    pub top_logprobs: Vec<TokenLogprob>,
+}
+
+pub fn ranked(tokenizer: &Tokenizer, tokens: &[Emitted]) -> Vec<RankedLogprob> {
+    let describe = |(token, logprob): (TokenId, f32)| {
+        let bytes = tokenizer.bytes(token);
+        TokenLogprob {
+            id: token.0,
+            token: String::from_utf8_lossy(bytes).into_owned(),
+            bytes: bytes.to_vec(),
+            logprob: finite(logprob),
+        }
+    };
+    let rank = |Emitted { sampled, .. }: &Emitted| {
+        let logprobs = sampled.logprobs.as_ref()?;
+        let top_logprobs = logprobs.top.iter().copied().map(describe).collect();
+        Some(RankedLogprob { chosen: describe((sampled.token, logprobs.chosen)), top_logprobs })
+    };
+    tokens.iter().filter_map(rank).collect()
+}

@@ -1,0 +1,110 @@
+//! The HTTP front end: routes, wire types and server-sent events. Only this layer knows JSON.
+//!
+//! A request is validated, rendered and tokenised before any header is sent, so a stream that
+//! cannot start still gets a real status.
+
+mod access;
+mod body;
+mod chat;
+mod completions;
+mod conversation;
+mod deltas;
+mod error;
+mod generation;
+mod logprobs;
+mod metrics;
+mod native;
+mod openai;
+mod openapi;
+mod prompts;
+mod sampler_fields;
+mod service;
+mod sse;
+mod status;
+mod tokenize;
+mod usage;
+
+use std::sync::Arc;
+
+use axum::{
+    Router,
+    extract::DefaultBodyLimit,
+    http::{Method, StatusCode, Uri},
+    middleware,
+    response::IntoResponse,
+    routing::{any, get, post},
+};
+use tower::ServiceBuilder;
+use tower_http::{
+    catch_panic::CatchPanicLayer,
+    request_id::{MakeRequestUuid, PropagateRequestIdLayer, SetRequestIdLayer},
+};
+
+pub use self::{
+    access::Access,
+    body::Body,
+    chat::ReasoningFormat,
+    error::ApiError,
+    sampler_fields::{SamplerChoices, SamplerFields},
+    service::{Defaults, Lifecycle, Service},
+    status::{ModelCard, ModelFacts},
+};
+
+/// Routes of llama-server that this server does not offer.
+const ABSENT: [&str; 10] = [
+    "/embedding",
+    "/embeddings",
+    "/v1/embeddings",
+    "/rerank",
+    "/reranking",
+    "/v1/rerank",
+    "/v1/reranking",
+    "/infill",
+    "/slots",
+    "/slots/{id}",
+];
+
+pub fn router(lifecycle: Arc<Lifecycle>, access: Access) -> Router {
+    let Access { keys, cors_origins, metrics } = access;
+    let absent = async |uri: Uri| {
+        ApiError::new(StatusCode::NOT_IMPLEMENTED, format!("{} is not supported", uri.path()))
+    };
+    let routes =
+        ABSENT.into_iter().fold(Router::new(), |routes, path| routes.route(path, any(absent)));
+    let layers = ServiceBuilder::new()
+        .layer(SetRequestIdLayer::x_request_id(MakeRequestUuid))
+        .layer(PropagateRequestIdLayer::x_request_id())
+        .layer(access::cors(cors_origins))
+        .layer(CatchPanicLayer::custom(|_| {
+            ApiError::internal("the request failed").into_response()
+        }))
+        .layer(DefaultBodyLimit::max(body::MAX_BYTES));
+    routes
+        .route("/v1/chat/completions", post(chat::chat))
+        .route("/chat/completions", post(chat::chat))
+        .route("/v1/completions", post(completions::complete))
+        .route("/completion", post(native::complete_natively))
+        .route("/completions", post(native::complete_natively))
+        .route("/tokenize", post(tokenize::tokenize))
+        .route("/detokenize", post(tokenize::detokenize))
+        .route("/apply-template", post(tokenize::apply_template))
+        .route("/v1/models", get(status::models))
+        .route("/models", get(status::models))
+        .route("/v1/models/{*id}", get(status::model))
+        .route("/metrics", if metrics { get(metrics::metrics) } else { any(absent) })
+        .route("/openapi.json", get(openapi::openapi))
+        .route_layer(middleware::from_fn_with_state(keys.into(), access::check_key))
+        .route("/health", get(status::health))
+        .route("/v1/health", get(status::health))
+        .fallback(async |uri: Uri| {
+            ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path()))
+        })
+        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
+            ApiError::new(
+                StatusCode::METHOD_NOT_ALLOWED,
+                format!("{} does not take {method}", uri.path()),
+            )
+        })
+        .layer(layers)
+        .with_state(lifecycle)
+}

@@ -1,0 +1,228 @@
+//! `POST /completion`, llama-server's own route.
+
+use std::sync::Arc;
+
+use axum::{
+    Json,
+    response::{IntoResponse, Response},
+};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use utoipa::ToSchema;
+
+use super::{
+    body::Body,
+    deltas::{Delta, Stop},
+    error::{ApiError, require},
+    generation::{Generation, Job},
+    logprobs::{RankedLogprob, TokenLogprob, ranked},
+    openapi::GenerationRequest,
+    prompts::PromptField,
+    service::{Ready, Service},
+    sse::{self, json_event},
+    usage::Timings,
+};
+use crate::{sampling::Report, text::Reasoning};
+
+const MAX_PROBS: usize = 1000;
+
+#[derive(Deserialize, ToSchema)]
+pub struct NativeFields {
+    /// Alternatives to report with each token; 0 reports nothing.
+    #[serde(default)]
+    n_probs: usize,
+    /// Reports plain probabilities after the sampler chain, instead of the model's own as logarithms.
+    #[serde(default)]
+    post_sampling_probs: bool,
+    /// Fills `tokens` in an unstreamed reply.
+    #[serde(default)]
+    return_tokens: bool,
+}
+
+#[derive(Serialize, ToSchema)]
+struct NativeReply {
+    index: usize,
+    content: String,
+    tokens: Vec<u32>,
+    stop: bool,
+    tokens_predicted: usize,
+    tokens_evaluated: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    completion_probabilities: Option<Vec<Probabilities>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    timings: Option<Timings>,
+    #[serde(flatten)]
+    summary: Option<Summary>,
+}
+
+/// Comes with `stop: true`.
+#[derive(Serialize, ToSchema)]
+struct Summary {
+    model: String,
+    /// `eos`, `limit` or `word`.
+    stop_type: &'static str,
+    stopping_word: String,
+    /// Prompt tokens that were reused.
+    tokens_cached: usize,
+    /// Whether the output ran into the end of the context.
+    truncated: bool,
+    generation_settings: Value,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(untagged)]
+enum Probabilities {
+    Raw(RankedLogprob),
+    AfterChain {
+        #[serde(flatten)]
+        chosen: TokenProb,
+        top_probs: Vec<TokenProb>,
+    },
+}
+
+#[derive(Serialize, ToSchema)]
+struct TokenProb {
+    id: u32,
+    token: String,
+    bytes: Vec<u8>,
+    prob: f32,
+}
+
+impl From<TokenLogprob> for TokenProb {
+    fn from(TokenLogprob { id, token, bytes, logprob }: TokenLogprob) -> Self {
+        Self { id, token, bytes, prob: logprob.exp() }
+    }
+}
+
+#[utoipa::path(
+    post,
+    path = "/completion",
+    request_body = inline(GenerationRequest<NativeFields, PromptField>),
+    responses(
+        (status = OK, description = "An array of these for several prompts or choices", content((NativeReply = "application/json"), (NativeReply = "text/event-stream"))),
+        (status = BAD_REQUEST, body = ApiError),
+    )
+)]
+pub async fn complete_natively(ready: Ready, body: Body) -> Result<Response, ApiError> {
+    let prepared = ready.prepare(move |service| {
+        let (fields, generation): (NativeFields, _) =
+            (body.read()?, Generation::read(service, &body)?);
+        require(fields.n_probs <= MAX_PROBS, "n_probs", format!("must be at most {MAX_PROBS}"))?;
+        let report =
+            Report { alternatives: fields.n_probs, after_chain: fields.post_sampling_probs };
+        let job = Job {
+            prompts: body
+                .read::<PromptField>()?
+                .encode(service)?
+                .into_iter()
+                .map(|(prompt, _)| prompt)
+                .collect(),
+            report: (fields.n_probs > 0).then_some(report),
+            score_prompt: false,
+            reasoning: Reasoning::Ignored,
+        };
+        Ok((generation.start(service, &job)?, generation, fields))
+    });
+    let (deltas, generation, fields) = prepared.await?;
+    let native = Native { service: Arc::clone(&ready.0), fields, generation };
+    if native.generation.fields.stream {
+        return Ok(sse::respond(&ready.0, deltas, move |delta| {
+            delta.into_iter().flat_map(|delta| native.chunks(delta)).map(json_event).collect()
+        }));
+    }
+    let replies: Vec<NativeReply> =
+        deltas.fold().await?.into_iter().map(|whole| native.reply(whole)).collect();
+    Ok(if let [only] = &replies[..] {
+        Json(only).into_response()
+    } else {
+        Json(replies).into_response()
+    })
+}
+
+struct Native {
+    service: Arc<Service>,
+    fields: NativeFields,
+    generation: Generation,
+}
+
+impl Native {
+    /// Clients read no text from the chunk that says `stop`.
+    fn chunks(&self, mut delta: Delta) -> impl Iterator<Item = NativeReply> + use<> {
+        let last = delta.stop.take().map(|stop| Delta {
+            index: delta.index,
+            tally: delta.tally,
+            stop: Some(stop),
+            ..Delta::default()
+        });
+        [self.reply(delta)].into_iter().chain(last.map(|last| self.reply(last)))
+    }
+
+    fn reply(&self, Delta { index, tokens, text, tally, stop, .. }: Delta) -> NativeReply {
+        let probabilities = ranked(&self.service.tokenizer, &tokens).into_iter().map(|entry| {
+            if !self.fields.post_sampling_probs {
+                return Probabilities::Raw(entry);
+            }
+            let top_probs = entry
+                .top_logprobs
+                .into_iter()
+                .map(TokenProb::from)
+                .filter(|top| top.prob > 0.0)
+                .collect();
+            Probabilities::AfterChain { chosen: entry.chosen.into(), top_probs }
+        });
+        let shows_tokens = self.fields.return_tokens || self.generation.fields.stream;
+        NativeReply {
+            index,
+            content: text.content,
+            tokens: tokens
+                .iter()
+                .filter(|_| shows_tokens)
+                .map(|token| token.sampled.token.0)
+                .collect(),
+            stop: stop.is_some(),
+            tokens_predicted: tally.completion_tokens,
+            tokens_evaluated: tally.prompt_tokens,
+            completion_probabilities: (self.fields.n_probs > 0 && !tokens.is_empty())
+                .then(|| probabilities.collect()),
+            timings: (stop.is_some() || self.generation.fields.timings_per_token)
+                .then(|| tally.into()),
+            summary: stop.map(|stop| {
+                let (stop_type, stopping_word) = match stop {
+                    Stop::Token => ("eos", String::new()),
+                    Stop::Length => ("limit", String::new()),
+                    Stop::Word(word) => ("word", word),
+                };
+                Summary {
+                    model: self.service.card.id.clone(),
+                    stop_type,
+                    stopping_word,
+                    tokens_cached: tally.cached_tokens,
+                    truncated: tally.prompt_tokens + tally.completion_tokens
+                        == self.service.limits.context,
+                    generation_settings: self.settings(),
+                }
+            }),
+        }
+    }
+
+    fn settings(&self) -> Value {
+        let (sampler, s) = (&self.generation.sampler, &self.generation.sampler.settings);
+        let limit = |count: usize| i64::try_from(count).unwrap_or(-1);
+        json!({
+            "n_predict": limit(self.generation.max_tokens), "n_probs": self.fields.n_probs,
+            "stream": self.generation.fields.stream, "seed": sampler.seed.unwrap_or(u32::MAX.into()),
+            "samplers": Vec::from_iter(s.stages.iter().map(|stage| stage.name())),
+            "temperature": s.temperature, "dynatemp_range": s.dynatemp_range,
+            "dynatemp_exponent": s.dynatemp_exponent, "top_n_sigma": s.top_n_sigma,
+            "top_k": s.top_k, "typical_p": s.typical_p, "top_p": s.top_p, "min_p": s.min_p,
+            "min_keep": s.min_keep, "xtc_probability": s.xtc_probability, "xtc_threshold": s.xtc_threshold,
+            "repeat_penalty": s.repeat_penalty, "repeat_last_n": limit(s.repeat_last_n),
+            "frequency_penalty": s.frequency_penalty, "presence_penalty": s.presence_penalty,
+            "dry_multiplier": s.dry_multiplier, "dry_base": s.dry_base,
+            "dry_allowed_length": s.dry_allowed_length, "dry_penalty_last_n": limit(s.dry_penalty_last_n),
+            "dry_sequence_breakers": sampler.dry_breakers,
+            "mirostat": s.mirostat, "mirostat_tau": s.mirostat_tau, "mirostat_eta": s.mirostat_eta,
+            "adaptive_target": s.adaptive_target, "adaptive_decay": s.adaptive_decay,
+        })
+    }
+}

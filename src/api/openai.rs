@@ -1,0 +1,107 @@
+//! The envelope that chat and text completions share, streamed and not.
+
+use axum::{
+    Json,
+    response::{IntoResponse, Response, sse::Event},
+};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::{
+    deltas::{Delta, Deltas},
+    error::ApiError,
+    generation::Generation,
+    service::Service,
+    sse::{self, json_event},
+    usage::{Tally, Timings, Usage},
+};
+
+#[derive(Serialize, ToSchema)]
+pub struct Reply<C> {
+    id: String,
+    object: &'static str,
+    /// Seconds since 1970.
+    created: i64,
+    model: String,
+    system_fingerprint: &'static str,
+    choices: Vec<C>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Usage>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    timings: Option<Timings>,
+}
+
+/// How one route words its choices.
+pub trait Wording: Send + Sync + 'static {
+    const ID_PREFIX: &str;
+    const OBJECT: &str;
+    const CHUNK_OBJECT: &str;
+    type Choice: Serialize;
+    type ChunkChoice: Serialize;
+
+    fn whole(&self, choice: Delta) -> Self::Choice;
+    /// Each becomes a chunk of its own.
+    fn chunks(&self, delta: Delta) -> Vec<Self::ChunkChoice>;
+}
+
+struct Heading {
+    id: String,
+    created: i64,
+    model: String,
+}
+
+impl Heading {
+    fn reply<C>(
+        &self,
+        object: &'static str,
+        choices: Vec<C>,
+        usage: Option<Tally>,
+        timings: Option<Tally>,
+    ) -> Reply<C> {
+        Reply {
+            id: self.id.clone(),
+            object,
+            created: self.created,
+            model: self.model.clone(),
+            system_fingerprint: concat!("xingserve-", env!("CARGO_PKG_VERSION")),
+            choices,
+            usage: usage.map(Usage::from),
+            timings: timings.map(Timings::from),
+        }
+    }
+}
+
+pub async fn respond<W: Wording>(
+    service: &Service,
+    generation: Generation,
+    deltas: Deltas,
+    wording: W,
+) -> Result<Response, ApiError> {
+    let heading = Heading {
+        id: format!("{}-{:032x}", W::ID_PREFIX, fastrand::u128(..)),
+        created: jiff::Timestamp::now().as_second(),
+        model: service.card.id.clone(),
+    };
+    if !generation.fields.stream {
+        let whole = deltas.fold().await?;
+        let total =
+            Some(Tally::total(whole.iter().map(|choice| choice.tally), generation.choices()));
+        let choices = whole.into_iter().map(|choice| wording.whole(choice)).collect();
+        return Ok(Json(heading.reply(W::OBJECT, choices, total, total)).into_response());
+    }
+    let mut tallies = vec![Tally::default(); deltas.choices()];
+    Ok(sse::respond(service, deltas, move |delta| {
+        let chunk = |choices, usage, timings| {
+            json_event(heading.reply(W::CHUNK_OBJECT, choices, usage, timings))
+        };
+        let Some(delta) = delta else {
+            let total = Some(Tally::total(tallies.iter().copied(), generation.choices()));
+            let usage = generation.include_usage().then(|| chunk(Vec::new(), total, total));
+            return usage.into_iter().chain([Event::default().data("[DONE]")]).collect();
+        };
+        tallies[delta.index] = delta.tally;
+        let timings =
+            (delta.stop.is_some() || generation.fields.timings_per_token).then_some(delta.tally);
+        wording.chunks(delta).into_iter().map(|choice| chunk(vec![choice], None, timings)).collect()
+    }))
+}

@@ -1,0 +1,47 @@
+//! The `prompt` field of the routes that take no chat messages.
+
+use serde::Deserialize;
+use utoipa::ToSchema;
+
+use super::{error::ApiError, service::Service};
+use crate::{engine::Prompt, text::Encoding, token::TokenId};
+
+#[derive(Deserialize, ToSchema)]
+pub struct PromptField {
+    prompt: Prompts,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a string, an array of token ids, or an array of either")]
+enum Prompts {
+    One(RawPrompt),
+    Many(Vec<RawPrompt>),
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged)]
+enum RawPrompt {
+    Text(String),
+    /// Taken as they are, with no BOS added.
+    Tokens(Vec<u32>),
+}
+
+impl PromptField {
+    /// At least one prompt, each with its text if it came as text.
+    pub fn encode(self, service: &Service) -> Result<Vec<(Prompt, Option<String>)>, ApiError> {
+        let prompts = match self.prompt {
+            Prompts::One(prompt) => vec![prompt],
+            Prompts::Many(prompts) => prompts,
+        };
+        let encode = |prompt| match prompt {
+            RawPrompt::Text(text) => {
+                Ok((service.prompt_from_text("prompt", &text, Encoding::RAW_PROMPT)?, Some(text)))
+            }
+            RawPrompt::Tokens(ids) => Ok((
+                service.prompt_from_tokens("prompt", ids.into_iter().map(TokenId).collect())?,
+                None,
+            )),
+        };
+        prompts.into_iter().map(encode).collect()
+    }
+}

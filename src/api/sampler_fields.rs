@@ -1,0 +1,276 @@
+//! The sampler's settings as users give them. One type serves a model's own defaults, the flags and
+//! the request, which are laid over each other in that order.
+
+use serde::Deserialize;
+use serde_json::Number;
+use utoipa::ToSchema;
+
+use super::{
+    body::Strings,
+    error::{ApiError, require},
+};
+use crate::sampling::{Settings, Stage};
+
+const MAX_BREAKERS: usize = 64;
+const MAX_STAGES: usize = 64;
+
+#[derive(Clone, Default, Deserialize, ToSchema, clap::Args)]
+pub struct SamplerFields {
+    /// The steps of the chain, in order: names separated by `;`, or their letters [default: edskypmxt]
+    #[arg(long, visible_alias = "sampler-seq", alias = "sampling-seq")]
+    samplers: Option<Strings>,
+    /// -1 for a random one [default: -1]
+    #[arg(short, long)]
+    #[schema(value_type = Option<i64>)]
+    seed: Option<Number>,
+    /// 0 picks the likeliest token [default: 0.8]
+    #[arg(long = "temp", alias = "temperature", env = "LLAMA_ARG_TEMPERATURE")]
+    temperature: Option<f32>,
+    /// How far entropy may move the temperature, up or down [default: 0]
+    #[arg(long)]
+    dynatemp_range: Option<f32>,
+    /// [default: 1]
+    #[arg(long = "dynatemp-exp")]
+    dynatemp_exponent: Option<f32>,
+    /// Mask logits more than this many standard deviations below the best; 0 or less is off [default: -1]
+    #[arg(long, alias = "top-nsigma")]
+    top_n_sigma: Option<f32>,
+    /// 0 or less is off [default: 40]
+    #[arg(long, env = "LLAMA_ARG_TOP_K")]
+    top_k: Option<i64>,
+    /// 1 is off [default: 1]
+    #[arg(long = "typical", alias = "typical-p")]
+    typical_p: Option<f32>,
+    /// 1 is off [default: 0.95]
+    #[arg(long, env = "LLAMA_ARG_TOP_P")]
+    top_p: Option<f32>,
+    /// 0 is off [default: 0.05]
+    #[arg(long, env = "LLAMA_ARG_MIN_P")]
+    min_p: Option<f32>,
+    /// Candidates that typical, top-p, min-p and XTC must leave.
+    #[arg(skip)]
+    min_keep: Option<usize>,
+    /// 0 is off [default: 0]
+    #[arg(long)]
+    xtc_probability: Option<f32>,
+    /// [default: 0.1]
+    #[arg(long)]
+    xtc_threshold: Option<f32>,
+    /// 1 is off [default: 1]
+    #[arg(long, env = "LLAMA_ARG_REPEAT_PENALTY")]
+    repeat_penalty: Option<f32>,
+    /// vLLM's form: `repeat_penalty` over the whole context.
+    #[arg(skip)]
+    repetition_penalty: Option<f32>,
+    /// [default: 0]
+    #[arg(long, env = "LLAMA_ARG_FREQUENCY_PENALTY")]
+    frequency_penalty: Option<f32>,
+    /// [default: 0]
+    #[arg(long, env = "LLAMA_ARG_PRESENCE_PENALTY")]
+    presence_penalty: Option<f32>,
+    /// Tokens that the three penalties look back over; -1 for all [default: 64]
+    #[arg(long)]
+    repeat_last_n: Option<i64>,
+    /// 0 is off [default: 0]
+    #[arg(long)]
+    dry_multiplier: Option<f32>,
+    /// [default: 1.75]
+    #[arg(long)]
+    dry_base: Option<f32>,
+    /// [default: 2]
+    #[arg(long)]
+    dry_allowed_length: Option<usize>,
+    /// Tokens that DRY looks back over; -1 for all [default: 64]
+    #[arg(long)]
+    dry_penalty_last_n: Option<i64>,
+    /// Text that no repeat reaches across [default: newline : " *]
+    #[arg(long = "dry-sequence-breaker")]
+    dry_sequence_breakers: Option<Vec<String>>,
+    /// 1 or 2 replaces the chain with that version of mirostat [default: 0]
+    #[arg(long)]
+    mirostat: Option<i64>,
+    /// [default: 5]
+    #[arg(long = "mirostat-ent")]
+    mirostat_tau: Option<f32>,
+    /// [default: 0.1]
+    #[arg(long = "mirostat-lr")]
+    mirostat_eta: Option<f32>,
+    /// The probability that adaptive_p aims at; below 0 is off [default: -1]
+    #[arg(long)]
+    adaptive_target: Option<f32>,
+    /// [default: 0.9]
+    #[arg(long)]
+    adaptive_decay: Option<f32>,
+}
+
+/// The layers so far.
+#[derive(Clone)]
+pub struct SamplerChoices {
+    pub settings: Settings,
+    /// `None` for a random one.
+    pub seed: Option<u64>,
+    pub dry_breakers: Vec<String>,
+}
+
+impl Default for SamplerChoices {
+    fn default() -> Self {
+        let dry_breakers = ["\n", ":", "\"", "*"].map(String::from).into();
+        Self { settings: Settings::default(), seed: None, dry_breakers }
+    }
+}
+
+fn set<T>(setting: &mut T, given: Option<T>) {
+    if let Some(value) = given {
+        *setting = value;
+    }
+}
+
+fn window(field: &str, tokens: Option<i64>) -> Result<Option<usize>, ApiError> {
+    require(
+        tokens.is_none_or(|n| n >= -1),
+        field,
+        "must be at least 0, or -1 for the whole context",
+    )?;
+    Ok(tokens.map(|n| n.try_into().unwrap_or(usize::MAX)))
+}
+
+impl SamplerChoices {
+    pub fn overlay(mut self, f: SamplerFields) -> Result<Self, ApiError> {
+        for (field, penalty) in
+            [("repeat_penalty", f.repeat_penalty), ("repetition_penalty", f.repetition_penalty)]
+        {
+            require(penalty.is_none_or(|penalty| penalty > 0.0), field, "must be above 0")?;
+        }
+        let decay_is_valid = f.adaptive_decay.is_none_or(|decay| (0.0..=0.99).contains(&decay));
+        require(decay_is_valid, "adaptive_decay", "must be between 0 and 0.99")?;
+        let breakers = f.dry_sequence_breakers.as_ref().map_or(0, Vec::len);
+        require(
+            breakers <= MAX_BREAKERS,
+            "dry_sequence_breakers",
+            format!("at most {MAX_BREAKERS} are allowed"),
+        )?;
+
+        let s = &mut self.settings;
+        let fraction = |value: Option<f32>| value.map(|value| value.clamp(0.0, 1.0));
+        set(&mut s.stages, f.samplers.map(stages));
+        require(
+            s.stages.len() <= MAX_STAGES,
+            "samplers",
+            format!("at most {MAX_STAGES} are allowed"),
+        )?;
+        set(&mut s.temperature, f.temperature.map(|temperature| temperature.max(0.0)));
+        set(&mut s.dynatemp_range, f.dynatemp_range);
+        set(&mut s.dynatemp_exponent, f.dynatemp_exponent);
+        set(&mut s.top_n_sigma, f.top_n_sigma);
+        set(&mut s.top_k, f.top_k.map(|k| k.try_into().unwrap_or(0)));
+        set(&mut s.typical_p, f.typical_p);
+        set(&mut s.top_p, fraction(f.top_p));
+        set(&mut s.min_p, fraction(f.min_p));
+        set(&mut s.min_keep, f.min_keep);
+        set(&mut s.xtc_probability, fraction(f.xtc_probability));
+        set(&mut s.xtc_threshold, fraction(f.xtc_threshold));
+        set(&mut s.repeat_penalty, f.repeat_penalty.or(f.repetition_penalty));
+        let in_vllms_sense = f.repetition_penalty.is_some_and(|penalty| penalty != 1.0)
+            && f.repeat_penalty.is_none();
+        set(
+            &mut s.repeat_last_n,
+            window("repeat_last_n", f.repeat_last_n.or(in_vllms_sense.then_some(-1)))?,
+        );
+        set(&mut s.frequency_penalty, f.frequency_penalty);
+        set(&mut s.presence_penalty, f.presence_penalty);
+        set(&mut s.dry_multiplier, f.dry_multiplier);
+        set(&mut s.dry_base, f.dry_base.filter(|&base| base >= 1.0));
+        set(&mut s.dry_allowed_length, f.dry_allowed_length);
+        set(&mut s.dry_penalty_last_n, window("dry_penalty_last_n", f.dry_penalty_last_n)?);
+        set(&mut s.mirostat, f.mirostat.map(|version| version.clamp(0, 2) as u8));
+        set(&mut s.mirostat_tau, f.mirostat_tau);
+        set(&mut s.mirostat_eta, f.mirostat_eta);
+        set(&mut s.adaptive_target, f.adaptive_target.map(|target| target.min(1.0)));
+        set(&mut s.adaptive_decay, f.adaptive_decay);
+        set(&mut self.dry_breakers, f.dry_sequence_breakers);
+        set(&mut self.seed, f.seed.as_ref().map(seed).transpose()?);
+        Ok(self)
+    }
+}
+
+/// -1 asks for a random seed, also in the form that it has as 32 bits.
+fn seed(number: &Number) -> Result<Option<u64>, ApiError> {
+    let seed = number.as_u64().or(number.as_i64().map(i64::cast_unsigned));
+    let seed =
+        seed.ok_or_else(|| ApiError::invalid("seed", "must be an integer of at most 64 bits"))?;
+    Ok((number.as_i64() != Some(-1) && seed != u64::from(u32::MAX)).then_some(seed))
+}
+
+fn stages(given: Strings) -> Vec<Stage> {
+    let names = match given {
+        Strings::One(letters)
+            if !letters.contains([';', ',']) && Stage::from_name(&letters).is_none() =>
+        {
+            letters
+                .chars()
+                .map(|c| Stage::from_letter(c).map_or(c.to_string(), |s| s.name().to_owned()))
+                .collect()
+        }
+        Strings::One(names) => names.split([';', ',']).map(str::to_owned).collect(),
+        Strings::Many(names) => names,
+    };
+    if let Some(unknown) = names.iter().find(|name| Stage::from_name(name).is_none()) {
+        tracing::warn!("skipping the unknown sampler {:?}", format!("{unknown:.40}"));
+    }
+    names.iter().filter_map(|name| Stage::from_name(name)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn choices(layers: &[Value]) -> SamplerChoices {
+        let overlay = |so_far: SamplerChoices, layer| {
+            so_far.overlay(SamplerFields::deserialize(layer).unwrap()).unwrap()
+        };
+        layers.iter().fold(SamplerChoices::default(), overlay)
+    }
+
+    #[test]
+    fn later_layers_win_field_by_field() {
+        let s = choices(&[
+            json!({"temperature": 1, "top_k": 5}),
+            json!({"temperature": -2, "top_p": 7}),
+        ])
+        .settings;
+        assert_eq!((s.temperature, s.top_k, s.top_p, s.min_p), (0.0, 5, 1.0, 0.05));
+    }
+
+    #[test]
+    fn repetition_penalty_covers_the_whole_context_unless_told_otherwise() {
+        let penalty = |layer| {
+            let s = choices(&[layer]).settings;
+            (s.repeat_penalty, s.repeat_last_n)
+        };
+        assert_eq!(penalty(json!({"repetition_penalty": 1.5})), (1.5, usize::MAX));
+        assert_eq!(penalty(json!({"repetition_penalty": 1.5, "repeat_last_n": 8})), (1.5, 8));
+        assert_eq!(penalty(json!({"repetition_penalty": 1.5, "repeat_penalty": 2})), (2.0, 64));
+    }
+
+    #[test]
+    fn stages_come_as_names_or_letters() {
+        for order in [json!("yik"), json!("Typical-P;top-k"), json!(["typ", "infill", "TOPK"])] {
+            assert_eq!(
+                choices(&[json!({"samplers": order})]).settings.stages,
+                [Stage::Typical, Stage::TopK]
+            );
+        }
+    }
+
+    #[test]
+    fn any_seed_but_minus_one_is_kept() {
+        let seed = |seed: Value| choices(&[json!({"seed": 1}), json!({"seed": seed})]).seed;
+        assert_eq!([json!(-1), json!(u32::MAX)].map(seed), [None, None]);
+        assert_eq!(
+            [json!(u64::MAX), json!(-2), json!(0)].map(seed),
+            [u64::MAX, u64::MAX - 1, 0].map(Some)
+        );
+    }
+}

@@ -1,0 +1,191 @@
+//! The command line. Names, variables and meanings are llama-server's.
+
+use std::{num::NonZeroU32, path::PathBuf};
+
+use clap::{ArgAction, Parser, ValueEnum};
+use serde_json::{Map, Value};
+
+use crate::api::{ReasoningFormat, SamplerFields};
+
+/// An OpenAI-compatible inference server for Xing4.0 and Llama models.
+#[derive(Parser)]
+#[command(version, allow_negative_numbers = true, args_override_self = true)]
+pub struct Flags {
+    /// A GGUF file, or a Hugging Face model folder
+    #[arg(short, long, env = "LLAMA_ARG_MODEL", help_heading = "Model")]
+    pub model: Option<PathBuf>,
+    /// (-hf) Download from Hugging Face
+    #[arg(
+        long,
+        env = "LLAMA_ARG_HF_REPO",
+        value_name = "OWNER/REPO[:QUANT]",
+        help_heading = "Model"
+    )]
+    pub hf_repo: Option<String>,
+    /// (-hff) The GGUF file to take from that repository
+    #[arg(long, env = "LLAMA_ARG_HF_FILE", help_heading = "Model")]
+    pub hf_file: Option<String>,
+    /// (-hft) For private and gated repositories
+    #[arg(long, env = "HF_TOKEN", hide_env_values = true, help_heading = "Model")]
+    pub hf_token: Option<String>,
+    /// Use the cached download without asking the hub
+    #[arg(long, env = "HF_HUB_OFFLINE", value_parser = switch, help_heading = "Model")]
+    pub offline: bool,
+    /// The name to report; a comma-separated list adds aliases
+    #[arg(
+        short,
+        long,
+        alias = "served-model-name",
+        env = "LLAMA_ARG_ALIAS",
+        value_delimiter = ',',
+        help_heading = "Model"
+    )]
+    pub alias: Vec<String>,
+
+    #[arg(long, env = "LLAMA_ARG_HOST", default_value = "127.0.0.1", help_heading = "Server")]
+    pub host: String,
+    #[arg(long, env = "LLAMA_ARG_PORT", default_value_t = 8080, help_heading = "Server")]
+    pub port: u16,
+    /// Require one of these comma-separated keys
+    #[arg(
+        long,
+        env = "LLAMA_API_KEY",
+        hide_env_values = true,
+        value_delimiter = ',',
+        help_heading = "Server"
+    )]
+    pub api_key: Vec<String>,
+    /// The same, one key on each line
+    #[arg(long, env = "LLAMA_ARG_API_KEY_FILE", help_heading = "Server")]
+    pub api_key_file: Option<PathBuf>,
+    /// Origins that browsers may call from besides local ones, comma-separated, or *
+    #[arg(long, env = "LLAMA_ARG_CORS_ORIGINS", value_delimiter = ',', help_heading = "Server")]
+    pub cors_origins: Vec<String>,
+    /// Seconds between the comments that keep a silent stream open; 0 or less sends none
+    #[arg(
+        long,
+        env = "LLAMA_ARG_SSE_PING_INTERVAL",
+        default_value_t = 30,
+        help_heading = "Server"
+    )]
+    pub sse_ping_interval: i32,
+    /// Serve /metrics, as is the default
+    #[arg(
+        long,
+        env = "LLAMA_ARG_ENDPOINT_METRICS",
+        value_parser = switch,
+        action = ArgAction::Set,
+        num_args = 0..=1,
+        default_value = "on",
+        default_missing_value = "on",
+        value_name = "on|off",
+        help_heading = "Server"
+    )]
+    pub metrics: bool,
+
+    /// Tokens of cache, shared by all requests; 0 sizes it to the free memory
+    #[arg(short, long, env = "LLAMA_ARG_CTX_SIZE", default_value_t = 0, help_heading = "Engine")]
+    pub ctx_size: i32,
+    /// Most tokens in one request [default: the model's context, or the cache if that is smaller]
+    #[arg(long, alias = "context-length", help_heading = "Engine")]
+    pub max_model_len: Option<NonZeroU32>,
+    /// (-np) Sequences that run at once; -1 means 16
+    #[arg(long, alias = "max-num-seqs", env = "LLAMA_ARG_N_PARALLEL", default_value_t = -1, help_heading = "Engine")]
+    pub parallel: i32,
+    /// -1 means one for each physical core
+    #[arg(short, long, env = "LLAMA_ARG_THREADS", default_value_t = -1, help_heading = "Engine")]
+    pub threads: i16,
+    /// A step computes at most this many tokens, and at most --ubatch-size
+    #[arg(short, long, env = "LLAMA_ARG_BATCH", default_value = "2048", help_heading = "Engine")]
+    pub batch_size: NonZeroU32,
+    /// (-ub) Lower it for smoother streams while long prompts are read
+    #[arg(long, env = "LLAMA_ARG_UBATCH", default_value = "512", help_heading = "Engine")]
+    pub ubatch_size: NonZeroU32,
+    /// Compute every prompt afresh, unless a request says otherwise
+    #[arg(long, help_heading = "Engine")]
+    pub no_cache_prompt: bool,
+    #[arg(long, value_enum, default_value_t = Kernels::Auto, help_heading = "Engine")]
+    pub cpu_kernels: Kernels,
+
+    /// [default: draft-mtp if the model has a draft block]
+    #[arg(long, env = "LLAMA_ARG_SPEC_TYPE", value_enum, help_heading = "Speculation")]
+    pub spec_type: Option<Speculation>,
+    /// (-md) A file that holds the model's draft block
+    #[arg(
+        long,
+        alias = "model-draft",
+        env = "LLAMA_ARG_SPEC_DRAFT_MODEL",
+        help_heading = "Speculation"
+    )]
+    pub spec_draft_model: Option<PathBuf>,
+    /// Most tokens drafted in a step
+    #[arg(long, aliases = ["draft", "draft-max", "draft-n"], env = "LLAMA_ARG_SPEC_DRAFT_N_MAX", default_value_t = 3, help_heading = "Speculation")]
+    pub spec_draft_n_max: u8,
+    /// Fewest; equal to the most, it pins the depth
+    #[arg(long, aliases = ["draft-min", "draft-n-min"], env = "LLAMA_ARG_SPEC_DRAFT_N_MIN", default_value_t = 0, help_heading = "Speculation")]
+    pub spec_draft_n_min: u8,
+
+    /// Jinja source to use in place of the model's template
+    #[arg(long, env = "LLAMA_ARG_CHAT_TEMPLATE", help_heading = "Chat")]
+    pub chat_template: Option<String>,
+    /// The same, from a file
+    #[arg(long, env = "LLAMA_ARG_CHAT_TEMPLATE_FILE", help_heading = "Chat")]
+    pub chat_template_file: Option<PathBuf>,
+    /// Variables for the template, as a JSON object
+    #[arg(long, env = "LLAMA_ARG_CHAT_TEMPLATE_KWARGS", value_parser = json_object, help_heading = "Chat")]
+    pub chat_template_kwargs: Option<Map<String, Value>>,
+    /// (-rea) Whether the model thinks before it answers; auto leaves it to the template
+    #[arg(long, env = "LLAMA_ARG_REASONING", default_value = "auto", value_parser = switch_or_auto, value_name = "on|off|auto", help_heading = "Chat")]
+    pub reasoning: std::option::Option<bool>,
+    #[arg(
+        long,
+        env = "LLAMA_ARG_THINK",
+        value_enum,
+        default_value = "auto",
+        help_heading = "Chat"
+    )]
+    pub reasoning_format: ReasoningFormat,
+    /// 0 turns thinking off, and -1 does not limit it
+    #[arg(long, env = "LLAMA_ARG_THINK_BUDGET", default_value_t = -1, value_parser = clap::value_parser!(i32).range(-1..=0), help_heading = "Chat")]
+    pub reasoning_budget: i32,
+
+    /// Most tokens to generate for a request that sets no limit; -1 for none
+    #[arg(short, long, alias = "predict", env = "LLAMA_ARG_N_PREDICT", default_value_t = -1, help_heading = "Request defaults")]
+    pub n_predict: i64,
+    #[command(flatten, next_help_heading = "Request defaults")]
+    pub sampler: SamplerFields,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Kernels {
+    /// The fastest that the processor has
+    Auto,
+    Avx512,
+    Avx2,
+    Portable,
+    /// Plain f32 on one thread, for checking the others
+    Reference,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Speculation {
+    None,
+    #[value(alias = "mtp")]
+    DraftMtp,
+}
+
+pub fn switch(text: &str) -> Result<bool, String> {
+    match text.trim().to_lowercase().as_str() {
+        "1" | "true" | "on" | "enabled" | "yes" => Ok(true),
+        "0" | "false" | "off" | "disabled" | "no" | "" => Ok(false),
+        _ => Err("expected on or off".to_owned()),
+    }
+}
+
+fn switch_or_auto(text: &str) -> Result<Option<bool>, String> {
+    (text != "auto").then(|| switch(text)).transpose()
+}
+
+fn json_object(text: &str) -> serde_json::Result<Map<String, Value>> {
+    serde_json::from_str(text)
+}

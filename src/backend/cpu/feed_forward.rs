@@ -1,0 +1,108 @@
+//! Gated feed-forward blocks, dense and routed.
+//!
+//! Rows are sorted by expert, so that each chosen expert's weights are read once per step and all
+//! experts share one parallel region per projection.
+
+use super::{Cpu, matmul::Machine};
+use crate::backend::{
+    Glu, Mixture,
+    host::Rows,
+    rowwise::{Choice, add_scaled, route},
+};
+
+#[derive(Default)]
+pub struct FeedForward {
+    inner: Inner,
+    router_logits: Rows,
+    /// `[rows, chosen]`
+    choices: Vec<Choice>,
+    /// For each choice, its place among all choices sorted by expert.
+    places: Vec<usize>,
+    /// For each place, its row.
+    order: Vec<u32>,
+    /// Expert `e` has the places `bounds[e]..bounds[e + 1]`.
+    bounds: Vec<usize>,
+    /// `[places, hidden]`
+    expert_outputs: Rows,
+}
+
+#[derive(Default)]
+struct Inner {
+    gate: Rows,
+    up: Rows,
+}
+
+impl Inner {
+    fn run(
+        &mut self,
+        machine: &mut Machine,
+        x: &Rows,
+        order: Option<&[u32]>,
+        bounds: &[usize],
+        glu: &Glu<Cpu>,
+        out: &mut Rows,
+    ) {
+        let Self { gate, up } = self;
+        machine.project_groups(x, order, bounds, [&glu.gate, &glu.up], [gate, up]);
+        let kernels = &machine.kernels;
+        machine.pool.each_row([gate.into()], |row, [gate]| kernels.swiglu(gate, up.row(row)));
+        machine.project_groups(gate, None, bounds, [&glu.down], [out]);
+    }
+}
+
+impl FeedForward {
+    pub fn dense(&mut self, machine: &mut Machine, x: &Rows, glu: &Glu<Cpu>, out: &mut Rows) {
+        self.inner.run(machine, x, None, &[0, x.rows()], glu, out);
+    }
+
+    pub fn routed(
+        &mut self,
+        machine: &mut Machine,
+        x: &Rows,
+        mixture: &Mixture<Cpu>,
+        out: &mut Rows,
+    ) {
+        let chosen = mixture.routing.chosen;
+        machine.project(x, [&mixture.router], [&mut self.router_logits]);
+        self.choices.clear();
+        for row in 0..x.rows() {
+            self.choices.extend(route(
+                self.router_logits.row_mut(row),
+                &mixture.bias,
+                mixture.routing,
+            ));
+        }
+        self.sort_by_expert(mixture.router.outputs, chosen);
+
+        self.inner.run(
+            machine,
+            x,
+            Some(&self.order),
+            &self.bounds,
+            &mixture.experts,
+            &mut self.expert_outputs,
+        );
+        self.dense(machine, x, &mixture.shared, out);
+        machine.pool.each_row([out.into()], |row, [out]| {
+            for i in row * chosen..(row + 1) * chosen {
+                add_scaled(out, self.choices[i].weight, self.expert_outputs.row(self.places[i]));
+            }
+        });
+    }
+
+    /// A counting sort.
+    fn sort_by_expert(&mut self, experts: usize, chosen: usize) {
+        let Self { choices, places, order, bounds, .. } = self;
+        bounds.clear();
+        bounds.resize(experts + 1, 0);
+        choices.iter().for_each(|choice| bounds[choice.expert] += 1);
+        (1..=experts).for_each(|expert| bounds[expert] += bounds[expert - 1]);
+        places.resize(choices.len(), 0);
+        order.resize(choices.len(), 0);
+        for (i, choice) in choices.iter().enumerate().rev() {
+            bounds[choice.expert] -= 1;
+            places[i] = bounds[choice.expert];
+            order[places[i]] = (i / chosen) as u32;
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! The CPU back end: vector kernels on a pool of threads, over repacked weights and an f16 cache.
+//!
+//! Quantised weights meet int8 activations; 16- and 32-bit weights meet f32 ones. Scratch memory
+//! grows to fit the largest step and is then reused.
+
+mod attention;
+mod feed_forward;
+mod kernels;
+mod matmul;
+mod pool;
+mod simd;
+mod window;
+
+use anyhow::{Context, Result};
+use half::f16;
+
+pub use self::kernels::InstructionSet;
+use self::{
+    attention::{Cache, Sharing},
+    feed_forward::FeedForward,
+    kernels::Packed,
+    matmul::Machine,
+    pool::Pool,
+};
+use super::{
+    Backend, Batch, Entry, Glu, GroupedHeads, LatentHeads, Mixture, Norm, Residual, Rope,
+    host::{OnHost, Rows},
+    rowwise::{Gates, mean_of_streams, write_back},
+};
+use crate::weights::HostMatrix;
+
+pub struct Cpu {
+    machine: Machine,
+    feed_forward: FeedForward,
+    /// `[rows, pre | post | comb]`
+    gate_logits: Rows,
+    /// `[rows, heads, latent | position]`
+    absorbed: Rows,
+    /// `[rows, heads, latent]`
+    attended: Rows,
+}
+
+impl OnHost for Cpu {}
+
+impl Cpu {
+    /// Without `instructions`, the fastest that the processor has.
+    pub fn new(threads: usize, instructions: Option<InstructionSet>) -> Result<Self> {
+        let instructions = instructions.or(InstructionSet::available().next());
+        let kernels = instructions.unwrap_or(InstructionSet::Portable).kernels()?;
+        let pool = Pool::new(threads).with_context(|| format!("cannot start {threads} threads"))?;
+        Ok(Self {
+            machine: Machine::new(pool, kernels),
+            feed_forward: FeedForward::default(),
+            gate_logits: Rows::default(),
+            absorbed: Rows::default(),
+            attended: Rows::default(),
+        })
+    }
+
+    pub fn describe(&self) -> String {
+        format!(
+            "{} kernels on {} threads",
+            self.machine.kernels.name(),
+            self.machine.pool.threads()
+        )
+    }
+
+    fn rotate(&mut self, x: &mut Rows, head_width: usize, rope: &Rope<Self>, batch: &Batch<Self>) {
+        self.machine.pool.each_row([x.into()], |row, [heads]| {
+            rope.rotate(heads, head_width, batch.positions[row] as usize);
+        });
+    }
+}
+
+impl Backend for Cpu {
+    type Matrix = Packed;
+    type Cache = Cache;
+    const CACHE_VALUE_BYTES: usize = size_of::<f16>();
+
+    fn load_matrix(&self, stack: &[HostMatrix]) -> Result<Packed> {
+        Packed::new(stack, self.machine.kernels.lanes())
+    }
+
+    fn cache(&self, pages: usize, width: usize) -> Result<Cache> {
+        Cache::new(pages, width)
+    }
+
+    fn norm(&mut self, parts: &[(&Rows, &Norm<Self>)], out: &mut Rows) {
+        out.reshape(parts[0].0.rows(), parts.iter().map(|(x, _)| x.width()).sum());
+        self.machine.pool.each_row([out.into()], |row, [out]| {
+            let mut at = 0;
+            for (x, norm) in parts {
+                norm.apply(x.row(row), &mut out[at..at + x.width()]);
+                at += x.width();
+            }
+        });
+    }
+
+    fn project<const N: usize>(&mut self, x: &Rows, matrices: [&Packed; N], outs: [&mut Rows; N]) {
+        self.machine.project(x, matrices, outs);
+    }
+
+    fn boundary(
+        &mut self,
+        residual: &mut Residual<Self>,
+        update: Option<&Rows>,
+        entry: &Entry<Self>,
+        out: &mut Rows,
+    ) {
+        residual.shape_for(entry, out);
+        let Residual { streams, mixing, collapsed } = residual;
+        if let Some(update) = update {
+            self.machine.pool.each_row([streams.into()], |row, [streams]| {
+                write_back(streams, mixing.row(row), update.row(row));
+            });
+        }
+        if let Some(hyper) = &entry.hyper {
+            self.machine.project(streams, [&hyper.projection], [&mut self.gate_logits]);
+        }
+        let gates = entry.hyper.as_ref().map(|hyper| Gates::of(hyper, &entry.norm));
+        let outs = [mixing.into(), collapsed.into(), out.into()];
+        self.machine.pool.each_row(outs, |row, [mixing, collapsed, out]| {
+            match &gates {
+                Some(gates) => {
+                    gates.open(streams.row(row), self.gate_logits.row(row), mixing, collapsed)
+                }
+                None => mean_of_streams(streams.row(row), collapsed),
+            }
+            entry.norm.apply(collapsed, out);
+        });
+    }
+
+    fn store_latent(
+        &mut self,
+        latent: &mut Rows,
+        norm: &Norm<Self>,
+        rope: &Rope<Self>,
+        batch: &Batch<Self>,
+        cache: &mut Cache,
+    ) {
+        self.machine.pool.each_row([latent.into()], |row, [latent]| {
+            norm.apply_in_place(&mut latent[..norm.weight.len()]);
+            rope.rotate(latent, latent.len(), batch.positions[row] as usize);
+        });
+        cache.store(&[latent], batch);
+    }
+
+    fn attend_latent(
+        &mut self,
+        queries: &mut Rows,
+        heads: &LatentHeads<Self>,
+        rope: &Rope<Self>,
+        batch: &Batch<Self>,
+        cache: &Cache,
+        out: &mut Rows,
+    ) {
+        let (latent, content) = (heads.absorb.outputs, heads.absorb.inputs);
+        let (query_width, key_width) = (content + rope.width(), cache.width);
+        self.rotate(queries, query_width, rope, batch);
+        let Self { machine, absorbed, attended, .. } = self;
+        machine.project_heads(queries, &heads.absorb, key_width, absorbed);
+        machine.pool.each_row([absorbed.into()], |row, [absorbed]| {
+            let queries = queries.row(row).chunks_exact(query_width);
+            for (absorbed, query) in absorbed.chunks_exact_mut(key_width).zip(queries) {
+                absorbed[latent..].copy_from_slice(&query[content..]);
+            }
+        });
+        let columns = |_| (0..key_width, 0..latent);
+        let sharing =
+            Sharing { cached_heads: 1, group: heads.absorb.count, columns, scale: heads.scale };
+        machine.attend(absorbed, sharing, batch, cache, attended);
+        machine.project_heads(attended, &heads.expand, heads.expand.outputs, out);
+    }
+
+    fn store_grouped(
+        &mut self,
+        keys: &mut Rows,
+        values: &Rows,
+        rope: &Rope<Self>,
+        batch: &Batch<Self>,
+        cache: &mut Cache,
+    ) {
+        self.rotate(keys, rope.width(), rope, batch);
+        cache.store(&[keys, values], batch);
+    }
+
+    fn attend_grouped(
+        &mut self,
+        queries: &mut Rows,
+        heads: GroupedHeads,
+        rope: &Rope<Self>,
+        batch: &Batch<Self>,
+        cache: &Cache,
+        out: &mut Rows,
+    ) {
+        self.rotate(queries, heads.width, rope, batch);
+        let GroupedHeads { cached_heads, scale, .. } = heads;
+        let sharing =
+            Sharing { cached_heads, group: heads.group(), columns: |h| heads.columns(h), scale };
+        self.machine.attend(queries, sharing, batch, cache, out);
+    }
+
+    fn glu(&mut self, x: &Rows, glu: &Glu<Self>, out: &mut Rows) {
+        self.feed_forward.dense(&mut self.machine, x, glu, out);
+    }
+
+    fn mixture(&mut self, x: &Rows, mixture: &Mixture<Self>, out: &mut Rows) {
+        self.feed_forward.routed(&mut self.machine, x, mixture, out);
+    }
+}

@@ -1,0 +1,157 @@
+//! AVX2 with FMA and F16C: x86 processors since 2013.
+#![expect(
+    clippy::undocumented_unsafe_blocks,
+    reason = "all alike: `self` proves that the instructions exist, and callers vouch for pointers"
+)]
+
+use std::arch::x86_64::*;
+
+use super::Simd;
+
+#[derive(Clone, Copy)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+}
+
+impl Simd for Avx2 {
+    const NAME: &'static str = "AVX2";
+    const LANES: usize = 8;
+    const FLOAT_TILE_ROWS: usize = 6;
+    type Floats = __m256;
+    type Words = __m256i;
+
+    #[inline(always)]
+    fn vectorize<T>(self, kernel: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enter<T>(kernel: impl FnOnce() -> T) -> T {
+            kernel()
+        }
+        unsafe { enter(kernel) }
+    }
+
+    #[inline(always)]
+    unsafe fn load(self, from: *const f32) -> __m256 {
+        unsafe { _mm256_loadu_ps(from) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(self, from: *const u16) -> __m256 {
+        unsafe { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_i8(self, from: *const i8) -> __m256 {
+        unsafe { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast()))) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_words(self, from: *const u32) -> __m256i {
+        unsafe { _mm256_loadu_si256(from.cast()) }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32, x: __m256) {
+        unsafe { _mm256_storeu_ps(to, x) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    #[inline(always)]
+    fn splat(self, x: f32) -> __m256 {
+        unsafe { _mm256_set1_ps(x) }
+    }
+
+    #[inline(always)]
+    fn mul(self, a: __m256, b: __m256) -> __m256 {
+        unsafe { _mm256_mul_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: __m256, b: __m256, c: __m256) -> __m256 {
+        unsafe { _mm256_fmadd_ps(a, b, c) }
+    }
+
+    #[inline(always)]
+    fn sum_lanes(self, [a, b, c, d]: [__m256; 4]) -> [f32; 4] {
+        unsafe {
+            let halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+            let high = _mm256_extractf128_ps::<1>(halves);
+            bytemuck::cast(_mm_add_ps(_mm256_castps256_ps128(halves), high))
+        }
+    }
+
+    #[inline(always)]
+    fn splat_word(self, x: u32) -> __m256i {
+        unsafe { _mm256_set1_epi32(x as i32) }
+    }
+
+    #[inline(always)]
+    fn mask(self, x: __m256i, bits: u32) -> __m256i {
+        unsafe { _mm256_and_si256(x, self.splat_word(bits)) }
+    }
+
+    #[inline(always)]
+    fn or(self, a: __m256i, b: __m256i) -> __m256i {
+        unsafe { _mm256_or_si256(a, b) }
+    }
+
+    #[inline(always)]
+    fn shift_left(self, x: __m256i, bits: u32) -> __m256i {
+        unsafe { _mm256_sllv_epi32(x, self.splat_word(bits)) }
+    }
+
+    #[inline(always)]
+    fn shift_right(self, x: __m256i, bits: u32) -> __m256i {
+        unsafe { _mm256_srlv_epi32(x, self.splat_word(bits)) }
+    }
+
+    #[inline(always)]
+    fn reinterpret(self, x: __m256i) -> __m256 {
+        unsafe { _mm256_castsi256_ps(x) }
+    }
+
+    #[inline(always)]
+    fn convert(self, x: __m256i) -> __m256 {
+        unsafe { _mm256_cvtepi32_ps(x) }
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &[i8; 16], x: __m256i) -> __m256i {
+        unsafe { _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytemuck::cast(*table)), x) }
+    }
+
+    #[inline(always)]
+    fn dot_signed(self, sums: __m256i, codes: __m256i, x: __m256i) -> __m256i {
+        unsafe {
+            // The instruction wants one unsigned operand, so the codes' signs move over to `x`.
+            let x = _mm256_sign_epi8(x, codes);
+            self.dot_unsigned(sums, [_mm256_abs_epi8(codes)], [x])
+        }
+    }
+
+    #[inline(always)]
+    fn dot_unsigned<const N: usize>(
+        self,
+        sums: __m256i,
+        codes: [__m256i; N],
+        x: [__m256i; N],
+    ) -> __m256i {
+        unsafe {
+            let mut pairs = _mm256_setzero_si256();
+            for i in 0..N {
+                pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(codes[i], x[i]));
+            }
+            _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Lets tasks write to separate parts of one buffer.
+
+use std::{marker::PhantomData, ops::Range, slice};
+
+use super::pool::Pool;
+use crate::backend::host::Rows;
+
+/// Exclusive access to a rectangle of a row-major buffer.
+pub struct Window<'a, T = f32> {
+    start: *mut T,
+    rows: usize,
+    width: usize,
+    stride: usize,
+    borrow: PhantomData<&'a mut T>,
+}
+
+// SAFETY: a shared window gives access only through `part`, whose callers keep parts apart.
+unsafe impl<T: Send> Sync for Window<'_, T> {}
+
+impl<'a, T> Window<'a, T> {
+    pub fn new(values: &'a mut [T], width: usize) -> Self {
+        let rows = values.len() / width;
+        Self { start: values.as_mut_ptr(), rows, width, stride: width, borrow: PhantomData }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    pub fn row_mut(&mut self, row: usize) -> &mut [T] {
+        assert!(row < self.rows);
+        // SAFETY: the row lies inside the window, which we borrow exclusively.
+        unsafe { slice::from_raw_parts_mut(self.start.add(row * self.stride), self.width) }
+    }
+
+    /// # Safety
+    /// Parts that are alive at the same time must not overlap.
+    pub unsafe fn part(&self, rows: Range<usize>, columns: Range<usize>) -> Window<'_, T> {
+        assert!(rows.end <= self.rows && columns.end <= self.width);
+        let start = self.start.wrapping_add(rows.start * self.stride + columns.start);
+        Window { start, rows: rows.len(), width: columns.len(), ..*self }
+    }
+}
+
+impl<'a> From<&'a mut Rows> for Window<'a> {
+    fn from(rows: &'a mut Rows) -> Self {
+        let width = rows.width();
+        Self::new(rows.values_mut(), width)
+    }
+}
+
+impl Pool {
+    /// Calls `run` in parallel for each row number, with that row of each window.
+    pub fn each_row<T: Send, const N: usize>(
+        &mut self,
+        windows: [Window<T>; N],
+        run: impl Fn(usize, [&mut [T]; N]) + Sync,
+    ) {
+        self.run(windows[0].rows, |row| {
+            // SAFETY: each task takes its own row.
+            let mut parts = windows.each_ref().map(|w| unsafe { w.part(row..row + 1, 0..w.width) });
+            run(row, parts.each_mut().map(|part| part.row_mut(0)));
+        });
+    }
+}

@@ -1,0 +1,143 @@
+//! Storage for the back ends that run in host memory.
+
+use std::ops::Range;
+
+use super::{Backend, Batch, Entry, Memory, PAGE_TOKENS, Residual};
+use crate::weights::HostMatrix;
+
+/// f32 values, `[rows, width]`. Reshaping keeps the allocation, and clears nothing.
+#[derive(Clone, Default)]
+pub struct Rows {
+    values: Vec<f32>,
+    rows: usize,
+    width: usize,
+}
+
+impl Rows {
+    pub fn new(values: Vec<f32>, width: usize) -> Self {
+        Self { rows: values.len() / width, width, values }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    pub fn reshape(&mut self, rows: usize, width: usize) {
+        if self.values.len() < rows * width {
+            self.values.resize(rows * width, 0.0);
+        }
+        (self.rows, self.width) = (rows, width);
+    }
+
+    pub fn values(&self) -> &[f32] {
+        &self.values[..self.rows * self.width]
+    }
+
+    pub fn values_mut(&mut self) -> &mut [f32] {
+        &mut self.values[..self.rows * self.width]
+    }
+
+    pub fn row(&self, row: usize) -> &[f32] {
+        &self.values()[row * self.width..][..self.width]
+    }
+
+    pub fn row_mut(&mut self, row: usize) -> &mut [f32] {
+        let width = self.width;
+        &mut self.values_mut()[row * width..][..width]
+    }
+}
+
+/// The cached positions that one row attends to.
+#[derive(Clone)]
+pub struct History<'a> {
+    pub pages: &'a [u32],
+    pub positions: Range<usize>,
+}
+
+impl History<'_> {
+    /// The cache row that holds `position`.
+    pub fn cache_row(&self, position: usize) -> usize {
+        self.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
+    }
+
+    /// The position of the row itself.
+    pub fn position(&self) -> usize {
+        self.positions.end - 1
+    }
+}
+
+impl<M: Memory<Index = Vec<u32>>> Batch<M> {
+    pub(super) fn history(&self, row: usize) -> History<'_> {
+        let positions = self.first_position..self.positions[row] as usize + 1;
+        History { pages: &self.pages[self.tables[row] as usize..], positions }
+    }
+}
+
+impl<B: Backend<Buffer = Rows, Vector = Vec<f32>>> Residual<B> {
+    /// Shapes what a boundary writes.
+    pub(super) fn shape_for(&mut self, entry: &Entry<B>, out: &mut Rows) {
+        let (rows, hidden) = (self.streams.rows(), entry.norm.weight.len());
+        let streams = self.streams.width() / hidden;
+        self.mixing.reshape(rows, streams + streams * streams);
+        self.collapsed.reshape(rows, hidden);
+        out.reshape(rows, hidden);
+    }
+}
+
+/// Marks a back end whose buffers are ordinary memory.
+pub trait OnHost: Send + 'static {}
+
+impl<T: OnHost> Memory for T {
+    /// Stays in the mapped file: a step reads only a few rows.
+    type Table = HostMatrix;
+    type Vector = Vec<f32>;
+    type Buffer = Rows;
+    type Index = Vec<u32>;
+
+    fn load_table(&self, table: HostMatrix) -> HostMatrix {
+        table
+    }
+
+    fn load_vector(&self, values: Vec<f32>) -> Vec<f32> {
+        values
+    }
+
+    fn buffer(&self, rows: usize, width: usize) -> Rows {
+        Rows::new(vec![0.0; rows * width], width)
+    }
+
+    fn index(&self) -> Vec<u32> {
+        Vec::new()
+    }
+
+    fn write_index(&self, index: &mut Vec<u32>, values: &[u32]) {
+        values.clone_into(index);
+    }
+
+    fn reshape(&self, buffer: &mut Rows, rows: usize, width: usize) {
+        buffer.reshape(rows, width);
+    }
+
+    fn read<'a>(&'a self, buffer: &'a Rows) -> &'a [f32] {
+        buffer.values()
+    }
+
+    fn embed(&self, table: &HostMatrix, tokens: &Vec<u32>, copies: usize, out: &mut Rows) {
+        out.reshape(tokens.len(), copies * table.columns);
+        for (row, &token) in tokens.iter().enumerate() {
+            let (first, rest) = out.row_mut(row).split_at_mut(table.columns);
+            table.format.dequantize(table.row(token as usize), first);
+            rest.chunks_exact_mut(table.columns).for_each(|copy| copy.copy_from_slice(first));
+        }
+    }
+
+    fn copy_rows(&self, from: &Rows, moves: &Vec<u32>, to: &mut Rows) {
+        for &[source, target] in moves.as_chunks().0 {
+            to.row_mut(target as usize).copy_from_slice(from.row(source as usize));
+        }
+    }
+}

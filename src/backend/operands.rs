@@ -1,0 +1,126 @@
+//! The weights and state that ops take, grouped by their role.
+
+use std::ops::Range;
+
+use super::{Backend, Memory};
+
+/// Most hyper-connection streams, and most experts per row, that ops make room for.
+pub const MAX_STREAMS: usize = 8;
+pub const MAX_CHOSEN_EXPERTS: usize = 16;
+
+/// Where each row of a step is, in its sequence and in the cache.
+pub struct Batch<M: Memory> {
+    pub tokens: M::Index,
+    pub positions: M::Index,
+    /// For each row, where its sequence's page table starts in `pages`.
+    pub tables: M::Index,
+    pub pages: M::Index,
+    /// A row attends from here up to its own position.
+    pub first_position: usize,
+}
+
+/// `weight * x / sqrt(mean(x²) + epsilon)`.
+pub struct Norm<M: Memory> {
+    pub weight: M::Vector,
+    pub epsilon: f32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pairing {
+    /// `(2i, 2i + 1)`
+    Adjacent,
+    /// `(i, i + width / 2)`
+    Halves,
+}
+
+/// Rotary position embedding: pair `i` turns by `position * frequencies[i]`.
+pub struct Rope<M: Memory> {
+    pub frequencies: M::Vector,
+    pub pairing: Pairing,
+    /// Scales the sines and cosines.
+    pub magnitude: f32,
+}
+
+pub struct Residual<M: Memory> {
+    /// `[rows, streams, hidden]`
+    pub streams: M::Buffer,
+    /// How the running sub-block will be written back: `[rows, post | comb[to][from]]`.
+    pub mixing: M::Buffer,
+    /// Its input before the norm, `[rows, hidden]`.
+    pub collapsed: M::Buffer,
+}
+
+/// How a sub-block reads the residual: through a hyper-connection, or else as the streams' mean.
+pub struct Entry<B: Backend> {
+    pub hyper: Option<HyperConnection<B>>,
+    pub norm: Norm<B>,
+}
+
+pub struct HyperConnection<B: Backend> {
+    /// From all streams to the logits of `[pre | post | comb]`.
+    pub projection: B::Matrix,
+    pub base: B::Vector,
+    /// One for each of the three parts.
+    pub scale: B::Vector,
+    pub rule: HyperRule,
+}
+
+#[derive(Clone, Copy)]
+pub struct HyperRule {
+    pub streams: usize,
+    pub sinkhorn_rounds: usize,
+    pub sinkhorn_epsilon: f32,
+    pub clamp: (f32, f32),
+}
+
+pub struct LatentHeads<B: Backend> {
+    /// `[heads, latent, content]`: takes a query into the latent space.
+    pub absorb: B::Matrix,
+    /// `[heads, value, latent]`: takes the attended latent out of it.
+    pub expand: B::Matrix,
+    pub scale: f32,
+}
+
+#[derive(Clone, Copy)]
+pub struct GroupedHeads {
+    pub query_heads: usize,
+    pub cached_heads: usize,
+    pub width: usize,
+    pub scale: f32,
+}
+
+impl GroupedHeads {
+    /// Query heads that share one cached head.
+    pub fn group(self) -> usize {
+        self.query_heads / self.cached_heads
+    }
+
+    /// Where a cached head's key and value lie in a cache row.
+    pub fn columns(self, cached_head: usize) -> (Range<usize>, Range<usize>) {
+        let head = |index: usize| index * self.width..(index + 1) * self.width;
+        (head(cached_head), head(self.cached_heads + cached_head))
+    }
+}
+
+/// `down · (silu(gate · x) * (up · x))`. For routed experts, each is a stack.
+pub struct Glu<B: Backend> {
+    pub gate: B::Matrix,
+    pub up: B::Matrix,
+    pub down: B::Matrix,
+}
+
+pub struct Mixture<B: Backend> {
+    pub router: B::Matrix,
+    /// Counts when choosing experts, but not in their weights.
+    pub bias: B::Vector,
+    pub routing: Routing,
+    pub experts: Glu<B>,
+    pub shared: Glu<B>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Routing {
+    pub chosen: usize,
+    pub normalize: bool,
+    pub scale: f32,
+}

@@ -1,0 +1,190 @@
+//! The maths that concerns one row and no matrix. It is a small share of the time, so both host
+//! back ends use these same plain definitions.
+
+use super::{
+    Backend, HyperConnection, HyperRule, MAX_CHOSEN_EXPERTS, MAX_STREAMS, Memory, Norm, Pairing,
+    Rope, Routing,
+};
+
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+/// `out += weight * x`
+pub fn add_scaled(out: &mut [f32], weight: f32, x: &[f32]) {
+    out.iter_mut().zip(x).for_each(|(out, x)| *out += weight * x);
+}
+
+pub fn inverse_rms(x: &[f32], epsilon: f32) -> f32 {
+    // Separate sums let the compiler use vectors without reordering anything.
+    let mut sums = [0.0; 16];
+    let (chunks, rest) = x.as_chunks::<16>();
+    for chunk in chunks {
+        sums.iter_mut().zip(chunk).for_each(|(sum, x)| *sum += x * x);
+    }
+    let squares = sums.iter().sum::<f32>() + rest.iter().map(|x| x * x).sum::<f32>();
+    1.0 / (squares / x.len() as f32 + epsilon).sqrt()
+}
+
+impl<M: Memory<Vector = Vec<f32>>> Norm<M> {
+    pub(super) fn apply_in_place(&self, x: &mut [f32]) {
+        let scale = inverse_rms(x, self.epsilon);
+        x.iter_mut().zip(&self.weight).for_each(|(x, weight)| *x *= scale * weight);
+    }
+
+    pub(super) fn apply(&self, x: &[f32], out: &mut [f32]) {
+        out.copy_from_slice(x);
+        self.apply_in_place(out);
+    }
+}
+
+impl<M: Memory<Vector = Vec<f32>>> Rope<M> {
+    /// How many values of a head are rotated.
+    pub(super) fn width(&self) -> usize {
+        2 * self.frequencies.len()
+    }
+
+    /// Rotates the last values of each `head_width` of `heads`.
+    pub(super) fn rotate(&self, heads: &mut [f32], head_width: usize, position: usize) {
+        let start = head_width - self.width();
+        for (i, frequency) in self.frequencies.iter().enumerate() {
+            let (sin, cos) = (position as f32 * frequency).sin_cos();
+            let (sin, cos) = (sin * self.magnitude, cos * self.magnitude);
+            let (a, b) = match self.pairing {
+                Pairing::Adjacent => (start + 2 * i, start + 2 * i + 1),
+                Pairing::Halves => (start + i, start + i + self.frequencies.len()),
+            };
+            for head in heads.chunks_exact_mut(head_width) {
+                (head[a], head[b]) = (head[a] * cos - head[b] * sin, head[a] * sin + head[b] * cos);
+            }
+        }
+    }
+}
+
+/// `streams[to] = post[to] * update + Σ comb[to][from] * streams[from]`, or a plain add when there
+/// is one stream.
+pub fn write_back(streams: &mut [f32], mixing: &[f32], update: &[f32]) {
+    const STRIP: usize = 128;
+    let (hidden, count) = (update.len(), streams.len() / update.len());
+    if count == 1 {
+        return add_scaled(streams, 1.0, update);
+    }
+    let (post, comb) = mixing.split_at(count);
+    let mut before = [[0.0; STRIP]; MAX_STREAMS];
+    for (start, update) in (0..).step_by(STRIP).zip(update.chunks(STRIP)) {
+        let strip = start..start + update.len();
+        for (before, stream) in before.iter_mut().zip(streams.chunks_exact(hidden)) {
+            before[..strip.len()].copy_from_slice(&stream[strip.clone()]);
+        }
+        for (to, stream) in streams.chunks_exact_mut(hidden).enumerate() {
+            let out = &mut stream[strip.clone()];
+            out.iter_mut().zip(update).for_each(|(out, update)| *out = post[to] * update);
+            for from in 0..count {
+                add_scaled(out, comb[to * count + from], &before[from]);
+            }
+        }
+    }
+}
+
+pub fn mean_of_streams(streams: &[f32], out: &mut [f32]) {
+    let weight = out.len() as f32 / streams.len() as f32;
+    out.fill(0.0);
+    streams.chunks_exact(out.len()).for_each(|stream| add_scaled(out, weight, stream));
+}
+
+/// A hyper-connection's parameters, apart from its projection.
+pub struct Gates<'a> {
+    base: &'a [f32],
+    scale: &'a [f32],
+    rule: HyperRule,
+    norm_epsilon: f32,
+}
+
+impl<'a> Gates<'a> {
+    pub fn of<B: Backend<Vector = Vec<f32>>>(
+        hyper: &'a HyperConnection<B>,
+        norm: &Norm<B>,
+    ) -> Self {
+        Self {
+            base: &hyper.base,
+            scale: &hyper.scale,
+            rule: hyper.rule,
+            norm_epsilon: norm.epsilon,
+        }
+    }
+
+    /// From the projection of the raw streams, works out this sub-block's input and how its output
+    /// will be mixed back. The streams' norm is one factor, so it is applied after the projection.
+    pub fn open(
+        &self,
+        streams: &[f32],
+        projected: &[f32],
+        mixing: &mut [f32],
+        collapsed: &mut [f32],
+    ) {
+        let count = self.rule.streams;
+        let norm = inverse_rms(streams, self.norm_epsilon);
+        let logit = |part: usize, i: usize| {
+            let at = part * count + i;
+            self.scale[part] * (projected[at] * norm) + self.base[at]
+        };
+        collapsed.fill(0.0);
+        for (i, stream) in streams.chunks_exact(collapsed.len()).enumerate() {
+            add_scaled(collapsed, sigmoid(logit(0, i)), stream);
+        }
+        let (post, comb) = mixing.split_at_mut(count);
+        for (i, post) in post.iter_mut().enumerate() {
+            *post = 2.0 * sigmoid(logit(1, i));
+        }
+        for (i, comb) in comb.iter_mut().enumerate() {
+            *comb = logit(2, i).max(self.rule.clamp.0).min(self.rule.clamp.1);
+        }
+        sinkhorn(comb, self.rule);
+    }
+}
+
+/// Turns logits into a matrix whose rows and columns each sum to about 1.
+fn sinkhorn(matrix: &mut [f32], rule: HyperRule) {
+    let n = rule.streams;
+    for row in matrix.chunks_exact_mut(n) {
+        let max = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        row.iter_mut().for_each(|x| *x = (*x - max).exp());
+    }
+    for _ in 0..rule.sinkhorn_rounds {
+        for row in matrix.chunks_exact_mut(n) {
+            let sum = row.iter().sum::<f32>() + rule.sinkhorn_epsilon;
+            row.iter_mut().for_each(|x| *x /= sum);
+        }
+        for column in 0..n {
+            let sum = matrix[column..].iter().step_by(n).sum::<f32>() + rule.sinkhorn_epsilon;
+            matrix[column..].iter_mut().step_by(n).for_each(|x| *x /= sum);
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Choice {
+    pub expert: usize,
+    pub weight: f32,
+}
+
+/// The experts for one row, best first; ties go to the lower number. Overwrites the router's
+/// `logits`.
+pub fn route(
+    logits: &mut [f32],
+    bias: &[f32],
+    routing: Routing,
+) -> impl Iterator<Item = Choice> + use<> {
+    logits.iter_mut().for_each(|logit| *logit = sigmoid(*logit));
+    let mut choices = [Choice::default(); MAX_CHOSEN_EXPERTS];
+    for choice in &mut choices[..routing.chosen] {
+        let merit = |expert: usize| logits[expert] + bias[expert];
+        let best =
+            (1..logits.len()).fold(0, |best, e| if merit(e) > merit(best) { e } else { best });
+        *choice = Choice { expert: best, weight: logits[best] };
+        logits[best] = f32::NEG_INFINITY;
+    }
+    let total = choices.iter().map(|choice| choice.weight).sum::<f32>() + 1e-20;
+    let scale = if routing.normalize { routing.scale / total } else { routing.scale };
+    choices.into_iter().take(routing.chosen).map(move |c| Choice { weight: c.weight * scale, ..c })
+}

@@ -1,0 +1,127 @@
+//! How many tokens to draft.
+//!
+//! A draft is not free: it runs the draft block, and its row wakes more experts in the trunk.
+//! Whether it pays depends on the text, the load and the machine, so both sides are measured: how
+//! often drafts are accepted, and how long a step takes at each depth for each number of sequences.
+
+use std::{collections::HashMap, ops::RangeInclusive, time::Duration};
+
+use crate::worker::Outcome;
+
+/// One step in so many tries a neighbouring depth, to keep its figures fresh.
+const TRIAL_INTERVAL: usize = 24;
+/// What is left of the acceptance counts after a step. Without drafts they fade, the estimate
+/// returns to the assumed one, and drafting gets another chance.
+const COUNT_DECAY: f64 = 0.99;
+const ASSUMED_ACCEPTANCE: f64 = 0.7;
+/// The weight of a new time.
+const TIME_WEIGHT: f64 = 0.3;
+
+/// Of the drafts at one depth whose predecessors were accepted.
+#[derive(Clone, Default)]
+struct Counts {
+    tested: f64,
+    accepted: f64,
+}
+
+pub struct DepthPolicy {
+    allowed: RangeInclusive<usize>,
+    acceptance: Vec<Counts>,
+    /// By number of sequences and depth.
+    step_seconds: HashMap<(usize, usize), f64>,
+    steps: usize,
+}
+
+impl DepthPolicy {
+    pub fn new(allowed: RangeInclusive<usize>) -> Self {
+        let acceptance = vec![Counts::default(); *allowed.end()];
+        Self { allowed, acceptance, step_seconds: HashMap::new(), steps: 0 }
+    }
+
+    fn expected_tokens(&self, depth: usize) -> f64 {
+        let chance =
+            |counts: &Counts| (counts.accepted + ASSUMED_ACCEPTANCE) / (counts.tested + 1.0);
+        self.acceptance[..depth]
+            .iter()
+            .rev()
+            .fold(1.0, |later, counts| 1.0 + chance(counts) * later)
+    }
+
+    pub fn choose(&mut self, sequences: usize) -> usize {
+        let (least, most) = (*self.allowed.start(), *self.allowed.end());
+        let (mut best, mut best_rate) = (least, 0.0);
+        for depth in least..=most {
+            let Some(seconds) = self.step_seconds.get(&(sequences, depth)) else {
+                // Climb for as long as it helps.
+                if depth <= best + 1 {
+                    return depth;
+                }
+                break;
+            };
+            let rate = self.expected_tokens(depth) / seconds;
+            if rate > best_rate {
+                (best, best_rate) = (depth, rate);
+            }
+        }
+        self.steps += 1;
+        match self.steps % (2 * TRIAL_INTERVAL) {
+            0 => best.saturating_sub(1).max(least),
+            TRIAL_INTERVAL => most.min(best + 1),
+            _ => best,
+        }
+    }
+
+    /// `time` is `None` for a step that also read prompts, and so says little about drafts.
+    pub fn observe(&mut self, outcomes: &[Outcome], time: Option<Duration>) {
+        for (i, counts) in self.acceptance.iter_mut().enumerate() {
+            let tested = outcomes.iter().filter(|o| i < o.drafts.len() && i <= o.accepted_drafts());
+            let accepted = outcomes.iter().filter(|o| i < o.accepted_drafts());
+            counts.tested = COUNT_DECAY * counts.tested + tested.count() as f64;
+            counts.accepted = COUNT_DECAY * counts.accepted + accepted.count() as f64;
+        }
+        let depth = outcomes.first().map_or(0, |outcome| outcome.drafts.len());
+        if let Some(time) = time.filter(|_| outcomes.iter().all(|o| o.drafts.len() == depth)) {
+            let seconds = time.as_secs_f64();
+            let average = self.step_seconds.entry((outcomes.len(), depth)).or_insert(seconds);
+            // Noise only ever slows a step, so a faster one is believed at once.
+            *average = seconds.min(*average + TIME_WEIGHT * (seconds - *average));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{sampling::Sampled, token::TokenId};
+
+    /// The depth of most of the last steps, when each draft adds `cost` to a step of length 1.
+    fn settles_at(policy: &mut DepthPolicy, acceptance: f64, cost: f64) -> usize {
+        let mut rng = fastrand::Rng::with_seed(3);
+        let mut depths = Vec::new();
+        for _ in 0..1500 {
+            let depth = policy.choose(1);
+            let accepted = (0..depth).take_while(|_| rng.f64() < acceptance).count();
+            let sampled = vec![Sampled { token: TokenId(0), logprobs: None }; accepted + 1];
+            let outcome =
+                Outcome { drafts: vec![TokenId(0); depth], sampled, ..Outcome::default() };
+            policy.observe(&[outcome], Some(Duration::from_secs_f64(1.0 + cost * depth as f64)));
+            depths.push(depth);
+        }
+        depths[1000..].sort();
+        depths[1250]
+    }
+
+    #[test]
+    fn depth_follows_what_drafts_gain_and_cost() {
+        let mut policy = DepthPolicy::new(0..=3);
+        assert_eq!(settles_at(&mut policy, 0.05, 0.3), 0);
+        assert_eq!(settles_at(&mut policy, 0.95, 0.3), 3);
+        assert_eq!(settles_at(&mut policy, 0.6, 0.4), 1);
+        assert_eq!(settles_at(&mut policy, 0.8, 1.2), 0);
+    }
+
+    #[test]
+    fn equal_bounds_pin_the_depth() {
+        assert_eq!(settles_at(&mut DepthPolicy::new(2..=2), 0.0, 5.0), 2);
+    }
+}

@@ -1,0 +1,154 @@
+//! The thread that owns the model, and runs every request's sequences in shared steps.
+//!
+//! Tokens go in and tokens come out; text, model families and devices are unknown here. Dropping a
+//! request's receiver cancels it. Nothing that the front end asks waits for a step.
+
+mod depth;
+mod pages;
+mod request;
+mod scheduler;
+mod sequence;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::HashMap,
+    io,
+    ops::RangeInclusive,
+    sync::{Arc, Mutex, PoisonError, mpsc},
+    thread::{self, JoinHandle},
+    time::Instant,
+};
+
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+
+use self::{depth::DepthPolicy, scheduler::Scheduler, sequence::SequenceId};
+pub use self::{
+    request::{Finish, Limits, Prompt, PromptError, Request, Update},
+    scheduler::{Capacity, Load},
+};
+use crate::worker::Worker;
+
+/// Totals are since the start.
+#[derive(Clone, Copy, Default)]
+pub struct Stats {
+    pub load: Load,
+    /// Computed, so not counting prefix hits.
+    pub prompt_tokens: u64,
+    pub generated_tokens: u64,
+    pub drafts: u64,
+    pub accepted_drafts: u64,
+}
+
+type Submission = (Request, UnboundedSender<Update>);
+
+pub struct Engine {
+    submissions: mpsc::Sender<Submission>,
+    stats: Arc<Mutex<Stats>>,
+    thread: JoinHandle<()>,
+}
+
+impl Engine {
+    /// Each step drafts a number of tokens within `depths`.
+    pub fn start(
+        worker: Box<dyn Worker + Send>,
+        capacity: Capacity,
+        depths: RangeInclusive<usize>,
+    ) -> io::Result<Self> {
+        let (submissions, inbox) = mpsc::channel();
+        let stats = Arc::default();
+        let core = Core {
+            worker,
+            scheduler: Scheduler::new(capacity),
+            policy: DepthPolicy::new(depths),
+            listeners: HashMap::new(),
+            stats: Stats::default(),
+            shared_stats: Arc::clone(&stats),
+        };
+        let thread =
+            thread::Builder::new().name("engine".to_owned()).spawn(move || core.run(&inbox))?;
+        Ok(Self { submissions, stats, thread })
+    }
+
+    /// The last update has a `finish`. If the channel closes without one, the engine has died.
+    pub fn submit(&self, request: Request) -> UnboundedReceiver<Update> {
+        let (listener, updates) = unbounded_channel();
+        let _ = self.submissions.send((request, listener));
+        updates
+    }
+
+    pub fn is_alive(&self) -> bool {
+        !self.thread.is_finished()
+    }
+
+    pub fn stats(&self) -> Stats {
+        *self.stats.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+struct Core {
+    worker: Box<dyn Worker + Send>,
+    scheduler: Scheduler,
+    policy: DepthPolicy,
+    listeners: HashMap<SequenceId, UnboundedSender<Update>>,
+    stats: Stats,
+    shared_stats: Arc<Mutex<Stats>>,
+}
+
+impl Core {
+    fn run(mut self, inbox: &mpsc::Receiver<Submission>) {
+        let mut ids = (0..).map(SequenceId);
+        loop {
+            let first = match self.listeners.is_empty().then(|| inbox.recv()) {
+                Some(Err(mpsc::RecvError)) => return,
+                first => first.and_then(Result::ok),
+            };
+            for ((request, listener), id) in first.into_iter().chain(inbox.try_iter()).zip(&mut ids)
+            {
+                self.scheduler.add(id, request);
+                self.listeners.insert(id, listener);
+            }
+            for (id, _) in self.listeners.extract_if(|_, listener| listener.is_closed()) {
+                self.scheduler.cancel(id);
+            }
+            self.publish_stats();
+            if !self.listeners.is_empty() {
+                self.step();
+            }
+        }
+    }
+
+    fn step(&mut self) {
+        let start = Instant::now();
+        let depth = self.policy.choose(self.scheduler.load().running);
+        self.scheduler.plan(depth);
+        self.publish_stats();
+        let mut step = self.scheduler.step();
+        let only_decodes = step.iter().all(|span| span.tokens.len() == 1);
+        let outcomes = self.worker.run(&mut step);
+        let end = Instant::now();
+        self.policy.observe(&outcomes, only_decodes.then_some(end - start));
+
+        let progress = self.scheduler.commit(outcomes);
+        for (_, progress) in &progress {
+            self.stats.prompt_tokens += progress.prompt_tokens as u64;
+            self.stats.generated_tokens += progress.outcome.sampled.len() as u64;
+            self.stats.drafts += progress.outcome.drafts.len() as u64;
+            self.stats.accepted_drafts += progress.outcome.accepted_drafts() as u64;
+        }
+        self.publish_stats();
+        for (id, progress) in progress {
+            let is_last = progress.finish.is_some();
+            // A listener that has left is noticed before the next step.
+            let _ = self.listeners[&id].send(Update { progress, step: start..end });
+            if is_last {
+                self.listeners.remove(&id);
+            }
+        }
+    }
+
+    fn publish_stats(&mut self) {
+        self.stats.load = self.scheduler.load();
+        *self.shared_stats.lock().unwrap_or_else(PoisonError::into_inner) = self.stats;
+    }
+}

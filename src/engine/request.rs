@@ -1,0 +1,81 @@
+//! What goes into the engine and what comes out: tokens, with no text and no protocol.
+
+use std::{ops::Range, time::Instant};
+
+use crate::{sampling::Sampler, token::TokenId, worker::Outcome};
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// Most tokens in one sequence, prompt and output together. The pool holds at least this many.
+    pub context: usize,
+    pub vocabulary: usize,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum PromptError {
+    Empty,
+    UnknownToken(TokenId),
+    TooLong { tokens: usize },
+}
+
+/// Tokens that the engine can run. Only [`Limits::check`] makes one.
+#[derive(Clone)]
+pub struct Prompt(Vec<TokenId>);
+
+impl Limits {
+    pub fn check(self, tokens: Vec<TokenId>) -> Result<Prompt, PromptError> {
+        if tokens.is_empty() {
+            Err(PromptError::Empty)
+        } else if let Some(&token) = tokens.iter().find(|token| token.index() >= self.vocabulary) {
+            Err(PromptError::UnknownToken(token))
+        } else if tokens.len() >= self.context {
+            Err(PromptError::TooLong { tokens: tokens.len() })
+        } else {
+            Ok(Prompt(tokens))
+        }
+    }
+}
+
+impl Prompt {
+    pub fn tokens(&self) -> &[TokenId] {
+        &self.0
+    }
+
+    pub(super) fn into_tokens(self) -> Vec<TokenId> {
+        self.0
+    }
+}
+
+pub struct Request {
+    pub prompt: Prompt,
+    pub sampler: Sampler,
+    /// A ceiling: the end of the context may come first.
+    pub max_tokens: usize,
+    pub stop_tokens: Vec<TokenId>,
+    /// Report log-probabilities for the prompt too, as the sampler does for the output.
+    pub score_prompt: bool,
+    pub reuse_prefix: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Finish {
+    /// The last token is one of the request's stop tokens.
+    StopToken,
+    Length,
+}
+
+/// What one step did for one sequence.
+pub struct Progress {
+    /// Prompt tokens that were found in the cache when the sequence first ran.
+    pub cached_tokens: usize,
+    /// Prompt tokens that this step computed.
+    pub prompt_tokens: usize,
+    /// Cut off where the sequence finished.
+    pub outcome: Outcome,
+    pub finish: Option<Finish>,
+}
+
+pub struct Update {
+    pub progress: Progress,
+    pub step: Range<Instant>,
+}

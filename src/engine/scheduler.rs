@@ -1,0 +1,140 @@
+//! Decides what each step computes. A pure state machine: no model, clock or thread.
+//!
+//! There are no phases. A sequence knows some tokens and has computed some of them, and each step
+//! spends a budget of rows on closing those gaps, oldest sequence first. Decoding, chunked prefill,
+//! a prefix hit and resuming after preemption are all that one operation.
+//!
+//! When the pool runs dry, the youngest sequence gives up its pages and waits to be recomputed. Any
+//! one sequence fits the pool, so the oldest always finishes.
+
+use std::collections::VecDeque;
+
+use super::{
+    pages::PagePool,
+    request::{Progress, Request},
+    sequence::{Sequence, SequenceId, Share},
+};
+use crate::{
+    backend::PAGE_TOKENS,
+    worker::{Outcome, Span},
+};
+
+#[derive(Clone, Copy)]
+pub struct Capacity {
+    /// Sequences that can run at once.
+    pub slots: usize,
+    pub pages: usize,
+    /// Rows in one step.
+    pub step_rows: usize,
+    /// Tokens in one sequence.
+    pub context: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Load {
+    pub running: usize,
+    pub waiting: usize,
+    pub pages_held: usize,
+    pub preemptions: u64,
+}
+
+pub struct Scheduler {
+    capacity: Capacity,
+    pool: PagePool,
+    /// Both in order of arrival.
+    running: Vec<Sequence>,
+    waiting: VecDeque<Sequence>,
+    preemptions: u64,
+}
+
+impl Scheduler {
+    pub fn new(capacity: Capacity) -> Self {
+        assert!(capacity.context <= capacity.pages * PAGE_TOKENS);
+        let pool = PagePool::new(capacity.pages);
+        Self { capacity, pool, running: Vec::new(), waiting: VecDeque::new(), preemptions: 0 }
+    }
+
+    pub fn add(&mut self, id: SequenceId, request: Request) {
+        self.waiting.push_back(Sequence::new(id, request, self.capacity.context));
+    }
+
+    pub fn cancel(&mut self, id: SequenceId) {
+        self.waiting.retain(|sequence| sequence.id != id);
+        for mut sequence in self.running.extract_if(.., |sequence| sequence.id == id) {
+            sequence.release(&mut self.pool);
+        }
+    }
+
+    pub fn load(&self) -> Load {
+        Load {
+            running: self.running.len(),
+            waiting: self.waiting.len(),
+            pages_held: self.capacity.pages - self.pool.available(),
+            preemptions: self.preemptions,
+        }
+    }
+
+    /// Shares out the next step, in which each decoding sequence drafts up to `depth` tokens.
+    pub fn plan(&mut self, depth: usize) {
+        let was_short_of_pages = self.make_room();
+        let mut budget = self.capacity.step_rows;
+        let mut next = 0;
+        while budget > 0 && (next < self.running.len() || !was_short_of_pages && self.admit()) {
+            let sequence = &mut self.running[next];
+            let tokens = sequence.gap().min(budget);
+            let mut drafts = depth.min(sequence.draft_room()).min(budget - tokens);
+            // Drafts are never worth a preemption.
+            while drafts > 0 && !sequence.grow(&mut self.pool, drafts) {
+                drafts -= 1;
+            }
+            sequence.share = Share { tokens, drafts };
+            budget -= tokens + drafts;
+            next += 1;
+        }
+    }
+
+    /// The planned step.
+    pub fn step(&mut self) -> Vec<Span<'_>> {
+        self.running.iter_mut().take_while(|s| s.share.tokens > 0).map(Sequence::span).collect()
+    }
+
+    /// Gives each running sequence pages for the tokens it knows. Says whether that took a
+    /// preemption.
+    fn make_room(&mut self) -> bool {
+        let (preemptions, mut next) = (self.preemptions, 0);
+        while next < self.running.len() {
+            if self.running[next].grow(&mut self.pool, 0) {
+                next += 1;
+            } else if let Some(mut youngest) = self.running.pop() {
+                youngest.release(&mut self.pool);
+                self.waiting.push_front(youngest);
+                self.preemptions += 1;
+            }
+        }
+        self.preemptions > preemptions
+    }
+
+    fn admit(&mut self) -> bool {
+        let has_slot = self.running.len() < self.capacity.slots;
+        let admitted = self.waiting.pop_front_if(|oldest| has_slot && oldest.admit(&mut self.pool));
+        admitted.map(|sequence| self.running.push(sequence)).is_some()
+    }
+
+    /// Takes the outcomes of the planned step.
+    pub fn commit(&mut self, outcomes: Vec<Outcome>) -> Vec<(SequenceId, Progress)> {
+        let advance = |(sequence, outcome): (&mut Sequence, _)| {
+            (sequence.id, sequence.advance(outcome, &mut self.pool))
+        };
+        let progress: Vec<_> = self.running.iter_mut().zip(outcomes).map(advance).collect();
+        for (id, _) in progress.iter().filter(|(_, progress)| progress.finish.is_some()) {
+            self.cancel(*id);
+        }
+        progress
+    }
+
+    #[cfg(test)]
+    pub fn audit(&self) {
+        assert!(self.waiting.iter().all(|sequence| sequence.pages.is_empty()));
+        self.pool.audit(self.running.iter().flat_map(|sequence| sequence.pages.iter().copied()));
+    }
+}

@@ -1,0 +1,146 @@
+//! One request's state. All of it but the pages survives preemption.
+
+use super::{
+    pages::PagePool,
+    request::{Finish, Progress, Request},
+};
+use crate::{
+    backend::PAGE_TOKENS,
+    model::PageId,
+    sampling::Sampler,
+    token::TokenId,
+    worker::{Outcome, Scoring, Span},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SequenceId(pub u64);
+
+/// A sequence's share of the planned step.
+#[derive(Clone, Copy, Default)]
+pub struct Share {
+    pub tokens: usize,
+    pub drafts: usize,
+}
+
+pub struct Sequence {
+    pub id: SequenceId,
+    /// The prompt, then the output so far.
+    tokens: Vec<TokenId>,
+    /// How many of them are in the cache.
+    computed: usize,
+    pub pages: Vec<PageId>,
+    pub share: Share,
+    prompt_len: usize,
+    max_len: usize,
+    /// Positions whose prediction of the next prompt token has yet to be reported.
+    unscored: std::ops::Range<usize>,
+    /// Set when the sequence first runs.
+    cached_tokens: Option<usize>,
+    sampler: Sampler,
+    stop_tokens: Vec<TokenId>,
+    reuse_prefix: bool,
+}
+
+impl Sequence {
+    pub fn new(id: SequenceId, request: Request, context: usize) -> Self {
+        let Request { prompt, sampler, max_tokens, stop_tokens, score_prompt, reuse_prefix } =
+            request;
+        let tokens = prompt.into_tokens();
+        Self {
+            id,
+            computed: 0,
+            pages: Vec::new(),
+            share: Share::default(),
+            prompt_len: tokens.len(),
+            max_len: tokens.len().saturating_add(max_tokens).min(context),
+            unscored: 0..if score_prompt { tokens.len() - 1 } else { 0 },
+            cached_tokens: None,
+            tokens,
+            sampler,
+            stop_tokens,
+            reuse_prefix,
+        }
+    }
+
+    /// Tokens that are known but not computed.
+    pub fn gap(&self) -> usize {
+        self.tokens.len() - self.computed
+    }
+
+    /// How many drafts could be accepted in the next step.
+    pub fn draft_room(&self) -> usize {
+        let is_decoding = self.gap() == 1 && self.computed > 0;
+        if is_decoding { self.max_len.saturating_sub(self.tokens.len() + 1) } else { 0 }
+    }
+
+    /// Takes pages for all known tokens, from the cached prefix as far as it goes. Takes nothing if
+    /// the pool has too few.
+    pub fn admit(&mut self, pool: &mut PagePool) -> bool {
+        // A row must be run to give logits: the last one, and those to be scored.
+        let reusable =
+            if self.unscored.is_empty() { self.tokens.len() - 1 } else { self.unscored.start };
+        let prefix = pool.find_prefix(&self.tokens[..if self.reuse_prefix { reusable } else { 0 }]);
+        let shared = prefix.iter().filter(|&&page| pool.is_held(page)).count();
+        if self.tokens.len().div_ceil(PAGE_TOKENS) - shared > pool.available() {
+            return false;
+        }
+        prefix.iter().for_each(|&page| pool.hold(page));
+        self.computed = prefix.len() * PAGE_TOKENS;
+        self.cached_tokens.get_or_insert(self.computed);
+        self.pages = prefix;
+        self.grow(pool, 0)
+    }
+
+    /// Takes pages for the known tokens and `extra` more, and says whether there were enough.
+    pub fn grow(&mut self, pool: &mut PagePool, extra: usize) -> bool {
+        while self.pages.len() * PAGE_TOKENS < self.tokens.len() + extra {
+            let Some(page) = pool.allocate() else { return false };
+            self.pages.push(page);
+        }
+        true
+    }
+
+    pub fn release(&mut self, pool: &mut PagePool) {
+        pool.release(&std::mem::take(&mut self.pages));
+        (self.computed, self.share) = (0, Share::default());
+    }
+
+    pub fn span(&mut self) -> Span<'_> {
+        let (start, end) = (self.computed, self.computed + self.share.tokens);
+        let scored = self.unscored.start..self.unscored.end.min(end);
+        let scoring = self.sampler.report().filter(|_| !scored.is_empty()).map(|report| Scoring {
+            first_row: scored.start - start,
+            targets: &self.tokens[scored.start + 1..=scored.end],
+            alternatives: report.alternatives,
+        });
+        let wants_more = end == self.tokens.len() && end < self.max_len;
+        Span {
+            tokens: &self.tokens[start..end],
+            start,
+            pages: &self.pages,
+            drafts: self.share.drafts,
+            sampler: wants_more.then_some(&mut self.sampler),
+            scoring,
+        }
+    }
+
+    pub fn advance(&mut self, mut outcome: Outcome, pool: &mut PagePool) -> Progress {
+        let stop = outcome.sampled.iter().position(|s| self.stop_tokens.contains(&s.token));
+        if let Some(stop) = stop {
+            outcome.sampled.truncate(stop + 1);
+        }
+        let prompt_tokens = self.prompt_len.saturating_sub(self.computed).min(self.share.tokens);
+        let full_pages = self.computed / PAGE_TOKENS;
+        self.computed += std::mem::take(&mut self.share).tokens + outcome.accepted_drafts();
+        self.tokens.extend(outcome.sampled.iter().map(|sampled| sampled.token));
+        self.unscored.start += outcome.scores.len();
+        for page in full_pages..self.computed / PAGE_TOKENS {
+            let before = page.checked_sub(1).map(|before| self.pages[before]);
+            self.pages[page] =
+                pool.publish(self.pages[page], before, self.tokens.as_chunks().0[page]);
+        }
+        let is_full = self.tokens.len() == self.max_len && self.computed >= self.prompt_len;
+        let finish = stop.map(|_| Finish::StopToken).or(is_full.then_some(Finish::Length));
+        Progress { cached_tokens: self.cached_tokens.unwrap_or(0), prompt_tokens, outcome, finish }
+    }
+}

@@ -1,0 +1,178 @@
+//! Against real forward passes: a request's tokens and log-probabilities are the same to the bit,
+//! whatever else happens.
+
+use super::*;
+use crate::{
+    backend::cpu::Cpu,
+    fixtures::{Golden, XING},
+    model::testing::{load, quantized_fixture},
+    quant::Format,
+    sampling::{Report, Stage},
+    worker::ModelWorker,
+};
+
+#[derive(Clone, Copy, Debug)]
+enum Situation {
+    Alone,
+    AmongOthers,
+    AfterPrefixHit,
+    AfterPreemption,
+}
+
+const SITUATIONS: [Situation; 4] = [
+    Situation::Alone,
+    Situation::AmongOthers,
+    Situation::AfterPrefixHit,
+    Situation::AfterPreemption,
+];
+
+/// Runs a request that has more than a page of prompt.
+fn run(
+    model: &str,
+    situation: Situation,
+    depth: usize,
+    subject: impl Fn() -> Request,
+) -> Transcript {
+    let (pages, step_rows) = match situation {
+        Situation::Alone | Situation::AfterPrefixHit => (32, 512),
+        Situation::AmongOthers => (32, 11),
+        Situation::AfterPreemption => (5, 512),
+    };
+    let decoder = load(Cpu::new(2, None).unwrap(), &[model], pages).unwrap();
+    let depth = if decoder.can_draft() { depth } else { 0 };
+    let mut rig = Rig::new(ModelWorker::new(decoder), capacity(pages, step_rows));
+    let filler = Golden::xing().tokens("a.input_ids");
+    let other =
+        |prompt: std::ops::Range<usize>| request(&filler[prompt], 48, Settings::default(), 1);
+    match situation {
+        Situation::Alone => {}
+        Situation::AmongOthers => {
+            [3..8, 10..50].into_iter().for_each(|prompt| _ = rig.add(other(prompt)))
+        }
+        Situation::AfterPrefixHit => {
+            // Another conversation, which shares the first page and drafts nothing.
+            let shared = [&subject().prompt.tokens()[..PAGE_TOKENS], &filler[..9]].concat();
+            rig.add(request(&shared, 5, Settings::default(), 2));
+            rig.run(0);
+        }
+        Situation::AfterPreemption => _ = rig.add(other(0..31)),
+    }
+    let id = rig.add(subject());
+    if matches!(situation, Situation::AmongOthers) {
+        rig.add(other(60..90));
+    }
+    rig.run(depth);
+    let transcript = rig.transcripts.remove(&id).unwrap();
+    assert_eq!(transcript.cached_tokens > 0, matches!(situation, Situation::AfterPrefixHit));
+    assert_eq!(
+        rig.scheduler.load().preemptions > 0,
+        matches!(situation, Situation::AfterPreemption)
+    );
+    transcript
+}
+
+/// The fixture's sequence `b` with the first four of its greedy tokens: a page and one token.
+fn prompt() -> Vec<TokenId> {
+    [Golden::xing().tokens("b.input_ids"), Golden::xing().tokens("b.greedy")[..4].into()].concat()
+}
+
+fn samplers() -> [Settings; 4] {
+    let base = Settings {
+        report: Some(Report { alternatives: 3, after_chain: false }),
+        ..Settings::default()
+    };
+    [
+        Settings { temperature: 0.0, ..base.clone() },
+        Settings {
+            temperature: 0.3,
+            top_n_sigma: 1.0,
+            repeat_penalty: 1.2,
+            dry_multiplier: 0.8,
+            xtc_probability: 0.2,
+            dynatemp_range: 0.2,
+            ..base.clone()
+        },
+        Settings { mirostat: 2, mirostat_tau: 1.5, ..base.clone() },
+        Settings { stages: vec![Stage::MinP, Stage::AdaptiveP], adaptive_target: 0.6, ..base },
+    ]
+}
+
+fn check_same_output(model: &str) -> usize {
+    let (mut accepted, prompt) = (0, prompt());
+    for (index, settings) in samplers().into_iter().enumerate() {
+        let subject = || request(&prompt, 40, settings.clone(), 5);
+        let expected = run(model, Situation::Alone, 0, subject).sampled();
+        assert_eq!(expected.len(), 40);
+        for (situation, depth) in
+            SITUATIONS.into_iter().flat_map(|s| (0..=3).map(move |depth| (s, depth)))
+        {
+            let transcript = run(model, situation, depth, subject);
+            assert!(
+                transcript.sampled() == expected,
+                "sampler {index}, {situation:?}, depth {depth}"
+            );
+            accepted += transcript.steps.iter().map(Outcome::accepted_drafts).sum::<usize>();
+        }
+    }
+    accepted
+}
+
+#[test]
+fn a_seeded_request_gives_the_same_output_in_every_situation_and_at_every_depth() {
+    assert!(check_same_output(XING) > 100);
+}
+
+#[test]
+fn so_it_does_on_quantized_weights() {
+    assert!(check_same_output(quantized_fixture(Format::Iq4Nl).path()) > 20);
+}
+
+#[test]
+fn so_it_does_on_llama() {
+    assert_eq!(check_same_output("llama-tiny"), 0);
+}
+
+#[test]
+fn greedy_tokens_and_drafts_are_the_fixtures_in_every_situation() {
+    let golden = Golden::xing();
+    let [greedy, first, second] =
+        ["b.greedy", "b.draft1", "b.draft2"].map(|key| golden.tokens(key));
+    for situation in SITUATIONS {
+        let transcript =
+            run(XING, situation, 2, || request(&prompt(), 40, samplers()[0].clone(), 0));
+        assert_eq!(transcript.tokens()[..20], greedy[4..], "{situation:?}");
+        // `chosen` indexes the greedy token that a step's drafts follow.
+        let (mut chosen, mut checked) = (3, 0);
+        for step in &transcript.steps {
+            if chosen < first.len() {
+                assert!(
+                    [first[chosen], second[chosen]].starts_with(&step.drafts),
+                    "{situation:?} at {chosen}"
+                );
+                checked += step.drafts.len();
+            }
+            chosen += step.sampled.len();
+        }
+        assert!(checked >= 10, "{situation:?} made {checked} drafts");
+    }
+}
+
+#[test]
+fn prompt_scores_are_the_fixtures_even_when_the_prompt_is_cached() {
+    let (golden, decoder) =
+        (Golden::xing(), load(Cpu::new(2, None).unwrap(), &[XING], 16).unwrap());
+    let (tokens, logits) = (golden.tokens("a.input_ids"), golden.floats("a.logits"));
+    let logprob = |(row, token): (&[f32], &TokenId)| {
+        row[token.index()] - row.iter().map(|x| x.exp()).sum::<f32>().ln()
+    };
+    let expected: Vec<f32> = logits.chunks(768).zip(&tokens[1..]).map(logprob).collect();
+    let mut rig = Rig::new(ModelWorker::new(decoder), capacity(16, 70));
+    for _ in 0..2 {
+        let id = rig
+            .add(Request { score_prompt: true, ..request(&tokens, 0, samplers()[0].clone(), 0) });
+        rig.run(2);
+        let scores = Vec::from_iter(rig.transcripts[&id].scores().iter().map(|score| score.chosen));
+        crate::fixtures::assert_close(&scores, &expected, 2e-2, "scores");
+        assert_eq!(rig.transcripts[&id].tokens(), []);
+    }
+}

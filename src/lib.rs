@@ -1,0 +1,31 @@
+//! An OpenAI-compatible inference server for Xing4.0-29B-A4B and its relatives.
+//!
+//! A request goes down and its tokens come back up, once: `api`, `text`, `engine`, `worker`,
+//! `model`, `backend`. No module imports from one above it. `docs/architecture.md` is the map.
+
+mod api;
+mod app;
+mod backend;
+mod engine;
+#[cfg(test)]
+mod fixtures;
+mod model;
+mod quant;
+mod sampling;
+mod text;
+mod token;
+mod weights;
+mod worker;
+
+use std::process::ExitCode;
+
+/// Runs the server with the process's arguments, until it is told to stop.
+pub fn main() -> ExitCode {
+    match app::run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {}", format!("{error:#}").replace(char::is_control, " "));
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! The trunk: embedding, layers, final norm and head.
+
+use std::iter;
+
+use anyhow::{Result, ensure};
+
+use super::{
+    Blueprint, Layout,
+    layer::{Buffers, Layer, Pass},
+    loader::Loader,
+    mtp::{DraftBlock, Drafter},
+};
+use crate::{
+    backend::{Backend, Batch, Entry, PAGE_TOKENS, Rope},
+    weights::{Checkpoint, HostMatrix},
+};
+
+/// A model on its device, before the cache has been sized.
+pub struct Weights<B: Backend> {
+    backend: B,
+    blueprint: Blueprint,
+    trunk: Trunk<B>,
+    draft: Option<DraftBlock<B>>,
+}
+
+pub struct Trunk<B: Backend> {
+    pub embedding: B::Table,
+    layers: Vec<Layer<B>>,
+    exit: Entry<B>,
+    head: B::Matrix,
+}
+
+/// The two matrices with a row per token. Without an `output`, they are tied.
+pub(super) fn token_matrices<B: Backend>(top: &Loader<B>) -> Result<[HostMatrix; 2]> {
+    let shape = [top.blueprint.vocabulary, top.blueprint.hidden];
+    let head = if top.has("output") { "output" } else { "token_embd" };
+    Ok([top.host_matrix("token_embd", shape)?, top.host_matrix(head, shape)?])
+}
+
+impl<B: Backend> Weights<B> {
+    pub fn load(backend: B, blueprint: &Blueprint, checkpoint: &Checkpoint) -> Result<Self> {
+        let top = Loader { backend: &backend, checkpoint, blueprint, layer: None };
+        ensure!(
+            top.in_layer(0).has("attn_norm") || !blueprint.has_draft_block(checkpoint),
+            "this file holds only a draft block; pass it with -md, and the model with -m"
+        );
+        let [embedding, head] = token_matrices(&top)?;
+        let layer = |index| Layer::load(&top.in_layer(index), blueprint.hyper);
+        let trunk = Trunk {
+            embedding: backend.load_table(embedding),
+            layers: (0..blueprint.layers).map(layer).collect::<Result<_>>()?,
+            exit: Entry { hyper: None, norm: top.norm("output_norm")? },
+            head: top.upload("output", &[head])?,
+        };
+        Ok(Self { backend, blueprint: blueprint.clone(), trunk, draft: None })
+    }
+
+    /// Adds the draft block of `source`, which may be the `trunk`'s own checkpoint.
+    pub fn load_draft(&mut self, source: &Checkpoint, trunk: &Checkpoint) -> Result<()> {
+        let top = |checkpoint| Loader {
+            backend: &self.backend,
+            checkpoint,
+            blueprint: &self.blueprint,
+            layer: None,
+        };
+        self.draft = Some(DraftBlock::load(&top(source), &top(trunk))?);
+        Ok(())
+    }
+
+    pub fn page_bytes(&self) -> usize {
+        let layers = self.blueprint.layers + usize::from(self.draft.is_some());
+        let last_hidden =
+            if self.draft.is_some() { self.blueprint.hidden * size_of::<f32>() } else { 0 };
+        layers * PAGE_TOKENS * self.blueprint.cache_width() * B::CACHE_VALUE_BYTES + last_hidden
+    }
+
+    pub fn with_cache(self, pages: usize) -> Result<Decoder<B>> {
+        let Self { backend, blueprint, trunk, draft } = self;
+        let cache = || backend.cache(pages, blueprint.cache_width());
+        let caches = iter::repeat_with(cache).take(blueprint.layers).collect::<Result<_>>()?;
+        let drafter = match draft {
+            Some(block) => Some(Drafter::new(&backend, block, cache()?, pages, blueprint.hidden)),
+            None => None,
+        };
+        let [tokens, positions, tables, pages, moves] = [(); 5].map(|()| backend.index());
+        let [hidden, picked, logits] = [(); 3].map(|()| backend.buffer(0, 1));
+        let pass = Pass {
+            rope: Rope {
+                frequencies: backend.load_vector(blueprint.rope.frequencies.clone()),
+                pairing: blueprint.rope.pairing,
+                magnitude: blueprint.rope.magnitude,
+            },
+            batch: Batch { tokens, positions, tables, pages, first_position: 0 },
+            buffers: Buffers::new(&backend),
+            backend,
+        };
+        let mover = Mover { host: Vec::new(), moves };
+        Ok(Decoder { blueprint, trunk, caches, drafter, pass, mover, hidden, picked, logits })
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Head {
+    Trunk,
+    Draft,
+}
+
+pub struct Decoder<B: Backend> {
+    pub blueprint: Blueprint,
+    pub(super) trunk: Trunk<B>,
+    caches: Vec<B::Cache>,
+    pub(super) drafter: Option<Drafter<B>>,
+    pub(super) pass: Pass<B>,
+    pub(super) mover: Mover<B>,
+    /// The result of the latest pass, trunk or draft, after its final norm. `[rows, hidden]`
+    pub(super) hidden: B::Buffer,
+    picked: B::Buffer,
+    logits: B::Buffer,
+}
+
+impl<B: Backend> Decoder<B> {
+    /// Runs the rows through the trunk, caching each at its position.
+    pub fn forward(&mut self, layout: &Layout) {
+        let Self { blueprint, trunk, caches, pass, hidden, .. } = self;
+        layout.upload(&pass.backend, 0, &mut pass.batch);
+        let streams = &mut pass.buffers.residual.streams;
+        pass.backend.embed(&trunk.embedding, &pass.batch.tokens, blueprint.streams(), streams);
+        for (index, (layer, cache)) in trunk.layers.iter().zip(caches).enumerate() {
+            if index == 0 {
+                pass.begin(&layer.entry)
+            } else {
+                pass.cross(&layer.entry)
+            }
+            layer.forward(pass, cache);
+        }
+        pass.finish(&trunk.exit, hidden);
+    }
+
+    /// The logits of some rows of the latest pass, one row after another.
+    pub fn logits(&mut self, head: Head, rows: impl ExactSizeIterator<Item = usize>) -> &[f32] {
+        let backend = &mut self.pass.backend;
+        backend.reshape(&mut self.picked, rows.len(), self.blueprint.hidden);
+        self.mover.copy(backend, &self.hidden, rows.zip(0..), &mut self.picked);
+        let own_head =
+            self.drafter.as_ref().filter(|_| head == Head::Draft).and_then(Drafter::head);
+        backend.project(&self.picked, [own_head.unwrap_or(&self.trunk.head)], [&mut self.logits]);
+        backend.read(&self.logits)
+    }
+}
+
+/// Copies rows between buffers, by a list that the host makes.
+pub struct Mover<B: Backend> {
+    host: Vec<u32>,
+    moves: B::Index,
+}
+
+impl<B: Backend> Mover<B> {
+    pub fn copy(
+        &mut self,
+        backend: &B,
+        from: &B::Buffer,
+        moves: impl Iterator<Item = (usize, usize)>,
+        to: &mut B::Buffer,
+    ) {
+        self.host.clear();
+        self.host.extend(moves.flat_map(|(source, target)| [source as u32, target as u32]));
+        backend.write_index(&mut self.moves, &self.host);
+        backend.copy_rows(from, &self.moves, to);
+    }
+}

@@ -1,0 +1,65 @@
+//! The feed-forward sub-block: one gated unit, or a mixture of them.
+
+use anyhow::Result;
+
+use super::{blueprint::ExpertShape, layer::Pass, loader::Loader};
+use crate::backend::{Backend, Glu, Mixture};
+
+pub enum FeedForward<B: Backend> {
+    Dense(Glu<B>),
+    Routed(Mixture<B>),
+}
+
+impl<B: Backend> FeedForward<B> {
+    pub fn load(loader: &Loader<B>) -> Result<Self> {
+        Ok(match loader.blueprint.experts.filter(|shape| loader.layer >= Some(shape.first_layer)) {
+            Some(shape) => Self::Routed(load_mixture(loader, shape)?),
+            None => Self::Dense(load_glu(loader, "", loader.blueprint.dense_width)?),
+        })
+    }
+
+    pub fn forward(&self, Pass { backend, buffers: b, .. }: &mut Pass<B>) {
+        match self {
+            Self::Dense(glu) => backend.glu(&b.normed, glu, &mut b.update),
+            Self::Routed(mixture) => backend.mixture(&b.normed, mixture, &mut b.update),
+        }
+    }
+}
+
+fn load_glu<B: Backend>(loader: &Loader<B>, suffix: &str, width: usize) -> Result<Glu<B>> {
+    let hidden = loader.blueprint.hidden;
+    Ok(Glu {
+        gate: loader.matrix(&format!("ffn_gate{suffix}"), [width, hidden])?,
+        up: loader.matrix(&format!("ffn_up{suffix}"), [width, hidden])?,
+        down: loader.matrix(&format!("ffn_down{suffix}"), [hidden, width])?,
+    })
+}
+
+fn load_mixture<B: Backend>(loader: &Loader<B>, shape: ExpertShape) -> Result<Mixture<B>> {
+    const BIAS: &str = "exp_probs_b.bias";
+    const MERGED: &str = "ffn_gate_up_exps";
+    let (ExpertShape { count, width, routing, .. }, hidden) = (shape, loader.blueprint.hidden);
+    let [gate, up] = if loader.has(MERGED) {
+        let merged = loader.host_stack(MERGED, [count, 2 * width, hidden])?;
+        let half =
+            |first_row| Vec::from_iter(merged.iter().map(|both| both.take_rows(first_row, width)));
+        [0, width].map(|first_row| loader.upload(MERGED, &half(first_row)))
+    } else {
+        ["ffn_gate_exps", "ffn_up_exps"].map(|role| loader.stack(role, [count, width, hidden]))
+    };
+    Ok(Mixture {
+        router: loader.matrix("ffn_gate_inp", [count, hidden])?,
+        bias: if loader.has(BIAS) {
+            loader.vector(BIAS, count)?
+        } else {
+            loader.backend.load_vector(vec![0.0; count])
+        },
+        routing,
+        experts: Glu {
+            gate: gate?,
+            up: up?,
+            down: loader.stack("ffn_down_exps", [count, hidden, width])?,
+        },
+        shared: load_glu(loader, "_shexp", shape.shared_width)?,
+    })
+}

@@ -1,0 +1,63 @@
+//! The rows of one forward pass, as the host lays them out.
+
+use crate::{
+    backend::{Batch, Memory},
+    token::TokenId,
+};
+
+/// A page of the cache: the same run of rows in every layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PageId(pub u32);
+
+impl PageId {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Default)]
+pub struct Layout {
+    tokens: Vec<u32>,
+    positions: Vec<u32>,
+    tables: Vec<u32>,
+    pages: Vec<u32>,
+}
+
+impl Layout {
+    pub fn clear(&mut self) {
+        let Self { tokens, positions, tables, pages } = self;
+        [tokens, positions, tables, pages].into_iter().for_each(Vec::clear);
+    }
+
+    pub fn rows(&self) -> usize {
+        self.tokens.len()
+    }
+
+    /// Adds consecutive tokens of the sequence that owns `pages`, the first at position `start`.
+    pub fn push(
+        &mut self,
+        tokens: impl IntoIterator<Item = TokenId>,
+        start: usize,
+        pages: &[PageId],
+    ) {
+        for (position, token) in (start as u32..).zip(tokens) {
+            self.tokens.push(token.0);
+            self.positions.push(position);
+            self.tables.push(self.pages.len() as u32);
+        }
+        self.pages.extend(pages.iter().map(|page| page.0));
+    }
+
+    pub(super) fn upload<M: Memory>(
+        &self,
+        memory: &M,
+        first_position: usize,
+        batch: &mut Batch<M>,
+    ) {
+        memory.write_index(&mut batch.tokens, &self.tokens);
+        memory.write_index(&mut batch.positions, &self.positions);
+        memory.write_index(&mut batch.tables, &self.tables);
+        memory.write_index(&mut batch.pages, &self.pages);
+        batch.first_position = first_position;
+    }
+}

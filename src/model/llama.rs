@@ -1,0 +1,76 @@
+//! Llama: grouped-query attention and dense layers, on a plain residual.
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+
+use super::{
+    blueprint::{AttentionShape, Blueprint, Count, Width, size},
+    rope::RopeSettings,
+};
+use crate::{
+    backend::{GroupedHeads, Pairing},
+    weights::Checkpoint,
+};
+
+/// Where a GGUF keeps Llama 3's scaling: a divisor for each frequency.
+const ROPE_DIVISORS: &str = "rope_freqs.weight";
+
+#[derive(Deserialize)]
+struct Settings {
+    vocab_size: Width,
+    hidden_size: Count,
+    intermediate_size: Width,
+    num_hidden_layers: Count,
+    max_position_embeddings: Width,
+    rms_norm_eps: f32,
+    num_attention_heads: Count,
+    num_key_value_heads: Option<Count>,
+    head_dim: Option<Count>,
+    rope_interleave: Option<bool>,
+}
+
+pub fn blueprint(checkpoint: &Checkpoint) -> Result<Blueprint> {
+    let s: Settings = checkpoint.config()?;
+    let query_heads = size(s.num_attention_heads);
+    let cached_heads = s.num_key_value_heads.map_or(query_heads, size);
+    let width = s.head_dim.map_or(size(s.hidden_size) / query_heads, size);
+    ensure!(
+        query_heads.is_multiple_of(cached_heads),
+        "{query_heads} heads cannot share {cached_heads} evenly"
+    );
+    ensure!(
+        width > 0 && width.is_multiple_of(16),
+        "a head width of {width} is not a multiple of 16"
+    );
+    ensure!(
+        !checkpoint.has("blk.0.attn_q.bias") && !checkpoint.has("blk.0.ffn_up.bias"),
+        "Llama models with biases are not supported"
+    );
+
+    let pairing =
+        if s.rope_interleave.unwrap_or(false) { Pairing::Adjacent } else { Pairing::Halves };
+    let mut rope = checkpoint.config::<RopeSettings>()?.shape(width, pairing)?;
+    if checkpoint.has(ROPE_DIVISORS) {
+        let divisors = checkpoint.vector(ROPE_DIVISORS, width / 2)?;
+        rope.frequencies.iter_mut().zip(divisors).for_each(|(frequency, d)| *frequency /= d);
+    }
+    let scale = 1.0 / (width as f32).sqrt();
+    Ok(Blueprint {
+        family: "llama",
+        vocabulary: size(s.vocab_size),
+        hidden: size(s.hidden_size),
+        layers: size(s.num_hidden_layers),
+        context: size(s.max_position_embeddings),
+        norm_epsilon: s.rms_norm_eps,
+        attention: AttentionShape::Grouped(GroupedHeads {
+            query_heads,
+            cached_heads,
+            width,
+            scale,
+        }),
+        rope,
+        dense_width: size(s.intermediate_size),
+        experts: None,
+        hyper: None,
+    })
+}

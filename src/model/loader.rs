@@ -1,0 +1,67 @@
+//! Moves one layer's tensors from a checkpoint to a back end.
+
+use anyhow::{Context, Result};
+
+use super::Blueprint;
+use crate::{
+    backend::{Backend, Norm},
+    weights::{Checkpoint, HostMatrix},
+};
+
+pub struct Loader<'a, B> {
+    pub backend: &'a B,
+    pub checkpoint: &'a Checkpoint,
+    pub blueprint: &'a Blueprint,
+    /// `None` for the tensors outside all layers.
+    pub layer: Option<usize>,
+}
+
+impl<B: Backend> Loader<'_, B> {
+    pub fn in_layer(&self, layer: usize) -> Self {
+        Self { layer: Some(layer), ..*self }
+    }
+
+    fn full_name(&self, role: &str) -> String {
+        let suffix = if role.ends_with(".bias") { "" } else { ".weight" };
+        self.layer.map_or_else(
+            || format!("{role}{suffix}"),
+            |layer| format!("blk.{layer}.{role}{suffix}"),
+        )
+    }
+
+    pub fn has(&self, role: &str) -> bool {
+        self.checkpoint.has(&self.full_name(role))
+    }
+
+    pub fn host_matrix(&self, role: &str, shape: [usize; 2]) -> Result<HostMatrix> {
+        self.checkpoint.matrix(&self.full_name(role), shape)
+    }
+
+    pub fn host_stack(&self, role: &str, shape: [usize; 3]) -> Result<Vec<HostMatrix>> {
+        self.checkpoint.stack(&self.full_name(role), shape)
+    }
+
+    pub fn upload(&self, role: &str, stack: &[HostMatrix]) -> Result<B::Matrix> {
+        self.backend.load_matrix(stack).with_context(|| format!("tensor {}", self.full_name(role)))
+    }
+
+    pub fn matrix(&self, role: &str, shape: [usize; 2]) -> Result<B::Matrix> {
+        self.upload(role, &[self.host_matrix(role, shape)?])
+    }
+
+    pub fn stack(&self, role: &str, shape: [usize; 3]) -> Result<B::Matrix> {
+        self.upload(role, &self.host_stack(role, shape)?)
+    }
+
+    pub fn vector(&self, role: &str, len: usize) -> Result<B::Vector> {
+        Ok(self.backend.load_vector(self.checkpoint.vector(&self.full_name(role), len)?))
+    }
+
+    /// A norm over the hidden width.
+    pub fn norm(&self, role: &str) -> Result<Norm<B>> {
+        Ok(Norm {
+            weight: self.vector(role, self.blueprint.hidden)?,
+            epsilon: self.blueprint.norm_epsilon,
+        })
+    }
+}

@@ -1,0 +1,29 @@
+//! The forward pass, written once for every device.
+//!
+//! A family file turns a checkpoint's settings into a [`Blueprint`]: a choice of blocks and their
+//! sizes. [`Decoder`] loads those blocks and runs them on any back end. Nothing here knows a file
+//! format, a device, or why a row is in the batch.
+
+mod blueprint;
+mod decoder;
+mod feed_forward;
+mod gqa;
+mod layer;
+mod layout;
+mod llama;
+mod loader;
+mod mla;
+mod mtp;
+mod rope;
+#[cfg(test)]
+pub mod testing;
+#[cfg(test)]
+mod tests;
+mod xing4_0;
+
+pub use self::{
+    blueprint::Blueprint,
+    decoder::{Decoder, Head, Weights},
+    layout::{Layout, PageId},
+    mtp::Previous,
+};

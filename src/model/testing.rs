@@ -1,0 +1,133 @@
+//! Small models for tests, and a way to run one sequence through them.
+
+use fastrand::Rng;
+use serde_json::json;
+
+use super::{Blueprint, Decoder, Head, Layout, PageId, Previous, Weights};
+use crate::{
+    backend::{Backend, PAGE_TOKENS},
+    fixtures::{XING_GGUF, fixture},
+    quant::{
+        Format,
+        testing::{quantize, random_matrix},
+    },
+    token::TokenId,
+    weights::{Checkpoint, GgufFile},
+};
+
+/// The model of `files[0]`, with the draft block of the last file if that has one.
+pub fn load<B: Backend>(backend: B, files: &[&str], pages: usize) -> anyhow::Result<Decoder<B>> {
+    let trunk = Checkpoint::open(&fixture(files[0]))?;
+    let draft = Checkpoint::open(&fixture(files[files.len() - 1]))?;
+    let blueprint = Blueprint::of(&trunk)?;
+    let mut weights = Weights::load(backend, &blueprint, &trunk)?;
+    if blueprint.has_draft_block(&draft) {
+        weights.load_draft(&draft, &trunk)?;
+    }
+    weights.with_cache(pages)
+}
+
+/// A temporary file, which lasts as long as this value.
+pub struct Saved(tempfile::TempPath);
+
+impl Saved {
+    pub fn new(file: &GgufFile) -> Self {
+        let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+        file.write(&path);
+        Self(path)
+    }
+
+    pub fn path(&self) -> &str {
+        self.0.to_str().unwrap()
+    }
+}
+
+/// Quantisers leave norms, routers and hyper-connections alone.
+fn is_quantizable(name: &str) -> bool {
+    !["norm", "hc_", "gate_inp", "exp_probs"].iter().any(|part| name.contains(part))
+}
+
+/// The Xing4.0 fixture in a format with blocks of 32.
+pub fn quantized_fixture(format: Format) -> Saved {
+    let mut file = GgufFile::read(XING_GGUF);
+    for (_, tensor) in file.tensors.iter_mut().filter(|(name, _)| is_quantizable(name)) {
+        let mut values = vec![0.0; tensor.shape.iter().product()];
+        tensor.format.dequantize(&tensor.bytes, &mut values);
+        (tensor.format, tensor.bytes) = (format, quantize(format, &values).into());
+    }
+    Saved::new(&file)
+}
+
+/// A random Xing4.0 that is wide enough for blocks of 256. Its matrices take `formats` in turn.
+pub fn wide_model(formats: &[Format]) -> Saved {
+    let mut file = GgufFile::read(XING_GGUF);
+    for (key, value) in [
+        ("embedding_length", 256),
+        ("feed_forward_length", 512),
+        ("expert_feed_forward_length", 256),
+    ] {
+        file.metadata[&format!("xing4_0.{key}")] = json!(value);
+    }
+    let (mut rng, mut formats) = (Rng::with_seed(7), formats.iter().cycle());
+    for (name, tensor) in &mut file.tensors {
+        for (axis, size) in tensor.shape.iter_mut().enumerate() {
+            *size = match *size {
+                128 if axis == 0 && name.contains("kv_a_mqa") => 128,
+                128 | 32 => 256,
+                256 if name.contains("eh_proj") => 512,
+                160 => 512,
+                512 => 1024,
+                other => other,
+            };
+        }
+        let (&columns, outer) = tensor.shape.split_last().unwrap();
+        if name.contains("norm") {
+            // Unit gain inside, and logits with the fixture's deviation of 2.
+            let gain: f32 =
+                if name.contains("output_norm") || name.contains("head_norm") { 2.0 } else { 1.0 };
+            tensor.bytes = gain.to_le_bytes().repeat(columns).into();
+        } else if !outer.is_empty() {
+            if is_quantizable(name) {
+                let format = *formats.next().unwrap();
+                tensor.format =
+                    if columns % format.block_len() == 0 { format } else { Format::Q8_0 };
+            }
+            tensor.bytes =
+                random_matrix(&mut rng, tensor.format, outer.iter().product(), columns).bytes;
+        }
+    }
+    Saved::new(&file)
+}
+
+pub struct Logits {
+    pub trunk: Vec<f32>,
+    /// Row `i` is from hidden state `i` and token `i + 1`.
+    pub draft: Vec<f32>,
+}
+
+impl<B: Backend> Decoder<B> {
+    /// Runs `tokens` in passes of `chunk` rows, on pages that are out of order.
+    pub fn run_sequence(&mut self, tokens: &[TokenId], chunk: usize) -> Logits {
+        let pages: Vec<PageId> =
+            (0..tokens.len().div_ceil(PAGE_TOKENS) as u32).rev().map(PageId).collect();
+        let layout = |tokens: &[TokenId], start| {
+            let mut layout = Layout::default();
+            layout.push(tokens.iter().copied(), start, &pages);
+            layout
+        };
+        let mut logits = Logits { trunk: Vec::new(), draft: Vec::new() };
+        for (start, part) in (0..).step_by(chunk).zip(tokens.chunks(chunk)) {
+            self.forward(&layout(part, start));
+            logits.trunk.extend(self.logits(Head::Trunk, 0..part.len()));
+            let next = &tokens[start + 1..tokens.len().min(start + 1 + chunk)];
+            if self.can_draft() && !next.is_empty() {
+                self.draft(
+                    &layout(next, start + 1),
+                    &Vec::from_iter((0..next.len()).map(Previous::Row)),
+                );
+                logits.draft.extend(self.logits(Head::Draft, 0..next.len()));
+            }
+        }
+        logits
+    }
+}

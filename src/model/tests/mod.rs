@@ -1,0 +1,18 @@
+//! Whole models: against golden values from other implementations, and from files in every layout.
+
+mod files;
+mod golden;
+mod quantized;
+
+use crate::backend::cpu::{Cpu, InstructionSet};
+
+const PAGES: usize = 80;
+
+/// The CPU back end with each set of kernels that this machine can run.
+fn cpus() -> impl Iterator<Item = Cpu> {
+    InstructionSet::available().map(|set| Cpu::new(2, Some(set)).unwrap())
+}
+
+fn cpu() -> Cpu {
+    Cpu::new(2, None).unwrap()
+}

@@ -1,0 +1,104 @@
+//! The steps of the chain that keep no state. Each does nothing at its "off" setting.
+
+use super::{
+    Settings,
+    candidates::{Candidate, Candidates, likeliest},
+};
+use crate::token::TokenId;
+
+pub fn last_n(history: &[TokenId], n: usize) -> &[TokenId] {
+    &history[history.len().saturating_sub(n)..]
+}
+
+pub fn penalties(candidates: &mut Candidates, s: &Settings, history: &[TokenId]) {
+    if (s.repeat_penalty, s.frequency_penalty, s.presence_penalty) == (1.0, 0.0, 0.0) {
+        return;
+    }
+    let mut window = last_n(history, s.repeat_last_n).to_vec();
+    window.sort_unstable();
+    for repeats in window.chunk_by(TokenId::eq) {
+        candidates.adjust(repeats[0], |logit| {
+            let logit =
+                if logit > 0.0 { logit / s.repeat_penalty } else { logit * s.repeat_penalty };
+            logit - (repeats.len() as f32 * s.frequency_penalty + s.presence_penalty)
+        });
+    }
+}
+
+/// Masks, but does not remove, what lies more than `n` standard deviations below the maximum.
+pub fn top_n_sigma(candidates: &mut Candidates, n: f32) {
+    if n <= 0.0 {
+        return;
+    }
+    let logits = || candidates.all().iter().map(|c| f64::from(c.logit)).filter(|l| l.is_finite());
+    let count = logits().count() as f64;
+    let mean = logits().sum::<f64>() / count;
+    let sigma = (logits().map(|logit| (logit - mean).powi(2)).sum::<f64>() / count).sqrt();
+    let line = candidates.max() - n * sigma as f32;
+    candidates.adjust_all(|c| if c.logit < line { f32::NEG_INFINITY } else { c.logit });
+}
+
+pub fn top_k(candidates: &mut Candidates, k: usize) {
+    if k > 0 {
+        candidates.keep_best(k);
+    }
+}
+
+pub fn typical(candidates: &mut Candidates, mass: f32, min_keep: usize) {
+    if mass >= 1.0 {
+        return;
+    }
+    let softmax = candidates.softmax();
+    let entropy = candidates.entropy(softmax);
+    let typicality = |candidate: &Candidate| -(-softmax.ln_p(candidate) - entropy).abs() as f32;
+    candidates.keep_run(softmax, typicality, min_keep, |sum| sum as f32 > mass);
+}
+
+pub fn top_p(candidates: &mut Candidates, mass: f32, min_keep: usize) {
+    if mass < 1.0 {
+        candidates.keep_run(candidates.softmax(), likeliest, min_keep, |sum| sum as f32 >= mass);
+    }
+}
+
+pub fn min_p(candidates: &mut Candidates, ratio: f32, min_keep: usize) {
+    if ratio <= 0.0 {
+        return;
+    }
+    let line = candidates.max() + ratio.min(1.0).ln();
+    let above = candidates.all().iter().filter(|candidate| candidate.logit >= line).count();
+    candidates.keep_best(above.max(min_keep));
+}
+
+/// "Exclude top choices": of the likely candidates, only the least likely stays.
+pub fn xtc(candidates: &mut Candidates, s: &Settings, chance: f64) {
+    if chance >= f64::from(s.xtc_probability) || s.xtc_threshold > 0.5 {
+        return;
+    }
+    let softmax = candidates.softmax();
+    let is_likely = |c: &Candidate| c.logit.is_finite() && softmax.p(c) as f32 >= s.xtc_threshold;
+    let likely = || candidates.all().iter().copied().filter(is_likely);
+    let Some(spared) = likely().rev().min_by(|a, b| a.logit.total_cmp(&b.logit)) else { return };
+    if candidates.all().len() - (likely().count() - 1) >= s.min_keep {
+        candidates.retain(|candidate| candidate.token == spared.token || !is_likely(candidate));
+    }
+}
+
+pub fn temperature(candidates: &mut Candidates, temperature: f32) {
+    // Logits that overflow would all come out equal.
+    if temperature <= 0.0 || !(candidates.max() / temperature).is_finite() {
+        return candidates.keep_best(1);
+    }
+    candidates.adjust_all(|candidate| candidate.logit / temperature);
+}
+
+/// With a range, the temperature rises with the entropy.
+pub fn dynamic_temperature(candidates: &mut Candidates, s: &Settings) {
+    let count = candidates.all().len();
+    if s.dynatemp_range <= 0.0 || count == 1 {
+        return temperature(candidates, s.temperature);
+    }
+    let (low, high) =
+        ((s.temperature - s.dynatemp_range).max(0.0), s.temperature + s.dynatemp_range);
+    let evenness = (candidates.entropy(candidates.softmax()) / (count as f64).ln()) as f32;
+    temperature(candidates, low + (high - low) * evenness.powf(s.dynatemp_exponent));
+}

@@ -1,0 +1,361 @@
+//! Worked examples. Kept sets and probabilities are llama.cpp's to four places, except in 13.
+
+use super::{candidates::Candidate, *};
+use crate::fixtures::assert_close;
+
+const MASKED: f32 = f32::NEG_INFINITY;
+const A: &[f32] = &[3.0, 2.0, 1.0, 0.0, -1.0];
+
+fn b() -> Vec<f32> {
+    [0.4f32, 0.3, 0.2, 0.1].map(f32::ln).into()
+}
+
+/// A sampler that runs only the stages with these letters.
+fn chain(letters: &str, history: &[u32], set: impl FnOnce(&mut Settings)) -> Sampler {
+    let mut settings = Settings {
+        stages: letters.chars().filter_map(Stage::from_letter).collect(),
+        ..Settings::default()
+    };
+    set(&mut settings);
+    Sampler::new(Arc::new(settings), 0, &Vec::from_iter(history.iter().copied().map(TokenId)))
+}
+
+fn narrowed(sampler: &Sampler, logits: &[f32]) -> Candidates {
+    let mut candidates = Candidates::default();
+    sampler.narrow(logits, &mut candidates);
+    candidates
+}
+
+fn logits_of(candidates: &Candidates) -> Vec<f32> {
+    candidates.all().iter().map(|candidate| candidate.logit).collect()
+}
+
+/// `probabilities` may be left empty.
+#[track_caller]
+fn assert_left(candidates: &Candidates, ids: &[u32], probabilities: &[f32]) {
+    let left: Vec<&Candidate> = candidates.all().iter().filter(|c| c.logit > MASKED).collect();
+    assert_eq!(Vec::from_iter(left.iter().map(|c| c.token.0)), ids);
+    let actual = Vec::from_iter(
+        left.iter().map(|c| candidates.softmax().p(c) as f32).take(probabilities.len()),
+    );
+    assert_close(&actual, probabilities, 1e-4, ids);
+}
+
+#[track_caller]
+fn check(
+    logits: &[f32],
+    letters: &str,
+    set: impl FnOnce(&mut Settings),
+    ids: &[u32],
+    probabilities: &[f32],
+) {
+    assert_left(&narrowed(&chain(letters, &[], set), logits), ids, probabilities);
+}
+
+#[test]
+fn example_01_sigma_is_off_at_zero_and_below() {
+    for n in [0.0, -1.0] {
+        check(
+            A,
+            "s",
+            |s| s.top_n_sigma = n,
+            &[0, 1, 2, 3, 4],
+            &[0.6364, 0.2341, 0.0861, 0.0317, 0.0117],
+        );
+    }
+}
+
+#[test]
+fn example_02_sigma_cuts_below_the_maximum() {
+    check(A, "s", |s| s.top_n_sigma = 1.0, &[0, 1], &[0.7311, 0.2689]);
+}
+
+#[test]
+fn example_03_sigma_is_the_population_deviation() {
+    check(A, "s", |s| s.top_n_sigma = 1.3, &[0, 1], &[]);
+}
+
+#[test]
+fn example_04_masked_logits_do_not_count_in_sigma() {
+    check(&[A, &[MASKED, MASKED]].concat(), "s", |s| s.top_n_sigma = 1.3, &[0, 1], &[]);
+}
+
+#[test]
+fn example_05_a_large_finite_bias_does() {
+    check(&[A, &[-100.0]].concat(), "s", |s| s.top_n_sigma = 1.0, &[0, 1, 2, 3, 4], &[]);
+}
+
+#[test]
+fn example_06_a_logit_on_the_line_stays() {
+    check(&[1.0, -1.0], "s", |s| s.top_n_sigma = 2.0, &[0, 1], &[]);
+    check(&[2.0; 3], "s", |s| s.top_n_sigma = 1.0, &[0, 1, 2], &[]);
+}
+
+#[test]
+fn example_07_truncation_before_sigma_changes_it() {
+    check(A, "ks", |s| (s.top_k, s.top_n_sigma) = (3, 1.0), &[0], &[]);
+    check(A, "sk", |s| (s.top_k, s.top_n_sigma) = (3, 1.0), &[0, 1], &[]);
+}
+
+#[test]
+fn example_08_temperature_before_sigma_does_not() {
+    check(A, "ts", |s| (s.temperature, s.top_n_sigma) = (5.0, 1.0), &[0, 1], &[0.5498, 0.4502]);
+}
+
+#[test]
+fn example_09_top_p_keeps_at_least_its_mass() {
+    check(A, "p", |s| s.top_p = 0.85, &[0, 1], &[]);
+    check(A, "p", |s| s.top_p = 0.9, &[0, 1, 2], &[0.6652, 0.2447, 0.0900]);
+    check(A, "p", |s| s.top_p = 0.0, &[0], &[]);
+}
+
+#[test]
+fn example_10_top_p_honours_min_keep() {
+    check(A, "p", |s| (s.top_p, s.min_keep) = (0.5, 3), &[0, 1, 2], &[]);
+}
+
+#[test]
+fn example_11_min_p() {
+    check(A, "m", |s| s.min_p = 0.1, &[0, 1, 2], &[]);
+    check(A, "m", |s| (s.min_p, s.min_keep) = (0.5, 2), &[0, 1], &[]);
+}
+
+#[test]
+fn example_12_typical_can_drop_the_likeliest() {
+    check(&b(), "y", |s| s.typical_p = 0.25, &[1], &[]);
+    check(&b(), "y", |s| s.typical_p = 0.45, &[1, 2], &[0.6, 0.4]);
+}
+
+#[test]
+fn example_13_typical_leaves_masked_candidates_out_of_the_entropy() {
+    check(&[b(), vec![MASKED]].concat(), "y", |s| s.typical_p = 0.45, &[1, 2], &[]);
+}
+
+#[test]
+fn example_14_xtc_spares_the_least_likely_of_the_likely() {
+    let xtc = |threshold, min_keep| {
+        move |s: &mut Settings| {
+            (s.xtc_probability, s.xtc_threshold, s.min_keep) = (1.0, threshold, min_keep)
+        }
+    };
+    check(&b(), "x", xtc(0.15, 0), &[2, 3], &[0.6667, 0.3333]);
+    check(&b(), "x", xtc(0.35, 0), &[0, 1, 2, 3], &[]);
+    check(&b(), "x", xtc(0.15, 3), &[0, 1, 2, 3], &[]);
+}
+
+#[test]
+fn example_15_temperature() {
+    check(
+        A,
+        "t",
+        |s| s.temperature = 0.5,
+        &[0, 1, 2, 3, 4],
+        &[0.8647, 0.1170, 0.0158, 0.0021, 0.0003],
+    );
+    check(&[1.0, 3.0, 3.0], "t", |s| s.temperature = 0.0, &[1], &[]);
+}
+
+#[test]
+fn example_16_the_default_chain() {
+    check(A, "", |s| *s = Settings::default(), &[0, 1, 2], &[0.7307, 0.2093, 0.0600]);
+}
+
+#[test]
+fn example_17_top_p_then_temperature() {
+    check(A, "pt", |s| (s.top_p, s.temperature) = (0.85, 2.0), &[0, 1], &[0.6225, 0.3775]);
+}
+
+#[test]
+fn example_18_temperature_then_top_p() {
+    check(
+        A,
+        "tp",
+        |s| (s.top_p, s.temperature) = (0.85, 2.0),
+        &[0, 1, 2, 3],
+        &[0.4551, 0.2760, 0.1674, 0.1015],
+    );
+}
+
+fn dynamic(s: &mut Settings) {
+    (s.temperature, s.dynatemp_range, s.top_n_sigma, s.top_k) = (1.0, 0.5, 1.5, 3);
+}
+
+#[test]
+fn example_19_dynamic_temperature() {
+    check(A, "t", dynamic, &[0, 1, 2, 3, 4], &[0.5970, 0.2447, 0.1003, 0.0411, 0.0169]);
+}
+
+#[test]
+fn example_20_dynamic_temperature_counts_masked_candidates() {
+    check(A, "st", dynamic, &[0, 1, 2], &[0.6604, 0.2471, 0.0925]);
+    assert_close(
+        &logits_of(&narrowed(&chain("kt", &[], dynamic), A))[2..],
+        &[1.0 / 1.2577],
+        1e-4,
+        "1 / T",
+    );
+}
+
+#[test]
+fn example_21_penalties() {
+    for (last_n, first) in [(64, 1.5), (2, 1.7)] {
+        let set = |s: &mut Settings| {
+            (s.repeat_penalty, s.frequency_penalty, s.presence_penalty, s.repeat_last_n) =
+                (1.5, 0.2, 0.1, last_n)
+        };
+        assert_close(
+            &logits_of(&narrowed(&chain("e", &[0, 0, 4], set), A)),
+            &[first, 2.0, 1.0, 0.0, -1.8],
+            1e-6,
+            last_n,
+        );
+    }
+}
+
+#[track_caller]
+fn check_dry(history: &[u32], breaker: &[u32], losses: [f32; 5]) {
+    let sampler = chain("d", history, |s| {
+        s.dry_multiplier = 0.8;
+        if let Some((&head, tail)) = breaker.split_first() {
+            s.dry_breakers.add(TokenId(head), tail.iter().copied().map(TokenId).collect());
+        }
+    });
+    assert_close(
+        &logits_of(&narrowed(&sampler, &[0.0; 5])),
+        &losses.map(|loss| -loss),
+        1e-5,
+        breaker,
+    );
+}
+
+#[test]
+fn example_22_dry_stops_at_breakers() {
+    let cases: [(&[u32], f32); 6] =
+        [(&[], 1.4), (&[0], 0.8), (&[1], 0.0), (&[3], 0.0), (&[3, 0], 0.8), (&[3, 1], 1.4)];
+    for (breaker, loss) in cases {
+        check_dry(&[0, 1, 2, 3, 0, 1, 2], breaker, [0.0, 0.0, 0.0, loss, 0.0]);
+    }
+}
+
+#[test]
+fn example_23_dry_allows_overlap() {
+    check_dry(&[4; 5], &[], [0.0, 0.0, 0.0, 0.0, 2.45]);
+}
+
+/// Draws at `chance`, and returns the token, what it was drawn from, and the state after.
+fn draw(mut sampler: Sampler, logits: &[f32], chance: f64) -> (u32, Candidates, Feedback) {
+    let mut candidates = narrowed(&sampler, logits);
+    let token = sampler.feedback.draw(&sampler.settings, &mut candidates, chance);
+    (token.0, candidates, sampler.feedback)
+}
+
+fn check_mirostat(version: u8, logits: &[f32], probabilities: &[f32], mu_after: [f32; 2]) {
+    for (id, chance) in [(0, 0.0), (1, 0.99)] {
+        let sampler =
+            chain("", &[], |s| (s.mirostat, s.mirostat_tau, s.temperature) = (version, 1.0, 1.0));
+        let (token, candidates, Feedback::Mirostat { mu }) = draw(sampler, logits, chance) else {
+            panic!("not mirostat")
+        };
+        assert_eq!(token, id);
+        assert_left(&candidates, &[0, 1], probabilities);
+        assert_close(&[mu as f32], &[mu_after[id as usize]], 1e-4, "mu");
+    }
+}
+
+#[test]
+fn example_24_mirostat_2() {
+    check_mirostat(2, &b(), &[0.5714, 0.4286], [2.0193, 1.9778]);
+}
+
+#[test]
+fn example_25_mirostat_1() {
+    check_mirostat(1, A, &[], [2.0548, 1.9105]);
+}
+
+#[test]
+fn example_26_adaptive_p() {
+    let sampler = chain("a", &[], |s| s.adaptive_target = 0.2);
+    let (1, candidates, Feedback::Adaptive { sum, weight }) = draw(sampler, &b(), 0.1) else {
+        panic!("not token 1")
+    };
+    assert_close(&logits_of(&candidates), &[2.3333, 4.1667, 5.0, 4.1667], 1e-4, "logits");
+    assert_left(&candidates, &[0, 1, 2, 3], &[0.0358, 0.2242, 0.5158, 0.2242]);
+    assert_close(&[(0.4 - sum / weight) as f32], &[0.19], 1e-6, "the next aim");
+}
+
+#[test]
+fn draws_follow_the_distribution() {
+    let (mut sampler, mut counts) = (chain("", &[], |_| {}), [0.0; 4]);
+    for _ in 0..20_000 {
+        counts[sampler.sample(&b(), &mut Candidates::default()).token.index()] += 1.0 / 20_000.0;
+    }
+    assert_close(&counts, &[0.4, 0.3, 0.2, 0.1], 0.01, "frequencies");
+}
+
+#[test]
+fn logprobs_are_of_the_raw_logits_unless_asked_otherwise() {
+    for (after_chain, chosen, best) in [(false, 0.2341, (0, 0.6364)), (true, 1.0, (1, 1.0))] {
+        let mut sampler = chain("t", &[], |s| {
+            (s.temperature, s.logit_bias) = (0.0, vec![(TokenId(0), MASKED)]);
+            s.report = Some(Report { alternatives: 1, after_chain });
+        });
+        let Sampled { token, logprobs } = sampler.sample(A, &mut Candidates::default());
+        let logprobs = logprobs.unwrap();
+        assert_eq!((token.0, logprobs.top[0].0.0), (1, best.0));
+        assert_close(
+            &[logprobs.chosen.exp(), logprobs.top[0].1.exp()],
+            &[chosen, best.1],
+            1e-4,
+            after_chain,
+        );
+    }
+}
+
+#[test]
+fn partial_ranking_equals_a_full_stable_sort() {
+    let (mut rng, mut candidates) = (fastrand::Rng::with_seed(2), Candidates::default());
+    for _ in 0..200 {
+        let logits: Vec<f32> =
+            (0..rng.usize(1..3000)).map(|_| f32::from(rng.u8(..)) / 100.0).collect();
+        let mut ids: Vec<u32> = (0..logits.len() as u32).collect();
+        ids.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
+        ids.truncate(rng.usize(1..=logits.len()));
+        candidates.reset(&logits);
+        assert!(candidates.best(ids.len(), |c| c.logit).iter().map(|c| c.token.0).eq(ids));
+    }
+}
+
+#[test]
+fn no_settings_and_no_logits_can_break_the_chain() {
+    let mut rng = fastrand::Rng::with_seed(4);
+    let odd = [0.0, 1.0, -1.0, 0.3, 0.9, 1e-40, 3e38, -3e38, f32::INFINITY, MASKED, f32::NAN];
+    for _ in 0..5000 {
+        let letters: String = (0..6)
+            .map(|_| rng.choice("edskypmxta".as_bytes()).map(|&c| char::from(c)).unwrap())
+            .collect();
+        let (count, mirostat) = (rng.usize(..7), rng.u8(..6).saturating_sub(3));
+        let mut any = || rng.choice(odd).unwrap();
+        let logits = [(); 5].map(|()| any());
+        let mut sampler = chain(&letters, &[0, 1, 0, 1, 0], |s| {
+            (s.top_k, s.min_keep, s.dry_allowed_length, s.mirostat) =
+                (count, 6 - count, count / 2, mirostat);
+            s.report = Some(Report { alternatives: count, after_chain: count % 2 == 0 });
+            s.logit_bias = vec![(TokenId(1), any())];
+            [
+                s.temperature,
+                s.dynatemp_range,
+                s.dynatemp_exponent,
+                s.top_n_sigma,
+                s.typical_p,
+                s.top_p,
+            ] = [(); 6].map(|()| any());
+            [s.min_p, s.xtc_probability, s.xtc_threshold, s.repeat_penalty, s.frequency_penalty] =
+                [(); 5].map(|()| any());
+            [s.dry_multiplier, s.dry_base, s.mirostat_tau, s.mirostat_eta, s.adaptive_target] =
+                [(); 5].map(|()| any());
+        });
+        for _ in 0..3 {
+            assert!(sampler.sample(&logits, &mut Candidates::default()).token.index() < 5);
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Builds a `tokenizers` pipeline from a bare vocabulary, as GGUF and SentencePiece files have it.
+
+use std::collections::HashMap;
+
+use anyhow::{Error, Result, bail};
+use tokenizers::{
+    AddedToken, SplitDelimiterBehavior, Tokenizer,
+    models::bpe::{BPE, BpeBuilder, Merges, Vocab},
+    normalizers::{self, Prepend, Replace},
+    pre_tokenizers::{
+        PreTokenizerWrapper,
+        byte_level::ByteLevel,
+        digits::Digits,
+        sequence::Sequence,
+        split::{Split, SplitPattern},
+    },
+};
+
+use crate::weights::vocabulary::{Piece, PieceKind};
+
+/// SentencePiece's stand-in for a space.
+pub const SPACE_MARK: &str = "▁";
+
+const LLAMA3_WORDS: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}",
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+);
+
+pub fn sentencepiece(pieces: &[Piece], dummy_prefix: bool) -> Result<Tokenizer> {
+    let of_kind = |kind| pieces.iter().filter(move |piece| piece.kind == kind);
+    let mut whole: Vec<&str> = of_kind(PieceKind::UserDefined).map(|piece| &*piece.text).collect();
+    whole.retain(|text| !text.is_empty());
+    whole.sort_by_key(|text| std::cmp::Reverse(text.len()));
+
+    // The split below isolates the user-defined pieces, and `ignore_merges` then takes each whole.
+    let model = BPE::builder()
+        .vocab_and_merges(
+            ids(pieces, |kind| !matches!(kind, PieceKind::Special | PieceKind::Control)),
+            merges_by_score(pieces),
+        )
+        .byte_fallback(true)
+        .ignore_merges(!whole.is_empty());
+    let mut tokenizer = assemble(model, pieces, |kind| kind == PieceKind::Special)?;
+    if !whole.is_empty() {
+        let escape =
+            |text: &&str| text.chars().map(|c| format!(r"\x{{{:x}}}", u32::from(c))).collect();
+        let alternatives: Vec<String> = whole.iter().map(escape).collect();
+        tokenizer.with_pre_tokenizer(Some(isolate(&alternatives.join("|"))?));
+    }
+    let mut steps =
+        Vec::from_iter(dummy_prefix.then(|| Prepend::new(SPACE_MARK.to_owned()).into()));
+    steps.push(Replace::new(" ", SPACE_MARK).map_err(Error::from_boxed)?.into());
+    tokenizer
+        .with_normalizer(Some(normalizers::Sequence::new(steps)))
+        .map_err(Error::from_boxed)?;
+    Ok(tokenizer)
+}
+
+/// SentencePiece always makes the piece of highest score. So every way of cutting a normal piece
+/// into two others is a merge, ranked by that score.
+fn merges_by_score(pieces: &[Piece]) -> Merges {
+    let normal = || pieces.iter().filter(|piece| piece.kind == PieceKind::Normal);
+    let scores: HashMap<&str, f32> = normal().map(|piece| (&*piece.text, piece.score)).collect();
+    let mut merges = Vec::new();
+    for piece in normal() {
+        let cuts = piece.text.char_indices().skip(1).map(|(at, _)| piece.text.split_at(at));
+        let known =
+            cuts.filter(|(left, right)| scores.contains_key(left) && scores.contains_key(right));
+        merges.extend(known.map(|(left, right)| (piece.score, left, right)));
+    }
+    merges.sort_by(|a, b| {
+        b.0.total_cmp(&a.0).then((b.1.len(), b.2.len()).cmp(&(a.1.len(), a.2.len())))
+    });
+    merges.into_iter().map(|(_, left, right)| (left.to_owned(), right.to_owned())).collect()
+}
+
+pub fn byte_level(pieces: &[Piece], merges: &[String], pre_tokenizer: &str) -> Result<Tokenizer> {
+    let bytes = |split_words| PreTokenizerWrapper::from(ByteLevel::new(false, false, split_words));
+    let (steps, ignore_merges) = match pre_tokenizer {
+        "gpt-2" => (vec![bytes(true)], false),
+        "smollm" => (vec![Digits::new(true).into(), bytes(true)], false),
+        "llama-bpe" | "llama3" | "llama-v3" => {
+            (vec![isolate(LLAMA3_WORDS)?.into(), bytes(false)], true)
+        }
+        other => bail!("pre-tokenizer {other:?} is not supported"),
+    };
+    let merges = merges.iter().filter_map(|merge| merge.split_once(' '));
+    let merges = merges.map(|(left, right)| (left.to_owned(), right.to_owned())).collect();
+    let model =
+        BPE::builder().vocab_and_merges(ids(pieces, |_| true), merges).ignore_merges(ignore_merges);
+    let mut tokenizer = assemble(model, pieces, |kind| {
+        matches!(kind, PieceKind::Special | PieceKind::UserDefined)
+    })?;
+    tokenizer.with_pre_tokenizer(Some(Sequence::new(steps)));
+    Ok(tokenizer)
+}
+
+fn ids(pieces: &[Piece], wanted: impl Fn(PieceKind) -> bool) -> Vocab {
+    let wanted = pieces.iter().zip(0..).filter(|(piece, _)| wanted(piece.kind));
+    wanted.map(|(piece, id)| (piece.text.clone(), id)).collect()
+}
+
+fn isolate(pattern: &str) -> Result<Split> {
+    let pattern = SplitPattern::Regex(pattern.to_owned());
+    Split::new(pattern, SplitDelimiterBehavior::Isolated, false).map_err(Error::from_boxed)
+}
+
+/// A tokenizer that cuts text at the `added` pieces and gives the rest to `model`.
+fn assemble(
+    model: BpeBuilder,
+    pieces: &[Piece],
+    added: impl Fn(PieceKind) -> bool,
+) -> Result<Tokenizer> {
+    // An added token takes its id from the model of the moment, and the real one may lack it.
+    let mut tokenizer = Tokenizer::new(BPE::new(ids(pieces, &added), Vec::new()));
+    let token = |piece: &Piece| {
+        AddedToken::from(&piece.text, piece.kind == PieceKind::Special).normalized(false)
+    };
+    let tokens = pieces.iter().filter(|piece| added(piece.kind)).map(token);
+    tokenizer.add_tokens(tokens).map_err(Error::from_boxed)?;
+    tokenizer.with_model(model.build().map_err(Error::from_boxed)?);
+    Ok(tokenizer)
+}

@@ -1,0 +1,104 @@
+//! The `tojson` filter as Transformers defines it, which is Python's `json.dumps`.
+
+use std::fmt::Write;
+
+use minijinja::{Error, ErrorKind, Value, value::Kwargs};
+use serde_json::Value as Json;
+
+struct Style {
+    ensure_ascii: bool,
+    indent: Option<String>,
+    item_separator: String,
+    key_separator: String,
+}
+
+pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
+    let invalid =
+        |error: serde_json::Error| Error::new(ErrorKind::InvalidOperation, error.to_string());
+    let mut json = serde_json::to_value(value).map_err(invalid)?;
+    if options.get::<Option<bool>>("sort_keys")? == Some(true) {
+        json.sort_all_objects();
+    }
+    let indent = options.get::<Option<Value>>("indent")?;
+    let indent = indent.map(|by| {
+        by.as_usize().map_or_else(|| by.to_string(), |spaces| " ".repeat(spaces.min(64)))
+    });
+    let (item_separator, key_separator) =
+        match options.get::<Option<Vec<String>>>("separators")?.as_deref() {
+            Some([item, key]) => (item.clone(), key.clone()),
+            _ => (if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()),
+        };
+    let ensure_ascii = options.get::<Option<bool>>("ensure_ascii")? == Some(true);
+    options.assert_all_used()?;
+    let mut out = String::new();
+    Style { ensure_ascii, indent, item_separator, key_separator }.write(&json, 0, &mut out);
+    Ok(out)
+}
+
+impl Style {
+    fn write(&self, value: &Json, depth: usize, out: &mut String) {
+        match value {
+            Json::Array(items) => {
+                self.write_all(['[', ']'], items.iter().map(|item| (None, item)), depth, out)
+            }
+            Json::Object(map) => {
+                self.write_all(['{', '}'], map.iter().map(|(k, v)| (Some(&**k), v)), depth, out)
+            }
+            Json::String(text) => self.write_string(text, out),
+            Json::Number(number) if number.is_f64() => {
+                *out += &python_float(number.as_f64().unwrap_or_default())
+            }
+            other => *out += &other.to_string(),
+        }
+    }
+
+    fn write_all<'a>(
+        &self,
+        [open, close]: [char; 2],
+        entries: impl ExactSizeIterator<Item = (Option<&'a str>, &'a Json)>,
+        depth: usize,
+        out: &mut String,
+    ) {
+        let indent = self.indent.as_ref().filter(|_| entries.len() > 0);
+        let new_line =
+            |depth| indent.map_or_else(String::new, |indent| format!("\n{}", indent.repeat(depth)));
+        out.push(open);
+        for (index, (key, value)) in entries.enumerate() {
+            if index > 0 {
+                *out += &self.item_separator;
+            }
+            *out += &new_line(depth + 1);
+            if let Some(key) = key {
+                self.write_string(key, out);
+                *out += &self.key_separator;
+            }
+            self.write(value, depth + 1, out);
+        }
+        *out += &new_line(depth);
+        out.push(close);
+    }
+
+    fn write_string(&self, text: &str, out: &mut String) {
+        for c in Json::from(text).to_string().chars() {
+            if self.ensure_ascii && c > '~' {
+                c.encode_utf16(&mut [0; 2])
+                    .iter()
+                    .for_each(|unit| _ = write!(out, "\\u{unit:04x}"));
+            } else {
+                out.push(c);
+            }
+        }
+    }
+}
+
+/// Rust's debug form switches to an exponent where Python does, but writes it without sign or
+/// padding.
+fn python_float(x: f64) -> String {
+    let text = format!("{x:?}");
+    match text.split_once('e') {
+        Some((digits, exponent)) => {
+            format!("{digits}e{:+03}", exponent.parse::<i32>().unwrap_or_default())
+        }
+        None => text,
+    }
+}

@@ -1,0 +1,253 @@
+use std::{fs, sync::Arc};
+
+use serde_json::{Value, json};
+
+use super::*;
+use crate::{
+    fixtures::{XING, XING_GGUF, fixture},
+    token::TokenId,
+    weights::{
+        Checkpoint,
+        vocabulary::{Piece, PieceKind, TextAssets, Vocabulary},
+    },
+};
+
+fn open(file: &str) -> (Tokenizer, ChatTemplate) {
+    let checkpoint = Checkpoint::open(&fixture(file)).unwrap();
+    let assets = checkpoint.text().unwrap();
+    (Tokenizer::new(assets, 768).unwrap(), ChatTemplate::new(assets, None).unwrap())
+}
+
+fn cases(file: &str, key: &str) -> Vec<Value> {
+    let json: Value = serde_json::from_slice(&fs::read(fixture(XING).join(file)).unwrap()).unwrap();
+    json[key].as_array().unwrap().clone()
+}
+
+fn ids(list: &Value) -> Vec<TokenId> {
+    list.as_array().unwrap().iter().map(|id| TokenId(id.as_u64().unwrap() as u32)).collect()
+}
+
+#[test]
+fn the_tokenizer_agrees_with_the_publishers() {
+    for file in [XING, XING_GGUF] {
+        let (tokenizer, _) = open(file);
+        for case in cases("tokenizer_cases.json", "encode") {
+            for (key, parse_special) in [("ids", true), ("ids_specials_as_text", false)] {
+                let tokens = tokenizer.encode(
+                    case["text"].as_str().unwrap(),
+                    Encoding { add_special: true, parse_special },
+                );
+                assert_eq!(tokens.unwrap(), ids(&case[key]), "{file}: {key} of {}", case["text"]);
+            }
+        }
+        for case in
+            ["encode", "decode"].into_iter().flat_map(|key| cases("tokenizer_cases.json", key))
+        {
+            assert_eq!(tokenizer.decode(&ids(&case["ids"])), case["decoded"], "{file}");
+        }
+        assert!(
+            tokenizer.end_tokens().contains(&TokenId(2))
+                && tokenizer.end_tokens().iter().all(|token| token.0 == 2)
+        );
+    }
+}
+
+#[test]
+fn a_special_token_that_stands_alone_on_a_line_can_still_be_text() {
+    let tokens = open(XING)
+        .0
+        .encode("\n<think>\n", Encoding { add_special: false, parse_special: false })
+        .unwrap();
+    assert!(!tokens.contains(&TokenId(9)));
+}
+
+#[test]
+fn llama_prompts_start_with_bos() {
+    let (tokenizer, _) = open("llama-tiny/model-f16.gguf");
+    let plain = tokenizer.encode("Hello", Encoding::VERBATIM).unwrap();
+    assert_eq!(
+        tokenizer.encode("Hello", Encoding::RAW_PROMPT).unwrap(),
+        [vec![TokenId(1)], plain].concat()
+    );
+}
+
+fn byte_level_assets(pre_tokenizer: &str) -> TextAssets {
+    let piece = |text: &str| Piece {
+        text: text.into(),
+        score: 0.0,
+        kind: if text.starts_with('<') { PieceKind::Special } else { PieceKind::Normal },
+    };
+    let pieces = ["<e>", "a", "Ġ", "1", "Ċ", "Ã", "©", "Ġa", "11", "Ã©"].map(piece).into();
+    let merges = ["Ġ a", "1 1", "Ã ©"].map(String::from).into();
+    let vocabulary = Vocabulary::ByteLevel { pieces, merges, pre_tokenizer: pre_tokenizer.into() };
+    TextAssets {
+        vocabulary,
+        bos_token: None,
+        eos_token: Some("<e>".into()),
+        add_bos: false,
+        end_tokens: Vec::new(),
+        chat_template: None,
+    }
+}
+
+#[test]
+fn byte_level_vocabularies_split_digits_by_their_own_rule() {
+    for (rule, digits) in
+        [("gpt-2", &[8, 8][..]), ("smollm", &[3, 3, 3, 3]), ("llama-bpe", &[8, 3, 3])]
+    {
+        let tokenizer = Tokenizer::new(&byte_level_assets(rule), 10).unwrap();
+        let tokens = tokenizer.encode("1111 a\né<e>", Encoding::VERBATIM).unwrap();
+        assert_eq!(
+            Vec::from_iter(tokens.iter().map(|token| token.0)),
+            [digits, &[7, 4, 9, 0]].concat(),
+            "{rule}"
+        );
+        assert_eq!(tokenizer.decode(&tokens), "1111 a\né<e>");
+    }
+    assert!(Tokenizer::new(&byte_level_assets("other"), 10).is_err());
+}
+
+fn conversation(messages: Value, ending: Ending) -> Conversation {
+    Conversation {
+        messages: messages.as_array().unwrap().clone(),
+        tools: None,
+        variables: Default::default(),
+        ending,
+    }
+}
+
+#[test]
+fn the_template_agrees_with_the_recorded_renderings() {
+    for file in [XING, XING_GGUF] {
+        let (tokenizer, template) = open(file);
+        for case in cases("chat_cases.json", "cases") {
+            let mut conversation = conversation(case["messages"].clone(), Ending::Answer);
+            conversation.tools = case["tools"].as_array().cloned();
+            conversation.variables.extend(
+                case.get("enable_thinking").map(|on| ("enable_thinking".into(), on.clone())),
+            );
+            let text = template.render(conversation).unwrap();
+            assert_eq!(text, case["text"]);
+            assert_eq!(tokenizer.encode(&text, Encoding::VERBATIM).unwrap(), ids(&case["ids"]));
+        }
+    }
+}
+
+fn render(source: &str, conversation: Conversation) -> String {
+    ChatTemplate::new(&byte_level_assets(""), Some(source))
+        .unwrap()
+        .render(conversation)
+        .unwrap_or_else(|error| error.to_string())
+}
+
+#[test]
+fn templates_run_as_in_transformers() {
+    let check = |source: &str, expected: &str| {
+        let mut conversation = conversation(json!([]), Ending::Answer);
+        conversation
+            .variables
+            .insert("x".into(), json!({"z": "a<b & it's 重😀", "a": [1e-7, 2.0, null, {}]}));
+        assert_eq!(render(source, conversation), expected);
+    };
+    check("{{ x | tojson }}", r#"{"z": "a<b & it's 重😀", "a": [1e-07, 2.0, null, {}]}"#);
+    check("{{ x.z | tojson(ensure_ascii=True) }}", r#""a<b & it's \u91cd\ud83d\ude00""#);
+    check("{{ x.a[2:] | tojson(indent=2) }}", "[\n  null,\n  {}\n]");
+    check(
+        "{{ {'b': 1, 'a': 2} | tojson(sort_keys=True, separators=(',', ':')) }}",
+        r#"{"a":2,"b":1}"#,
+    );
+    check(
+        "  {% if tools is iterable %}\r\nyes{% else %}\r\nno{% endif %}\r\n{{ eos_token }}\n",
+        "no<e>",
+    );
+    check("{{ strftime_now('%Y') | length }}", "4");
+    assert!(
+        render("{{ raise_exception('no way') }}", conversation(json!([]), Ending::Answer))
+            .contains("no way")
+    );
+}
+
+#[test]
+fn a_late_system_message_becomes_user_text_where_the_template_would_lose_it() {
+    let turns =
+        [("system", "A"), ("user", "B"), ("assistant", "C"), ("system", "D"), ("user", "E")];
+    let messages =
+        Value::from_iter(turns.map(|(role, content)| json!({"role": role, "content": content})));
+    let template = |late| {
+        format!(
+            "{{% for m in messages %}}{{% if m.role == 'system' and not loop.first %}}{late}{{% else %}}[{{{{ m.role }}}} {{{{ m.content }}}}]{{% endif %}}{{% endfor %}}"
+        )
+    };
+    for late in ["", "{{ raise_exception('only first') }}"] {
+        let text = render(&template(late), conversation(messages.clone(), Ending::Answer));
+        assert_eq!(text, "[system A][user B][assistant C][user D\n\nE]");
+    }
+}
+
+#[test]
+fn a_final_message_can_be_continued() {
+    let messages =
+        json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well, "}]);
+    let text = open(XING).1.render(conversation(messages, Ending::Continue)).unwrap();
+    assert_eq!(text, "<_system><_user>Hi<_bot><think>\n\n</think>Well, ");
+}
+
+/// The reasoning and content of a scripted output.
+fn read(output: &str, start: Reasoning, stops: &[&str]) -> [String; 2] {
+    let tokenizer = Arc::new(open(XING).0);
+    let stops = StopStrings::new(stops.iter().map(|&stop| stop.to_owned()), false);
+    let (mut reader, mut text) =
+        (OutputReader::new(Arc::clone(&tokenizer), &[], stops, start), Text::default());
+    for token in tokenizer.encode(output, Encoding::VERBATIM).unwrap() {
+        reader.push(token, &mut text);
+    }
+    reader.finish(&mut text);
+    [text.reasoning, text.content]
+}
+
+#[test]
+fn reasoning_is_split_from_the_answer() {
+    assert_eq!(
+        read("\nLet me see.\n\nYes.\n</think>\n\nThe 龘 answer \n", Reasoning::Open, &[]),
+        ["Let me see.\n\nYes.", "The 龘 answer \n"]
+    );
+    assert_eq!(read("<think>\nhm</think>ok", Reasoning::Possible, &[]), ["hm", "ok"]);
+    assert_eq!(read("never closed\n", Reasoning::Open, &[]), ["never closed\n", ""]);
+    assert_eq!(read(" plain<_pad>text", Reasoning::Possible, &[]), ["", " plaintext"]);
+    assert_eq!(
+        read("hm</think>ok<tool_call>", Reasoning::Ignored, &[]),
+        ["", "hm</think>ok<tool_call>"]
+    );
+}
+
+#[test]
+fn stop_strings_reach_across_tokens_and_tags() {
+    assert_eq!(read("red green blue", Reasoning::Possible, &["en bl"]), ["", "red gre"]);
+    assert_eq!(read("red green", Reasoning::Possible, &["en bl"]), ["", "red green"]);
+    assert_eq!(read("hm</think>ok", Reasoning::Open, &["</think>"]), ["hm", ""]);
+    assert_eq!(read("hm</think>ok", Reasoning::Open, &["m</think>no", "nk>x"]), ["hm", "ok"]);
+}
+
+#[test]
+fn breakers_are_found_inside_and_across_tokens() {
+    use crate::sampling::{Candidates, Sampler, Settings};
+    let (tokenizer, _) = open(XING);
+    let repeats = |breakers: &[&str]| {
+        let history = tokenizer.encode("1234\n1234", Encoding::VERBATIM).unwrap();
+        let dry_breakers =
+            dry_breakers(&tokenizer, &Vec::from_iter(breakers.iter().map(|&b| b.to_owned())))
+                .unwrap();
+        let settings =
+            Settings { dry_multiplier: 5.0, temperature: 0.0, dry_breakers, ..Settings::default() };
+        let (newline, mut logits) = (tokenizer.find("\n").unwrap(), vec![0.0; 768]);
+        logits[newline.index()] = 1.0;
+        Sampler::new(Arc::new(settings), 0, &history)
+            .sample(&logits, &mut Candidates::default())
+            .token
+            == newline
+    };
+    assert_eq!(
+        [&[][..], &["\n"], &["3"], &["x"], &["23"], &["24"]].map(repeats),
+        [false, true, true, false, true, false]
+    );
+}

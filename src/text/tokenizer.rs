@@ -1,0 +1,166 @@
+//! The model's tokenizer, and a table of the bytes that each token stands for.
+
+use std::{collections::HashMap, sync::OnceLock};
+
+use anyhow::{Context, Error, Result, ensure};
+
+use super::pipeline::{self, SPACE_MARK};
+use crate::{
+    token::TokenId,
+    weights::vocabulary::{Piece, PieceKind, TextAssets, Vocabulary},
+};
+
+#[derive(Clone, Copy)]
+pub struct Encoding {
+    /// Begin as the model expects a raw prompt to, usually with BOS.
+    pub add_special: bool,
+    /// Read a special token that is spelled out as that token, rather than as text.
+    pub parse_special: bool,
+}
+
+impl Encoding {
+    /// For text that already has its special tokens.
+    pub const VERBATIM: Self = Self { add_special: false, parse_special: true };
+    pub const RAW_PROMPT: Self = Self { add_special: true, parse_special: true };
+}
+
+pub struct Tokenizer {
+    pipeline: tokenizers::Tokenizer,
+    /// The same, but blind to special tokens. Made when first needed.
+    plain_pipeline: OnceLock<tokenizers::Tokenizer>,
+    /// By id, for the model's whole vocabulary.
+    table: Vec<(Box<[u8]>, PieceKind)>,
+    /// Put before a raw prompt, unless the pipeline does that itself.
+    prefix: Option<TokenId>,
+    end_tokens: Vec<TokenId>,
+    longest_piece: usize,
+    /// Whether text gains a space in front when it is encoded.
+    pub(super) dummy_prefix: bool,
+}
+
+impl Tokenizer {
+    pub fn new(assets: &TextAssets, vocabulary: usize) -> Result<Self> {
+        let (pipeline, mut table) = match &assets.vocabulary {
+            Vocabulary::Json(json) => from_json(json, vocabulary).context("tokenizer.json")?,
+            Vocabulary::SentencePiece { pieces, dummy_prefix } => {
+                (pipeline::sentencepiece(pieces, *dummy_prefix)?, byte_table(pieces, false))
+            }
+            Vocabulary::ByteLevel { pieces, merges, pre_tokenizer } => {
+                (pipeline::byte_level(pieces, merges, pre_tokenizer)?, byte_table(pieces, true))
+            }
+        };
+        ensure!(
+            table.iter().skip(vocabulary).all(|(_, kind)| *kind != PieceKind::Normal),
+            "the tokenizer has {} tokens, but the model only {vocabulary}",
+            table.len()
+        );
+        table.resize(vocabulary, (Box::default(), PieceKind::Control));
+
+        let id_of = |text: &Option<String>| pipeline.token_to_id(text.as_ref()?).map(TokenId);
+        let adds_bos = assets.add_bos && !matches!(assets.vocabulary, Vocabulary::Json(_));
+        let mut tokenizer = Self {
+            prefix: id_of(&assets.bos_token).filter(|_| adds_bos),
+            end_tokens: assets.end_tokens.iter().copied().chain(id_of(&assets.eos_token)).collect(),
+            longest_piece: table.iter().map(|(bytes, _)| bytes.len()).fold(1, usize::max),
+            plain_pipeline: OnceLock::new(),
+            dummy_prefix: false,
+            pipeline,
+            table,
+        };
+        let probe = tokenizer.encode("a", Encoding::VERBATIM)?;
+        tokenizer.dummy_prefix =
+            probe.first().is_some_and(|&first| tokenizer.bytes(first).starts_with(b" "));
+        Ok(tokenizer)
+    }
+
+    pub fn encode(&self, text: &str, how: Encoding) -> Result<Vec<TokenId>> {
+        let blind = || {
+            let mut pipeline = self.pipeline.clone();
+            pipeline.set_encode_special_tokens(true);
+            pipeline
+        };
+        let pipeline =
+            if how.parse_special { &self.pipeline } else { self.plain_pipeline.get_or_init(blind) };
+        let encoded = pipeline.encode_fast(text, how.add_special).map_err(Error::from_boxed)?;
+        let prefix = self.prefix.filter(|_| how.add_special);
+        Ok(prefix.into_iter().chain(encoded.get_ids().iter().copied().map(TokenId)).collect())
+    }
+
+    /// A bound that costs nothing to work out.
+    pub fn fewest_tokens_in(&self, text: &str) -> usize {
+        text.len() / self.longest_piece
+    }
+
+    pub fn vocabulary(&self) -> usize {
+        self.table.len()
+    }
+
+    /// The token that is spelled exactly so.
+    pub fn find(&self, piece: &str) -> Option<TokenId> {
+        self.pipeline.token_to_id(piece).map(TokenId)
+    }
+
+    /// Tokens that end a generation.
+    pub fn end_tokens(&self) -> &[TokenId] {
+        &self.end_tokens
+    }
+
+    /// Empty for an id outside the vocabulary.
+    pub fn bytes(&self, token: TokenId) -> &[u8] {
+        self.table.get(token.index()).map_or(&[], |(bytes, _)| bytes)
+    }
+
+    pub(super) fn kind(&self, token: TokenId) -> PieceKind {
+        self.table.get(token.index()).map_or(PieceKind::Control, |(_, kind)| *kind)
+    }
+}
+
+type ByteTable = Vec<(Box<[u8]>, PieceKind)>;
+
+fn from_json(json: &str, vocabulary: usize) -> Result<(tokenizers::Tokenizer, ByteTable)> {
+    let mut pipeline = tokenizers::Tokenizer::from_bytes(json).map_err(Error::from_boxed)?;
+    pipeline.with_padding(None).with_truncation(None).map_err(Error::from_boxed)?;
+    let is_byte_level = serde_json::to_string(&pipeline.get_decoder())?.contains("\"ByteLevel\"");
+    let added = pipeline.get_added_tokens_decoder();
+    let piece = |id: u32| {
+        let text = pipeline.id_to_token(id).unwrap_or_default();
+        let kind = match added.get(&id) {
+            Some(token) if token.special => PieceKind::Special,
+            Some(_) => PieceKind::UserDefined,
+            None if text.is_empty() => PieceKind::Control,
+            None if !is_byte_level && byte_value(&text).is_some() => PieceKind::Byte,
+            None => PieceKind::Normal,
+        };
+        Piece { text, score: 0.0, kind }
+    };
+    let pieces: Vec<Piece> =
+        (0..pipeline.get_vocab_size(true).max(vocabulary) as u32).map(piece).collect();
+    let table = byte_table(&pieces, is_byte_level);
+    Ok((pipeline, table))
+}
+
+fn byte_value(piece: &str) -> Option<u8> {
+    u8::from_str_radix(piece.strip_prefix("<0x")?.strip_suffix('>')?, 16).ok()
+}
+
+fn byte_table(pieces: &[Piece], is_byte_level: bool) -> ByteTable {
+    // Byte-level vocabularies spell visible bytes as themselves, and the rest from U+0100 on.
+    let is_visible = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..=0xff);
+    let visible = (0..=255).filter(is_visible).map(|byte| (char::from(byte), byte));
+    let spelled: HashMap<char, u8> =
+        ('\u{100}'..).zip((0..=255).filter(|byte| !is_visible(byte))).chain(visible).collect();
+
+    let bytes = |Piece { text, kind, .. }: &Piece| match kind {
+        PieceKind::Control => Vec::new(),
+        PieceKind::Unknown => " ⁇ ".into(),
+        PieceKind::Byte => Vec::from_iter(byte_value(text)),
+        PieceKind::Normal if is_byte_level => {
+            text.chars().filter_map(|c| spelled.get(&c).copied()).collect()
+        }
+        PieceKind::Normal | PieceKind::UserDefined if !is_byte_level => {
+            text.replace(SPACE_MARK, " ").into()
+        }
+        _ => text.clone().into(),
+    };
+    pieces.iter().map(|piece| (bytes(piece).into(), piece.kind)).collect()
+}

@@ -1,0 +1,192 @@
+//! GGUF metadata, restated in the terms that the rest of the program uses for every format.
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+
+use crate::{
+    token::TokenId,
+    weights::vocabulary::{Piece, PieceKind, TextAssets, Vocabulary, mark_xing4_0_pieces},
+};
+
+/// Keys under the architecture's prefix, and their names in `config.json`.
+const CONFIG_KEYS: &[(&str, &str)] = &[
+    ("vocab_size", "vocab_size"),
+    ("context_length", "max_position_embeddings"),
+    ("embedding_length", "hidden_size"),
+    ("feed_forward_length", "intermediate_size"),
+    ("attention.head_count", "num_attention_heads"),
+    ("attention.head_count_kv", "num_key_value_heads"),
+    ("attention.key_length", "head_dim"),
+    ("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
+    ("attention.q_lora_rank", "q_lora_rank"),
+    ("attention.kv_lora_rank", "kv_lora_rank"),
+    ("attention.value_length_mla", "v_head_dim"),
+    ("rope.dimension_count", "qk_rope_head_dim"),
+    ("rope.freq_base", "rope_theta"),
+    ("leading_dense_block_count", "first_k_dense_replace"),
+    ("expert_feed_forward_length", "moe_intermediate_size"),
+    ("expert_count", "n_routed_experts"),
+    ("expert_used_count", "num_experts_per_tok"),
+    ("expert_shared_count", "n_shared_experts"),
+    ("expert_weights_norm", "norm_topk_prob"),
+    ("expert_weights_scale", "routed_scaling_factor"),
+    ("expert_group_count", "n_group"),
+    ("expert_group_used_count", "topk_group"),
+    ("hyper_connection.count", "hc_mult"),
+    ("hyper_connection.sinkhorn_iterations", "hc_sinkhorn_iters"),
+    ("hyper_connection.epsilon", "hc_eps"),
+];
+
+const ROPE_SCALING_KEYS: &[(&str, &str)] = &[
+    ("rope.scaling.type", "type"),
+    ("rope.scaling.factor", "factor"),
+    ("rope.scaling.original_context_length", "original_max_position_embeddings"),
+    ("rope.scaling.yarn_beta_fast", "beta_fast"),
+    ("rope.scaling.yarn_beta_slow", "beta_slow"),
+];
+
+/// Keys under `general.sampling`, and their names in a request.
+const SAMPLING_KEYS: &[(&str, &str)] = &[
+    ("sequence", "samplers"),
+    ("temp", "temperature"),
+    ("top_k", "top_k"),
+    ("top_p", "top_p"),
+    ("min_p", "min_p"),
+    ("xtc_probability", "xtc_probability"),
+    ("xtc_threshold", "xtc_threshold"),
+    ("penalty_last_n", "repeat_last_n"),
+    ("penalty_repeat", "repeat_penalty"),
+    ("mirostat", "mirostat"),
+    ("mirostat_tau", "mirostat_tau"),
+    ("mirostat_eta", "mirostat_eta"),
+];
+
+/// A GGUF has room for few end-of-generation ids, so the usual ones are also known by name.
+const END_OF_GENERATION_NAMES: &[&str] =
+    &["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"];
+
+pub struct Metadata {
+    keys: Map<String, Value>,
+    architecture: String,
+}
+
+impl Metadata {
+    pub fn new(keys: Map<String, Value>) -> Result<Self> {
+        let mut metadata = Self { keys, architecture: String::new() };
+        metadata.architecture = metadata.required("general.architecture")?;
+        Ok(metadata)
+    }
+
+    fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let value = self.keys.get(key).map(T::deserialize).transpose();
+        value.with_context(|| format!("key {key}"))
+    }
+
+    fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        self.optional(key)?.with_context(|| format!("key {key} is missing"))
+    }
+
+    /// A per-layer array stands for its largest entry; tensor shapes then check each layer.
+    fn setting(&self, prefix: &str, key: &str) -> Option<&Value> {
+        match self.keys.get(&format!("{prefix}.{key}"))? {
+            Value::Array(layers) => layers.iter().max_by_key(|value| value.as_u64()),
+            value => Some(value),
+        }
+    }
+
+    fn renamed(&self, prefix: &str, names: &[(&str, &str)]) -> Map<String, Value> {
+        let found = names.iter().filter_map(|(key, name)| Some((name, self.setting(prefix, key)?)));
+        found.map(|(name, value)| (name.to_string(), value.clone())).collect()
+    }
+
+    /// The `config.json` that this file was converted from.
+    pub fn config(&self) -> Value {
+        let setting = |key| self.setting(&self.architecture, key);
+        let count = |key| setting(key).and_then(Value::as_u64);
+        let difference = |whole, part| count(whole)?.checked_sub(count(part).unwrap_or(0));
+
+        let mut config = Value::from(self.renamed(&self.architecture, CONFIG_KEYS));
+        config["model_type"] = json!(self.architecture);
+        config["num_hidden_layers"] = json!(difference("block_count", "nextn_predict_layers"));
+        config["qk_nope_head_dim"] =
+            json!(difference("attention.key_length_mla", "rope.dimension_count"));
+        // The converter reorders query and key rows wherever the original pairs them otherwise.
+        config["rope_interleave"] = json!(true);
+        if let Some(Value::Array(tokens)) = self.keys.get("tokenizer.ggml.tokens")
+            && count("vocab_size").is_none()
+        {
+            config["vocab_size"] = json!(tokens.len());
+        }
+        if count("expert_gating_func") == Some(1) {
+            config["scoring_func"] = json!("softmax");
+        }
+        let mut scaling = Value::from(self.renamed(&self.architecture, ROPE_SCALING_KEYS));
+        if let Some(tenth) = setting("rope.scaling.yarn_log_multiplier").and_then(Value::as_f64) {
+            scaling["mscale"] = json!(tenth * 10.0);
+            scaling["mscale_all_dim"] = json!(tenth * 10.0);
+        }
+        config["rope_scaling"] = scaling;
+        config
+    }
+
+    pub fn sampling(&self) -> Map<String, Value> {
+        self.renamed("general.sampling", SAMPLING_KEYS)
+    }
+
+    pub fn text(&self) -> Result<TextAssets> {
+        let pieces = self.pieces()?;
+        let id = |name: &str| -> Result<Option<TokenId>> {
+            Ok(self.optional(&format!("tokenizer.ggml.{name}_token_id"))?.map(TokenId))
+        };
+        let text_of = |id: Option<TokenId>| Some(pieces.get(id?.index())?.text.clone());
+        let (bos_token, eos_token) = (text_of(id("bos")?), text_of(id("eos")?));
+        let mut end_tokens: Vec<_> =
+            [id("eos")?, id("eot")?, id("eom")?].into_iter().flatten().collect();
+        end_tokens.extend((0..).zip(&pieces).filter_map(|(id, piece)| {
+            END_OF_GENERATION_NAMES.contains(&piece.text.as_str()).then_some(TokenId(id))
+        }));
+
+        let (vocabulary, adds_bos_by_default) = match self
+            .required::<String>("tokenizer.ggml.model")?
+            .as_str()
+        {
+            "llama" => {
+                let dummy_prefix = self.optional("tokenizer.ggml.add_space_prefix")?;
+                let dummy_prefix = dummy_prefix.unwrap_or(true);
+                (Vocabulary::SentencePiece { pieces, dummy_prefix }, self.architecture == "llama")
+            }
+            "gpt2" => {
+                let merges = self.required("tokenizer.ggml.merges")?;
+                let pre_tokenizer: String = self.required("tokenizer.ggml.pre")?;
+                let is_llama3 = pre_tokenizer.starts_with("llama");
+                (Vocabulary::ByteLevel { pieces, merges, pre_tokenizer }, is_llama3)
+            }
+            other => bail!("tokenizer model {other:?} is not supported"),
+        };
+        let add_bos = self.optional("tokenizer.ggml.add_bos_token")?.unwrap_or(adds_bos_by_default);
+        let chat_template = self.optional("tokenizer.chat_template")?;
+        Ok(TextAssets { vocabulary, bos_token, eos_token, add_bos, end_tokens, chat_template })
+    }
+
+    fn pieces(&self) -> Result<Vec<Piece>> {
+        let texts: Vec<String> = self.required("tokenizer.ggml.tokens")?;
+        let kinds: Vec<i32> = self.required("tokenizer.ggml.token_type")?;
+        let scores = self.optional("tokenizer.ggml.scores")?;
+        let scores: Vec<f32> = scores.unwrap_or_else(|| vec![0.0; texts.len()]);
+        ensure!(
+            kinds.len() == texts.len() && scores.len() == texts.len(),
+            "the vocabulary's tokens, types and scores differ in number"
+        );
+        let piece = |((text, kind), score)| match PieceKind::from_code(kind) {
+            // GGUF has one type for both; in most vocabularies all are special.
+            PieceKind::Control => Piece { text, score, kind: PieceKind::Special },
+            kind => Piece { text, score, kind },
+        };
+        let mut pieces: Vec<Piece> = texts.into_iter().zip(kinds).zip(scores).map(piece).collect();
+        if self.architecture == "xing4_0" {
+            mark_xing4_0_pieces(&mut pieces);
+        }
+        Ok(pieces)
+    }
+}

@@ -1,0 +1,62 @@
+//! A checkpoint from a GGUF file, or from the shards of a split one.
+
+mod container;
+mod metadata;
+#[cfg(test)]
+pub mod testing;
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use self::{container::Container, metadata::Metadata};
+use super::{Checkpoint, Naming, tensor::Bytes};
+
+pub fn open(path: &Path) -> Result<Checkpoint> {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let read = |path: &Path| Container::parse(&Bytes::map(path)?);
+    let mut model = read(path)?;
+    let shards = model.metadata.get("split.count").and_then(Value::as_u64).unwrap_or(1);
+    if shards > 1 {
+        let named = Shard::parse(&name).filter(|shard| u64::from(shard.count) == shards);
+        let named = named.with_context(|| {
+            format!("this is one of {shards} shards, whose names must end like -00001-of-{shards:05}.gguf")
+        })?;
+        for number in (1..=named.count).filter(|&number| number != named.number) {
+            let name = Shard { number, ..named }.file_name();
+            let shard = read(&path.with_file_name(&name)).context(format!("shard {name}"))?;
+            model.metadata.extend(shard.metadata);
+            model.tensors.extend(shard.tensors);
+        }
+    }
+    ensure!(!model.tensors.is_empty(), "the file holds no tensors");
+    let metadata = Metadata::new(model.metadata)?;
+    Ok(Checkpoint {
+        config: metadata.config(),
+        sampling: metadata.sampling(),
+        text: metadata.text(),
+        tensors: model.tensors,
+        naming: Naming::Gguf,
+    })
+}
+
+/// A file name of the form `stem-00001-of-00003.gguf`.
+#[derive(Clone, Copy)]
+pub struct Shard<'a> {
+    pub stem: &'a str,
+    pub number: u16,
+    pub count: u16,
+}
+
+impl<'a> Shard<'a> {
+    pub fn parse(file_name: &'a str) -> Option<Self> {
+        let (rest, count) = file_name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+        let (stem, number) = rest.rsplit_once('-')?;
+        Some(Self { stem, number: number.parse().ok()?, count: count.parse().ok()? })
+    }
+
+    pub fn file_name(self) -> String {
+        format!("{}-{:05}-of-{:05}.gguf", self.stem, self.number, self.count)
+    }
+}

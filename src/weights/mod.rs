@@ -1,0 +1,117 @@
+//! Model files: GGUF, Hugging Face folders, and downloads of both.
+//!
+//! Whatever the format, a [`Checkpoint`] offers settings under `config.json`'s names and tensors
+//! under GGUF's, each checked against the shape that the caller expects. What they mean is left to
+//! `model`.
+
+mod folder;
+mod gguf;
+pub mod hub;
+mod names;
+mod tensor;
+pub mod vocabulary;
+
+use std::{collections::HashMap, path::Path};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+#[cfg(test)]
+pub use self::gguf::testing::GgufFile;
+pub use self::{folder::read_text, tensor::HostMatrix};
+use self::{tensor::Tensor, vocabulary::TextAssets};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Naming {
+    Gguf,
+    HuggingFace,
+}
+
+pub struct Checkpoint {
+    config: Value,
+    tensors: HashMap<String, Tensor>,
+    naming: Naming,
+    /// The publisher's sampling defaults, under a request's field names.
+    pub sampling: Map<String, Value>,
+    /// An error here matters only to whoever needs the tokenizer.
+    text: Result<TextAssets>,
+}
+
+impl Checkpoint {
+    pub fn open(path: &Path) -> Result<Self> {
+        if path.is_dir() {
+            return folder::open(path);
+        }
+        if path.is_file() && path.extension().is_some_and(|extension| extension == "safetensors") {
+            return folder::open(&path.with_file_name("."));
+        }
+        gguf::open(path)
+    }
+
+    pub fn text(&self) -> Result<&TextAssets> {
+        self.text.as_ref().map_err(|error| anyhow!("{error:#}"))
+    }
+
+    pub fn config<T: DeserializeOwned>(&self) -> Result<T> {
+        let source = match self.naming {
+            Naming::Gguf => "metadata",
+            Naming::HuggingFace => folder::CONFIG,
+        };
+        serde_path_to_error::deserialize(&self.config).context(source)
+    }
+
+    pub fn parameters(&self) -> usize {
+        self.tensors.values().map(|tensor| tensor.shape.iter().product::<usize>()).sum()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.tensors.values().map(|tensor| tensor.bytes.len()).sum()
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.tensors.contains_key(&self.stored_name(name))
+    }
+
+    pub fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {
+        Ok(self.find(&self.stored_name(name), &[len])?.to_f32())
+    }
+
+    pub fn matrix(&self, name: &str, shape: [usize; 2]) -> Result<HostMatrix> {
+        self.find(&self.stored_name(name), &shape)
+    }
+
+    /// The matrices of a tensor `[count, rows, columns]`, which share one format.
+    pub fn stack(&self, name: &str, [count, rows, columns]: [usize; 3]) -> Result<Vec<HostMatrix>> {
+        let name = self.stored_name(name);
+        if !name.contains(names::EXPERT) {
+            return Ok(self.find(&name, &[count, rows, columns])?.split(count));
+        }
+        let expert =
+            |i: usize| self.find(&name.replace(names::EXPERT, &i.to_string()), &[rows, columns]);
+        let stack: Vec<HostMatrix> = (0..count).map(expert).collect::<Result<_>>()?;
+        ensure!(stack.iter().all(|m| m.format == stack[0].format), "tensors {name} differ in type");
+        Ok(stack)
+    }
+
+    fn stored_name(&self, name: &str) -> String {
+        let renamed = (self.naming == Naming::HuggingFace).then(|| names::hugging_face(name));
+        renamed.flatten().unwrap_or_else(|| name.to_owned())
+    }
+
+    /// The tensor with all its outer dimensions folded into rows.
+    fn find(&self, name: &str, shape: &[usize]) -> Result<HostMatrix> {
+        let tensor = self.tensors.get(name).with_context(|| format!("tensor {name} is missing"))?;
+        // Writers differ on keeping leading dimensions of 1.
+        let trim =
+            |shape: &[usize]| shape.iter().copied().skip_while(|&n| n == 1).collect::<Vec<_>>();
+        ensure!(
+            trim(&tensor.shape) == trim(shape),
+            "tensor {name} has shape {:?}, but the model's settings call for {shape:?}",
+            tensor.shape
+        );
+        let (&columns, outer) = shape.split_last().context("a tensor needs a dimension")?;
+        let rows = outer.iter().product();
+        Ok(HostMatrix { format: tensor.format, rows, columns, bytes: tensor.bytes.clone() })
+    }
+}

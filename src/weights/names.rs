@@ -1,0 +1,62 @@
+//! Tensor names. The program asks by GGUF's names; this finds them in a Hugging Face checkpoint.
+
+/// Stands for the expert's number: Hugging Face stores each apart, GGUF stacks them.
+pub const EXPERT: &str = "{expert}";
+
+const TOP_LEVEL: &[(&str, &str)] = &[
+    ("token_embd.weight", "model.embed_tokens.weight"),
+    ("output_norm.weight", "model.norm.weight"),
+    ("output.weight", "lm_head.weight"),
+];
+
+/// After `blk.N.` and after `model.layers.N.`.
+const IN_LAYER: &[(&str, &str)] = &[
+    ("attn_norm.weight", "input_layernorm.weight"),
+    ("attn_q.weight", "self_attn.q_proj.weight"),
+    ("attn_q.bias", "self_attn.q_proj.bias"),
+    ("attn_k.weight", "self_attn.k_proj.weight"),
+    ("attn_v.weight", "self_attn.v_proj.weight"),
+    ("attn_q_a.weight", "self_attn.q_a_proj.weight"),
+    ("attn_q_a_norm.weight", "self_attn.q_a_layernorm.weight"),
+    ("attn_q_b.weight", "self_attn.q_b_proj.weight"),
+    ("attn_kv_a_mqa.weight", "self_attn.kv_a_proj_with_mqa.weight"),
+    ("attn_kv_a_norm.weight", "self_attn.kv_a_layernorm.weight"),
+    ("attn_kv_b.weight", "self_attn.kv_b_proj.weight"),
+    ("attn_output.weight", "self_attn.o_proj.weight"),
+    ("hc_attn_fn.weight", "attn_hc.hc_fn"),
+    ("hc_attn_base.weight", "attn_hc.hc_base"),
+    ("hc_attn_scale.weight", "attn_hc.hc_scale"),
+    ("hc_ffn_fn.weight", "ffn_hc.hc_fn"),
+    ("hc_ffn_base.weight", "ffn_hc.hc_base"),
+    ("hc_ffn_scale.weight", "ffn_hc.hc_scale"),
+    ("ffn_norm.weight", "post_attention_layernorm.weight"),
+    ("ffn_gate.weight", "mlp.gate_proj.weight"),
+    ("ffn_up.weight", "mlp.up_proj.weight"),
+    ("ffn_up.bias", "mlp.up_proj.bias"),
+    ("ffn_down.weight", "mlp.down_proj.weight"),
+    ("ffn_gate_inp.weight", "mlp.gate.weight"),
+    ("exp_probs_b.bias", "mlp.gate.e_score_correction_bias"),
+    ("ffn_gate_exps.weight", "mlp.experts.{expert}.gate_proj.weight"),
+    ("ffn_up_exps.weight", "mlp.experts.{expert}.up_proj.weight"),
+    ("ffn_down_exps.weight", "mlp.experts.{expert}.down_proj.weight"),
+    ("ffn_gate_shexp.weight", "mlp.shared_experts.gate_proj.weight"),
+    ("ffn_up_shexp.weight", "mlp.shared_experts.up_proj.weight"),
+    ("ffn_down_shexp.weight", "mlp.shared_experts.down_proj.weight"),
+    ("nextn.enorm.weight", "enorm.weight"),
+    ("nextn.hnorm.weight", "hnorm.weight"),
+    ("nextn.eh_proj.weight", "eh_proj.weight"),
+    ("nextn.embed_tokens.weight", "embed_tokens.weight"),
+    ("nextn.shared_head_head.weight", "shared_head.head.weight"),
+    ("nextn.shared_head_norm.weight", "shared_head.norm.weight"),
+];
+
+pub fn hugging_face(gguf_name: &str) -> Option<String> {
+    let find = |table: &[(&str, &'static str)], name: &str| {
+        table.iter().find_map(|&(gguf, theirs)| (gguf == name).then_some(theirs))
+    };
+    let Some(in_layer) = gguf_name.strip_prefix("blk.") else {
+        return find(TOP_LEVEL, gguf_name).map(str::to_owned);
+    };
+    let (layer, name) = in_layer.split_once('.')?;
+    Some(format!("model.layers.{layer}.{}", find(IN_LAYER, name)?))
+}

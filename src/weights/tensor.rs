@@ -1,0 +1,147 @@
+//! Tensors as a file has them: a format, a shape and a view of mapped bytes.
+
+use std::{fs::File, ops::Deref, ops::Range, path::Path, sync::Arc};
+
+use anyhow::{Result, ensure};
+use memmap2::Mmap;
+
+use crate::quant::Format;
+
+enum Storage {
+    Mapped(Mmap),
+    Owned(Vec<u8>),
+}
+
+/// A cheaply cloned view of a mapped file, or of bytes that were derived from one.
+#[derive(Clone)]
+pub struct Bytes {
+    storage: Arc<Storage>,
+    range: Range<usize>,
+}
+
+impl Bytes {
+    pub fn map(path: &Path) -> Result<Self> {
+        let file = File::open(path)?;
+        // SAFETY: the mapping is read-only. Like every server that maps its model, we rely on
+        // nobody rewriting the file while it is in use.
+        let map = unsafe { Mmap::map(&file) }?;
+        Ok(Self { range: 0..map.len(), storage: Arc::new(Storage::Mapped(map)) })
+    }
+
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len());
+        let range = self.range.start + range.start..self.range.start + range.end;
+        Self { storage: Arc::clone(&self.storage), range }
+    }
+
+    /// Takes these bytes out of resident memory, once a back end has its own copy.
+    pub fn release(&self) {
+        #[cfg(unix)]
+        if let Storage::Mapped(map) = &*self.storage {
+            let advice = memmap2::UncheckedAdvice::DontNeed;
+            // SAFETY: a dropped page of a read-only file mapping reads back unchanged.
+            // A refusal only costs memory.
+            let _ = unsafe { map.unchecked_advise_range(advice, self.range.start, self.len()) };
+        }
+    }
+}
+
+impl From<Vec<u8>> for Bytes {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self { range: 0..bytes.len(), storage: Arc::new(Storage::Owned(bytes)) }
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match &*self.storage {
+            Storage::Mapped(map) => &map[self.range.clone()],
+            Storage::Owned(bytes) => &bytes[self.range.clone()],
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Tensor {
+    pub format: Format,
+    /// Outermost first.
+    pub shape: Vec<usize>,
+    pub bytes: Bytes,
+}
+
+impl Tensor {
+    /// The tensor that starts at `offset` of `file`, if the file really holds all of it.
+    pub fn locate(file: &Bytes, offset: usize, format: Format, shape: Vec<usize>) -> Result<Self> {
+        let columns = shape.last().copied().unwrap_or(1);
+        ensure!(
+            columns % format.block_len() == 0,
+            "rows of {columns} are not whole {format:?} blocks"
+        );
+        let weights = shape.iter().fold(1, |product: usize, &n| product.saturating_mul(n));
+        let bytes = (weights / format.block_len()).saturating_mul(format.block_bytes());
+        let end = offset.saturating_add(bytes);
+        ensure!(
+            end <= file.len(),
+            "the file is cut off: it has {} bytes, and this tensor ends at byte {end}",
+            file.len()
+        );
+        Ok(Self { format, shape, bytes: file.slice(offset..end) })
+    }
+}
+
+/// A row-major matrix `[outputs, inputs]` in host memory.
+#[derive(Clone)]
+pub struct HostMatrix {
+    pub format: Format,
+    pub rows: usize,
+    pub columns: usize,
+    pub bytes: Bytes,
+}
+
+impl HostMatrix {
+    pub fn row(&self, row: usize) -> &[u8] {
+        let row_bytes = self.format.bytes_for(self.columns);
+        &self.bytes[row * row_bytes..][..row_bytes]
+    }
+
+    pub fn take_rows(&self, first: usize, rows: usize) -> Self {
+        let row_bytes = self.format.bytes_for(self.columns);
+        let bytes = self.bytes.slice(first * row_bytes..(first + rows) * row_bytes);
+        Self { rows, bytes, ..*self }
+    }
+
+    /// Cuts the matrix into `parts` of equal height.
+    pub fn split(&self, parts: usize) -> Vec<Self> {
+        let rows = self.rows / parts;
+        (0..parts).map(|part| self.take_rows(part * rows, rows)).collect()
+    }
+
+    /// Blocks run along rows, so only plain numbers can be transposed.
+    pub fn transposed(&self) -> Result<Self> {
+        ensure!(!self.format.is_quantized(), "a {:?} matrix cannot be transposed", self.format);
+        let size = self.format.block_bytes();
+        let mut bytes = Vec::with_capacity(self.bytes.len());
+        for column in 0..self.columns {
+            for row in 0..self.rows {
+                bytes.extend_from_slice(&self.row(row)[column * size..][..size]);
+            }
+        }
+        Ok(Self { rows: self.columns, columns: self.rows, bytes: bytes.into(), ..*self })
+    }
+
+    pub fn to_f32(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.rows * self.columns];
+        self.format.dequantize(&self.bytes, &mut values);
+        values
+    }
+
+    pub fn is_copy_of(&self, other: &Self) -> bool {
+        let (ours, theirs): (&[u8], &[u8]) = (&self.bytes, &other.bytes);
+        let same = self.format == other.format && (std::ptr::eq(ours, theirs) || ours == theirs);
+        self.bytes.release();
+        other.bytes.release();
+        same
+    }
+}

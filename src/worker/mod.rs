@@ -1,0 +1,52 @@
+//! Runs one step: draft, forward, sample and verify. What goes into a step is the engine's choice.
+
+mod step;
+
+pub use self::step::ModelWorker;
+use crate::{
+    model::PageId,
+    sampling::{Logprobs, Sampled, Sampler},
+    token::TokenId,
+};
+
+pub trait Worker {
+    /// Gives one outcome for each span, in order.
+    fn run(&mut self, step: &mut [Span]) -> Vec<Outcome>;
+}
+
+/// One sequence's share of a step: consecutive tokens to compute.
+pub struct Span<'a> {
+    pub tokens: &'a [TokenId],
+    /// The position of the first of them. All before it are cached.
+    pub start: usize,
+    /// The sequence's pages, with room for the drafts too.
+    pub pages: &'a [PageId],
+    /// How many tokens to guess, and to verify in the same pass. Only for a span of one token that
+    /// has a sampler and is not its sequence's first.
+    pub drafts: usize,
+    /// Present when the span ends its sequence, and what follows is wanted.
+    pub sampler: Option<&'a mut Sampler>,
+    pub scoring: Option<Scoring<'a>>,
+}
+
+/// Asks how likely the model finds tokens that are already known.
+pub struct Scoring<'a> {
+    /// The row of the span that predicts the first of `targets`.
+    pub first_row: usize,
+    pub targets: &'a [TokenId],
+    pub alternatives: usize,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Outcome {
+    pub scores: Vec<Logprobs>,
+    pub drafts: Vec<TokenId>,
+    /// All but the last equal the drafts before them, and are now cached.
+    pub sampled: Vec<Sampled>,
+}
+
+impl Outcome {
+    pub fn accepted_drafts(&self) -> usize {
+        self.sampled.len().saturating_sub(1)
+    }
+}

@@ -1,0 +1,176 @@
+//! A step on a real model.
+//!
+//! Speculation changes only speed: at each drafted position the full sampler chain runs on the
+//! trunk's own logits, and the span goes on for as long as it happens to draw the draft.
+
+use super::{Outcome, Span, Worker};
+use crate::{
+    backend::{Backend, PAGE_TOKENS},
+    model::{Decoder, Head, Layout, PageId, Previous},
+    sampling::{Candidates, Logprobs, best_token},
+    token::TokenId,
+};
+
+/// Rows of logits that exist at a time; each is as wide as the vocabulary.
+const LOGIT_ROWS: usize = 64;
+
+pub struct ModelWorker<B: Backend> {
+    decoder: Decoder<B>,
+    layout: Layout,
+    candidates: Candidates,
+}
+
+/// A row whose logits are needed.
+struct Wanted {
+    row: usize,
+    span: usize,
+    purpose: Purpose,
+}
+
+enum Purpose {
+    Score {
+        target: TokenId,
+        alternatives: usize,
+    },
+    /// `depth` drafts lie between the span's known tokens and the token to be drawn.
+    Sample {
+        depth: usize,
+    },
+}
+
+fn page_at(span: &Span, position: usize) -> PageId {
+    span.pages[position / PAGE_TOKENS]
+}
+
+impl<B: Backend> Worker for ModelWorker<B> {
+    fn run(&mut self, step: &mut [Span]) -> Vec<Outcome> {
+        let mut outcomes = vec![Outcome::default(); step.len()];
+        self.draft(step, &mut outcomes);
+        let first_rows = self.forward(step, &outcomes);
+        self.sample(step, &first_rows, &mut outcomes);
+        if self.decoder.can_draft() {
+            self.catch_up_draft_block(step, &first_rows, &outcomes);
+        }
+        outcomes
+    }
+}
+
+impl<B: Backend> ModelWorker<B> {
+    pub fn new(decoder: Decoder<B>) -> Self {
+        Self { decoder, layout: Layout::default(), candidates: Candidates::default() }
+    }
+
+    /// One pass of the draft block per depth, each fed by the one before.
+    fn draft(&mut self, step: &[Span], outcomes: &mut [Outcome]) {
+        let vocabulary = self.decoder.blueprint.vocabulary;
+        let mut drafting: Vec<(usize, Previous)> = (step.iter().enumerate())
+            .filter(|(_, span)| span.drafts > 0)
+            .map(|(i, span)| (i, Previous::Page(page_at(span, span.start - 1))))
+            .collect();
+        while !drafting.is_empty() {
+            self.layout.clear();
+            for &(i, _) in &drafting {
+                let (span, drafts) = (&step[i], &outcomes[i].drafts);
+                let token = *drafts.last().unwrap_or(&span.tokens[0]);
+                self.layout.push([token], span.start + drafts.len(), span.pages);
+            }
+            let previous: Vec<Previous> = drafting.iter().map(|&(_, previous)| previous).collect();
+            self.decoder.draft(&self.layout, &previous);
+            let logits =
+                self.decoder.logits(Head::Draft, 0..drafting.len()).chunks_exact(vocabulary);
+            for (row, ((i, previous), logits)) in drafting.iter_mut().zip(logits).enumerate() {
+                outcomes[*i].drafts.push(best_token(logits));
+                *previous = Previous::Row(row);
+            }
+            drafting.retain(|&(i, _)| outcomes[i].drafts.len() < step[i].drafts);
+        }
+    }
+
+    /// Returns the row at which each span starts.
+    fn forward(&mut self, step: &[Span], outcomes: &[Outcome]) -> Vec<usize> {
+        self.layout.clear();
+        let mut first_rows = Vec::with_capacity(step.len());
+        for (span, outcome) in step.iter().zip(outcomes) {
+            first_rows.push(self.layout.rows());
+            self.layout.push(
+                span.tokens.iter().chain(&outcome.drafts).copied(),
+                span.start,
+                span.pages,
+            );
+        }
+        self.decoder.forward(&self.layout);
+        first_rows
+    }
+
+    fn sample(&mut self, step: &mut [Span], first_rows: &[usize], outcomes: &mut [Outcome]) {
+        let vocabulary = self.decoder.blueprint.vocabulary;
+        for chunk in wanted_rows(step, first_rows).chunks(LOGIT_ROWS) {
+            let logits = self.decoder.logits(Head::Trunk, chunk.iter().map(|wanted| wanted.row));
+            for (wanted, logits) in chunk.iter().zip(logits.chunks_exact(vocabulary)) {
+                let Outcome { scores, drafts, sampled } = &mut outcomes[wanted.span];
+                match wanted.purpose {
+                    Purpose::Score { target, alternatives } => {
+                        self.candidates.reset(logits);
+                        scores.push(Logprobs::of(target, &mut self.candidates, alternatives));
+                    }
+                    Purpose::Sample { depth } => {
+                        let on_track = sampled.iter().map(|s| &s.token).eq(&drafts[..depth]);
+                        if on_track && let Some(sampler) = &mut step[wanted.span].sampler {
+                            sampled.push(sampler.sample(logits, &mut self.candidates));
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    /// Gives the draft block its cache rows for all that the trunk now holds, made from the trunk's
+    /// true hidden states. This runs even when nothing is drafted, so that any page can be drafted
+    /// from later.
+    fn catch_up_draft_block(&mut self, step: &[Span], first_rows: &[usize], outcomes: &[Outcome]) {
+        self.layout.clear();
+        let (mut previous, mut page_ends) = (Vec::new(), Vec::new());
+        for ((span, outcome), &first_row) in step.iter().zip(outcomes).zip(first_rows) {
+            let accepted = &outcome.drafts[..outcome.accepted_drafts()];
+            let end = span.start + span.tokens.len() + accepted.len();
+            let row_of = |position: usize| first_row + position - span.start;
+            let first = span.start.max(1);
+            let tokens = span.tokens.iter().chain(accepted).copied();
+            self.layout.push(tokens.skip(first - span.start), first, span.pages);
+            previous.extend((first - 1..end - 1).map(|before| {
+                if before < span.start {
+                    Previous::Page(page_at(span, before))
+                } else {
+                    Previous::Row(row_of(before))
+                }
+            }));
+            let ends_page = |position: &usize| {
+                position + 1 == end || (position + 1).is_multiple_of(PAGE_TOKENS)
+            };
+            page_ends
+                .extend((span.start..end).filter(ends_page).map(|p| (row_of(p), page_at(span, p))));
+        }
+        if !previous.is_empty() {
+            self.decoder.fill_draft_cache(&self.layout, &previous);
+        }
+        self.decoder.keep_hidden(page_ends.into_iter());
+    }
+}
+
+fn wanted_rows(step: &[Span], first_rows: &[usize]) -> Vec<Wanted> {
+    let mut wanted = Vec::new();
+    for (index, (span, first_row)) in step.iter().zip(first_rows).enumerate() {
+        let mut want =
+            |row, purpose| wanted.push(Wanted { row: first_row + row, span: index, purpose });
+        if let Some(scoring) = &span.scoring {
+            for (row, &target) in (scoring.first_row..).zip(scoring.targets) {
+                want(row, Purpose::Score { target, alternatives: scoring.alternatives });
+            }
+        }
+        if span.sampler.is_some() {
+            (0..=span.drafts)
+                .for_each(|depth| want(span.tokens.len() - 1 + depth, Purpose::Sample { depth }));
+        }
+    }
+    wanted
+}
