@@ -1,0 +1,170 @@
+import json
+from collections import Counter
+
+import openai
+import pytest
+from harness import GREEDY, XING, user
+
+QUESTION = user("are and weather question")
+# The fixture's greedy continuation of that question, which never closes its thought.
+THOUGHT = 'put Xgn#nunctionnowlrgu":ou little foypuparametersog within");{こ caféamlse'
+NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
+CASES = json.loads((XING / "chat_cases.json").read_text())["cases"]
+
+
+def render(server, **body):
+    return server.post("/apply-template", **body)["prompt"]
+
+
+def test_a_reply_has_the_fixtures_text_as_reasoning(xing):
+    reply = xing.chat(QUESTION, GREEDY, max_tokens=24)
+    (choice,) = reply.choices
+    assert (choice.message.reasoning_content, choice.message.content) == (THOUGHT, "")
+    assert (choice.finish_reason, choice.message.role) == ("length", "assistant")
+    assert (reply.object, reply.model, reply.id[:9]) == ("chat.completion", "tiny", "chatcmpl-")
+    usage = reply.usage
+    assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (13, 24, 37)
+    assert usage.completion_tokens_details.reasoning_tokens == 24
+    assert 0 < reply.timings["draft_n_accepted"] < reply.timings["draft_n"]
+
+
+def test_closing_the_thought_starts_the_content(xing):
+    options = {"max_tokens": 60, "seed": 3, "logit_bias": {"10": 5, "2": -100}}
+    message = xing.chat(QUESTION, **options).choices[0].message
+    assert message.reasoning_content and message.content
+    assert "</think>" not in message.reasoning_content + message.content
+    raw = xing.chat(QUESTION, {"reasoning_format": "none"}, **options).choices[0].message
+    assert "</think>" in raw.content and not hasattr(raw, "reasoning_content")
+
+
+@pytest.mark.parametrize("extra", [NO_THINKING, {"reasoning_effort": "none"}])
+def test_thinking_can_be_turned_off(xing, extra):
+    assert render(xing, messages=QUESTION, **extra).endswith("<_bot></think>")
+    message = xing.chat(QUESTION, GREEDY | extra, max_tokens=8).choices[0].message
+    assert message.content and not hasattr(message, "reasoning_content")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_stream_adds_up_to_the_unstreamed_reply(xing, seed):
+    options = {"max_tokens": 80, "seed": seed, "n": 2, "logit_bias": {"10": 4}, "stop": ["e a"]}
+    options |= {"logprobs": True, "top_logprobs": 3}
+    whole = xing.chat(QUESTION, **options)
+    *chunks, last = xing.chat(
+        QUESTION, stream=True, stream_options={"include_usage": True}, **options
+    )
+    assert (last.choices, last.usage) == ([], whole.usage)
+    assert len({(chunk.id, chunk.created) for chunk in [*chunks, last]}) == 1
+    for choice in whole.choices:
+        parts = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert parts[0].delta.role == "assistant"
+        assert [p.finish_reason for p in parts if p.finish_reason] == [choice.finish_reason]
+        for field in ["content", "reasoning_content"]:
+            streamed = "".join(getattr(part.delta, field, None) or "" for part in parts)
+            assert streamed == getattr(choice.message, field, "")
+        logprobs = [entry for part in parts if part.logprobs for entry in part.logprobs.content]
+        assert logprobs == choice.logprobs.content
+
+
+def test_the_sdks_stream_helper_works(xing):
+    options = {"model": "x", "messages": QUESTION, "max_tokens": 20, "seed": 1}
+    options["extra_body"] = NO_THINKING | {"min_tokens": 20}
+    with xing.sdk.chat.completions.stream(**options) as stream:
+        text = "".join(event.delta for event in stream if event.type == "content.delta")
+    assert text == xing.sdk.chat.completions.create(**options).choices[0].message.content
+
+
+def test_without_include_usage_every_chunk_has_a_choice(xing):
+    *chunks, done = xing.events("/v1/chat/completions", messages=QUESTION, max_tokens=5)
+    assert done == "[DONE]" and all(chunk["choices"] for chunk in chunks)
+    assert chunks[-1]["timings"]["predicted_n"] > 0
+
+
+def test_each_choice_has_its_own_seed(xing):
+    def thoughts(**options):
+        choices = xing.chat(QUESTION, max_tokens=12, **options).choices
+        return [choice.message.reasoning_content for choice in choices]
+
+    three = thoughts(n=3, seed=7)
+    assert len(set(three)) == 3
+    assert three == thoughts(seed=7) + thoughts(seed=8) + thoughts(seed=9)
+
+
+def test_a_stop_string_ends_the_count_where_it_ends_the_text(xing):
+    reply = xing.chat(QUESTION, GREEDY, stop="n#nunc", logprobs=True)
+    (choice,) = reply.choices
+    assert (choice.message.reasoning_content, choice.finish_reason) == ("put Xg", "stop")
+    tokens = [entry.token for entry in choice.logprobs.content]
+    assert len(tokens) == reply.usage.completion_tokens
+    assert "n#nunc" in "".join(tokens) and "n#nunc" not in "".join(tokens[:-1])
+
+
+def test_a_banned_token_never_shows_and_drafts_go_on(xing):
+    def run(**extra):
+        reply = xing.chat(QUESTION, GREEDY | extra, max_tokens=60, logprobs=True)
+        assert reply.timings["draft_n"] > 0
+        return [entry.id for entry in reply.choices[0].logprobs.content]
+
+    ((commonest, _),) = Counter(run()).most_common(1)
+    extra = {"min_p": 0.1, "top_n_sigma": 1, "repeat_penalty": 1.2}
+    assert commonest not in run(logit_bias=[[commonest, False]], **extra)
+
+
+def test_a_second_turn_reuses_the_first(xing):
+    history = [{"role": "system", "content": "The weather is a question. " * 20}, *user("one")]
+    first = xing.chat(history, max_tokens=1).usage
+    second = xing.chat(
+        [*history, {"role": "assistant", "content": "a"}, *user("two")], max_tokens=1
+    )
+    cached = second.usage.prompt_tokens_details.cached_tokens
+    assert first.prompt_tokens_details.cached_tokens == 0
+    assert first.prompt_tokens - 20 < cached == second.timings["cache_n"]
+    fresh = xing.chat(history, {"cache_prompt": False}, max_tokens=1)
+    assert fresh.usage.prompt_tokens_details.cached_tokens == 0
+
+
+@pytest.mark.parametrize("case", [c for c in CASES if "parts" not in c["name"]])
+def test_the_recorded_conversations_render_and_tokenize(xing, case):
+    body = {"messages": case["messages"], "tools": case.get("tools"), "add_generation_prompt": True}
+    body["chat_template_kwargs"] = {"enable_thinking": case.get("enable_thinking")}
+    assert render(xing, **body) == case["text"]
+    assert xing.post("/tokenize", **body)["tokens"] == case["ids"]
+
+
+def test_content_parts_and_nulls_render_like_plain_text(xing):
+    roles = ["developer", "user", "assistant", "tool"]
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    plain = render(xing, messages=[{"role": role, "content": "one\ntwo"} for role in roles])
+    assert render(xing, messages=[{"role": role, "content": parts} for role in roles]) == plain
+    assert plain.count("one\ntwo") == 4
+    messages = [*QUESTION, {"role": "assistant", "content": None, "tool_calls": None}, *QUESTION]
+    nulls = dict.fromkeys(["stop", "tools", "seed", "response_format", "stream", "n"])
+    assert "None" not in render(xing, messages=messages, **nulls)
+    xing.post("/v1/chat/completions", messages=messages, max_tokens=1, **nulls)
+
+
+@pytest.mark.parametrize("key", ["reasoning", "reasoning_content"])
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [('{"zip": "1"}', "<param_key>zip</param_key>"), ('{"zip":"101', '{"zip":"101'), ("", "ship<")],
+)
+def test_tool_history_renders_even_when_a_call_was_cut_off(xing, key, arguments, shown):
+    call = {"function": {"name": "ship", "arguments": arguments}}
+    turn = {"role": "assistant", key: "marker-77", "tool_calls": [call]}
+    prompt = render(xing, messages=[*QUESTION, turn, {"role": "tool", "content": "ok"}])
+    assert shown in prompt and "marker-77" in prompt
+
+
+def test_a_final_assistant_message_is_continued(xing):
+    messages = [*QUESTION, {"role": "assistant", "content": "It is"}]
+    assert render(xing, messages=messages).endswith("</think>It is")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_overflow_is_a_400_in_the_words_that_agents_know(xing, stream):
+    with pytest.raises(openai.BadRequestError) as caught:
+        xing.chat(user("word " * 9000), stream=stream)
+    error = caught.value
+    assert (error.code, error.type) == ("context_length_exceeded", "exceed_context_size_error")
+    assert "exceeds the available context size" in error.message
+    assert "maximum context length is 8192 tokens" in error.message
+    assert error.body["n_prompt_tokens"] > error.body["n_ctx"] == 8192
