@@ -9,9 +9,10 @@ use crate::token::TokenId;
 pub const XING: &str = "xing4_0-tiny";
 pub const XING_GGUF: &str = "xing4_0-tiny-gguf/full-bf16.gguf";
 
-/// An absolute `name` stands for itself.
+/// Relative to the project's root, so that the tests can run on another machine. An absolute `name`
+/// stands for itself.
 pub fn fixture(name: &str) -> PathBuf {
-    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+    PathBuf::from("tests/fixtures").join(name)
 }
 
 pub struct Golden(Vec<u8>);

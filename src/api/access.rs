@@ -18,6 +18,7 @@ pub struct Access {
     pub keys: Vec<String>,
     pub cors_origins: Vec<String>,
     pub metrics: bool,
+    pub slots: bool,
 }
 
 pub async fn check_key(

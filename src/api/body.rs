@@ -9,9 +9,9 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::error::ApiError;
+use super::{error::ApiError, service::off_thread};
 
-pub const MAX_BYTES: usize = 64 << 20;
+pub const MAX_BYTES: usize = 32 << 20;
 
 /// An object. Several groups of fields are read from it in turn; `#[serde(flatten)]` would lose
 /// the name of a wrong one.
@@ -24,8 +24,10 @@ impl<S: Send + Sync> FromRequest<S> for Body {
         let bytes = Bytes::from_request(request, state).await;
         let bytes =
             bytes.map_err(|rejection| ApiError::new(rejection.status(), rejection.body_text()))?;
-        let fields =
-            serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes));
+        let parse = move || {
+            serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+        };
+        let fields = off_thread(parse).await?;
         let refuse = |error| {
             ApiError::new(
                 StatusCode::BAD_REQUEST,
@@ -48,9 +50,9 @@ impl Body {
         Self(fields.into())
     }
 
-    /// Front ends send an empty string for a setting that is not in use.
+    /// Front ends send an empty string or object for a setting that is not in use.
     pub fn has(&self, field: &str) -> bool {
-        self.0.get(field).is_some_and(|value| value != "")
+        self.0.get(field).is_some_and(|value| value != "" && *value != Value::from(Map::new()))
     }
 
     pub fn read<T: DeserializeOwned>(&self) -> Result<T, ApiError> {

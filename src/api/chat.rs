@@ -101,7 +101,7 @@ pub async fn chat(ready: Ready, body: Body) -> Result<Response, ApiError> {
             .is_none_or(|choice| choice == "auto" || choice == "none");
         require(is_free, "tool_choice", "only auto and none are supported")?;
 
-        let text = conversation.render(service)?;
+        let (ending, text) = (conversation.ending()?, conversation.render(service)?);
         let splits = fields
             .reasoning_format
             .map_or(service.defaults.split_reasoning, |f| f != ReasoningFormat::None);
@@ -110,7 +110,7 @@ pub async fn chat(ready: Ready, body: Body) -> Result<Response, ApiError> {
             report: fields.logprobs.then_some(Report { alternatives, after_chain: false }),
             score_prompt: false,
             reasoning: if splits {
-                Reasoning::after_chat_prompt(&text)
+                Reasoning::after_chat_prompt(&text, ending)
             } else {
                 Reasoning::Ignored
             },

@@ -130,15 +130,14 @@ struct Echo {
 impl Echo {
     fn new(tokenizer: &Tokenizer, prompt: &Prompt, text: Option<String>) -> Self {
         let text = text.unwrap_or_else(|| tokenizer.decode(prompt.tokens()));
-        let (mut detokenizer, mut rest, mut chars) =
-            (Detokenizer::after(tokenizer, &[]), text.as_str(), 0);
+        let (mut detokenizer, mut chars) = (Detokenizer::after(tokenizer, &[]), 0);
         let mut tokens = Vec::new();
         for &token in prompt.tokens() {
             tokens.push((token, chars));
-            // A BOS that encoding added is not in the text.
             let piece = detokenizer.push(tokenizer, token);
-            if let Some(after) = rest.strip_prefix(&piece) {
-                (rest, chars) = (after, chars + piece.chars().count());
+            // A BOS that encoding added is not in the text.
+            if tokens.len() > 1 || text.starts_with(&piece) {
+                chars += piece.chars().count();
             }
         }
         Self { chars: text.chars().count(), text, tokens }

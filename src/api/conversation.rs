@@ -73,8 +73,8 @@ enum Content {
 #[derive(Deserialize, ToSchema)]
 struct Part {
     r#type: String,
-    #[serde(alias = "refusal")]
     text: Option<String>,
+    refusal: Option<String>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -91,15 +91,14 @@ struct FunctionCall {
 }
 
 impl ConversationFields {
-    /// The prompt's text.
-    pub fn render(self, service: &Service) -> Result<String, ApiError> {
+    pub fn ending(&self) -> Result<Ending, ApiError> {
         let last = self
             .messages
             .last()
             .ok_or_else(|| ApiError::invalid("messages", "must not be empty"))?;
         let is_unfinished =
             last.role == Role::Assistant && last.tool_calls.as_ref().is_none_or(Vec::is_empty);
-        let ending = match (self.continue_final_message, self.add_generation_prompt) {
+        Ok(match (self.continue_final_message, self.add_generation_prompt) {
             (Some(true), Some(true)) => {
                 return Err(ApiError::invalid(
                     "continue_final_message",
@@ -110,7 +109,12 @@ impl ConversationFields {
             (None, None) if is_unfinished => Ending::Continue,
             (_, Some(false)) => Ending::Closed,
             _ => Ending::Answer,
-        };
+        })
+    }
+
+    /// The prompt's text.
+    pub fn render(self, service: &Service) -> Result<String, ApiError> {
+        let ending = self.ending()?;
         let mut variables = service.defaults.template_variables.clone();
         if let Some(effort) = self.reasoning_effort {
             variables.insert("enable_thinking".to_owned(), json!(effort != Effort::None));
@@ -149,7 +153,7 @@ impl Message {
                     part.r#type
                 )
             };
-            part.text.clone().ok_or_else(|| {
+            part.text.clone().or(part.refusal.clone()).ok_or_else(|| {
                 ApiError::invalid(&format!("messages[{index}].content[{i}]"), problem())
             })
         };

@@ -86,7 +86,15 @@ impl Choice {
     async fn next_delta(&mut self) -> Result<Delta, ApiError> {
         while self.next.tokens.is_empty() && self.next.stop.is_none() {
             let update = self.updates.recv().await;
-            self.take(update.ok_or_else(|| ApiError::internal("the engine has stopped"))?);
+            let update = update.ok_or_else(|| {
+                ApiError::internal("the engine has stopped; see the server's log")
+            })?;
+            if update.progress.finish == Some(Finish::Broken) {
+                let problem = "the model's logits are not numbers; its file may be damaged";
+                tracing::error!("{problem}");
+                return Err(ApiError::internal(problem));
+            }
+            self.take(update);
         }
         let following =
             Delta { index: self.next.index, tally: self.next.tally, ..Delta::default() };
@@ -115,7 +123,7 @@ impl Choice {
             (Some(word), _) => Some(Stop::Word(word.to_owned())),
             (None, Some(Finish::StopToken)) => Some(Stop::Token),
             (None, Some(Finish::Length)) => Some(Stop::Length),
-            (None, None) => None,
+            (None, _) => None,
         };
         if delta.stop.is_some() {
             reader.finish(&mut delta.text);

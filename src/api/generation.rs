@@ -25,6 +25,7 @@ use crate::{
 const MAX_SEQUENCES: usize = 1024;
 const MAX_CHOICES: usize = 128;
 const MAX_STOPS: usize = 1024;
+const MAX_STOP_BYTES: usize = 1024;
 
 /// Ignoring these would give an answer that breaks the client's constraint.
 const UNSUPPORTED_FIELDS: [&str; 3] = ["grammar", "json_schema", "structured_outputs"];
@@ -36,7 +37,7 @@ pub struct GenerationFields {
     stream_options: Option<StreamOptions>,
     /// Choices per prompt. Choice `i` is sampled with `seed + i`.
     pub n: Option<usize>,
-    /// The first of these three that is given counts. -1 means up to the end of the context.
+    /// The first of these three that is given counts. -1 is the same as none.
     max_completion_tokens: Option<i64>,
     max_tokens: Option<i64>,
     n_predict: Option<i64>,
@@ -52,6 +53,9 @@ pub struct GenerationFields {
     logit_bias: Option<LogitBias>,
     /// `false` computes the whole prompt afresh.
     cache_prompt: Option<bool>,
+    /// Cached prefixes are shared only among requests with the same salt.
+    #[serde(default)]
+    cache_salt: String,
     /// Puts `timings` in every chunk of a stream.
     #[serde(default)]
     pub timings_per_token: bool,
@@ -61,6 +65,8 @@ pub struct GenerationFields {
 #[derive(Deserialize, ToSchema)]
 struct StreamOptions {
     include_usage: Option<bool>,
+    /// Puts the choice's usage so far in every chunk.
+    continuous_usage_stats: Option<bool>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -131,6 +137,13 @@ impl Generation {
             .is_some_and(|options| options.include_usage == Some(true))
     }
 
+    pub fn continuous_usage(&self) -> bool {
+        self.fields
+            .stream_options
+            .as_ref()
+            .is_some_and(|options| options.continuous_usage_stats == Some(true))
+    }
+
     /// Choice `i` of prompt `p` gets the index `p * n + i`.
     pub fn start(&self, service: &Service, job: &Job) -> Result<Deltas, ApiError> {
         let (fields, tokenizer) = (&self.fields, &service.tokenizer);
@@ -146,6 +159,11 @@ impl Generation {
         {
             require(count <= MAX_STOPS, field, format!("at most {MAX_STOPS} are allowed"))?;
         }
+        require(
+            stops.iter().all(|stop| stop.len() <= MAX_STOP_BYTES),
+            "stop",
+            format!("at most {MAX_STOP_BYTES} bytes each are allowed"),
+        )?;
         let stops = StopStrings::new(stops, fields.include_stop_str_in_output);
         let own_stop_tokens = fields.stop_token_ids.iter().copied().map(TokenId);
         let stop_tokens: Vec<TokenId> =
@@ -167,6 +185,7 @@ impl Generation {
         let (settings, seed) =
             (Arc::new(settings), self.sampler.seed.unwrap_or_else(|| fastrand::u64(..)));
 
+        let cache_salt: Arc<str> = fields.cache_salt.as_str().into();
         let choice = |index: usize| {
             let (prompt, nth) = (&job.prompts[index / self.choices()], index % self.choices());
             let updates = service.engine.submit(Request {
@@ -179,6 +198,8 @@ impl Generation {
                 max_tokens: self.max_tokens,
                 stop_tokens: stop_tokens.clone(),
                 score_prompt: job.score_prompt,
+                speculate: true,
+                cache_salt: Arc::clone(&cache_salt),
                 reuse_prefix: fields.cache_prompt.unwrap_or(service.defaults.reuse_prefix),
             });
             let reader = OutputReader::new(

@@ -23,7 +23,7 @@ pub async fn metrics(Ready(service): Ready) -> Result<impl IntoResponse, ApiErro
         (
             "vllm:kv_cache_usage_perc",
             "Share of the cache in use, 0 to 1",
-            load.pages_held as f64 / service.pool_pages as f64,
+            load.pages_held as f64 / service.capacity.pages as f64,
         ),
         ("llamacpp:requests_processing", "Sequences in a slot", running),
         ("llamacpp:requests_deferred", "Sequences in the queue", waiting),

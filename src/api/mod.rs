@@ -51,7 +51,7 @@ pub use self::{
 };
 
 /// Routes of llama-server that this server does not offer.
-const ABSENT: [&str; 10] = [
+const ABSENT: [&str; 9] = [
     "/embedding",
     "/embeddings",
     "/v1/embeddings",
@@ -60,12 +60,11 @@ const ABSENT: [&str; 10] = [
     "/v1/rerank",
     "/v1/reranking",
     "/infill",
-    "/slots",
     "/slots/{id}",
 ];
 
 pub fn router(lifecycle: Arc<Lifecycle>, access: Access) -> Router {
-    let Access { keys, cors_origins, metrics } = access;
+    let Access { keys, cors_origins, metrics, slots } = access;
     let absent = async |uri: Uri| {
         ApiError::new(StatusCode::NOT_IMPLEMENTED, format!("{} is not supported", uri.path()))
     };
@@ -92,6 +91,8 @@ pub fn router(lifecycle: Arc<Lifecycle>, access: Access) -> Router {
         .route("/models", get(status::models))
         .route("/v1/models/{*id}", get(status::model))
         .route("/metrics", if metrics { get(metrics::metrics) } else { any(absent) })
+        .route("/props", get(status::props))
+        .route("/slots", if slots { get(status::slots) } else { any(absent) })
         .route("/openapi.json", get(openapi::openapi))
         .route_layer(middleware::from_fn_with_state(keys.into(), access::check_key))
         .route("/health", get(status::health))

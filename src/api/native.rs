@@ -7,7 +7,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::{
@@ -199,30 +199,12 @@ impl Native {
                     tokens_cached: tally.cached_tokens,
                     truncated: tally.prompt_tokens + tally.completion_tokens
                         == self.service.limits.context,
-                    generation_settings: self.settings(),
+                    generation_settings: self
+                        .generation
+                        .sampler
+                        .describe(self.generation.max_tokens),
                 }
             }),
         }
-    }
-
-    fn settings(&self) -> Value {
-        let (sampler, s) = (&self.generation.sampler, &self.generation.sampler.settings);
-        let limit = |count: usize| i64::try_from(count).unwrap_or(-1);
-        json!({
-            "n_predict": limit(self.generation.max_tokens), "n_probs": self.fields.n_probs,
-            "stream": self.generation.fields.stream, "seed": sampler.seed.unwrap_or(u32::MAX.into()),
-            "samplers": Vec::from_iter(s.stages.iter().map(|stage| stage.name())),
-            "temperature": s.temperature, "dynatemp_range": s.dynatemp_range,
-            "dynatemp_exponent": s.dynatemp_exponent, "top_n_sigma": s.top_n_sigma,
-            "top_k": s.top_k, "typical_p": s.typical_p, "top_p": s.top_p, "min_p": s.min_p,
-            "min_keep": s.min_keep, "xtc_probability": s.xtc_probability, "xtc_threshold": s.xtc_threshold,
-            "repeat_penalty": s.repeat_penalty, "repeat_last_n": limit(s.repeat_last_n),
-            "frequency_penalty": s.frequency_penalty, "presence_penalty": s.presence_penalty,
-            "dry_multiplier": s.dry_multiplier, "dry_base": s.dry_base,
-            "dry_allowed_length": s.dry_allowed_length, "dry_penalty_last_n": limit(s.dry_penalty_last_n),
-            "dry_sequence_breakers": sampler.dry_breakers,
-            "mirostat": s.mirostat, "mirostat_tau": s.mirostat_tau, "mirostat_eta": s.mirostat_eta,
-            "adaptive_target": s.adaptive_target, "adaptive_decay": s.adaptive_decay,
-        })
     }
 }

@@ -11,7 +11,7 @@ use super::{
     deltas::{Delta, Deltas},
     error::ApiError,
     generation::Generation,
-    service::Service,
+    service::{Service, off_thread},
     sse::{self, json_event},
     usage::{Tally, Timings, Usage},
 };
@@ -86,8 +86,11 @@ pub async fn respond<W: Wording>(
         let whole = deltas.fold().await?;
         let total =
             Some(Tally::total(whole.iter().map(|choice| choice.tally), generation.choices()));
-        let choices = whole.into_iter().map(|choice| wording.whole(choice)).collect();
-        return Ok(Json(heading.reply(W::OBJECT, choices, total, total)).into_response());
+        let word = move || {
+            let choices = whole.into_iter().map(|choice| wording.whole(choice)).collect();
+            Json(heading.reply(W::OBJECT, choices, total, total)).into_response()
+        };
+        return off_thread(word).await;
     }
     let mut tallies = vec![Tally::default(); deltas.choices()];
     Ok(sse::respond(service, deltas, move |delta| {
@@ -102,6 +105,11 @@ pub async fn respond<W: Wording>(
         tallies[delta.index] = delta.tally;
         let timings =
             (delta.stop.is_some() || generation.fields.timings_per_token).then_some(delta.tally);
-        wording.chunks(delta).into_iter().map(|choice| chunk(vec![choice], None, timings)).collect()
+        let usage = generation.continuous_usage().then_some(delta.tally);
+        wording
+            .chunks(delta)
+            .into_iter()
+            .map(|choice| chunk(vec![choice], usage, timings))
+            .collect()
     }))
 }

@@ -33,6 +33,8 @@ pub struct GenerationRequest<Own, Input> {
     status::health,
     status::models,
     status::model,
+    status::props,
+    status::slots,
     metrics::metrics,
 ))]
 struct Document;

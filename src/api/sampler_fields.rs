@@ -2,7 +2,7 @@
 //! the request, which are laid over each other in that order.
 
 use serde::Deserialize;
-use serde_json::Number;
+use serde_json::{Number, Value, json};
 use utoipa::ToSchema;
 
 use super::{
@@ -83,7 +83,7 @@ pub struct SamplerFields {
     /// Tokens that DRY looks back over; -1 for all [default: 64]
     #[arg(long)]
     dry_penalty_last_n: Option<i64>,
-    /// Text that no repeat reaches across [default: newline : " *]
+    /// Text that no repeat reaches across, or none [default: newline : " *]
     #[arg(long = "dry-sequence-breaker")]
     dry_sequence_breakers: Option<Vec<String>>,
     /// 1 or 2 replaces the chain with that version of mirostat [default: 0]
@@ -187,9 +187,34 @@ impl SamplerChoices {
         set(&mut s.mirostat_eta, f.mirostat_eta);
         set(&mut s.adaptive_target, f.adaptive_target.map(|target| target.min(1.0)));
         set(&mut s.adaptive_decay, f.adaptive_decay);
-        set(&mut self.dry_breakers, f.dry_sequence_breakers);
+        set(
+            &mut self.dry_breakers,
+            f.dry_sequence_breakers.map(|list| if list == ["none"] { Vec::new() } else { list }),
+        );
         set(&mut self.seed, f.seed.as_ref().map(seed).transpose()?);
         Ok(self)
+    }
+
+    /// Under the names that a request uses.
+    pub fn describe(&self, max_tokens: usize) -> Value {
+        let s = &self.settings;
+        let limit = |count: usize| i64::try_from(count).unwrap_or(-1);
+        json!({
+            "n_predict": limit(max_tokens),
+            "seed": self.seed.unwrap_or(u32::MAX.into()),
+            "samplers": Vec::from_iter(s.stages.iter().map(|stage| stage.name())),
+            "temperature": s.temperature, "dynatemp_range": s.dynatemp_range,
+            "dynatemp_exponent": s.dynatemp_exponent, "top_n_sigma": s.top_n_sigma,
+            "top_k": s.top_k, "typical_p": s.typical_p, "top_p": s.top_p, "min_p": s.min_p,
+            "min_keep": s.min_keep, "xtc_probability": s.xtc_probability, "xtc_threshold": s.xtc_threshold,
+            "repeat_penalty": s.repeat_penalty, "repeat_last_n": limit(s.repeat_last_n),
+            "frequency_penalty": s.frequency_penalty, "presence_penalty": s.presence_penalty,
+            "dry_multiplier": s.dry_multiplier, "dry_base": s.dry_base,
+            "dry_allowed_length": s.dry_allowed_length, "dry_penalty_last_n": limit(s.dry_penalty_last_n),
+            "dry_sequence_breakers": self.dry_breakers,
+            "mirostat": s.mirostat, "mirostat_tau": s.mirostat_tau, "mirostat_eta": s.mirostat_eta,
+            "adaptive_target": s.adaptive_target, "adaptive_decay": s.adaptive_decay,
+        })
     }
 }
 
@@ -222,8 +247,6 @@ fn stages(given: Strings) -> Vec<Stage> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
-
     use super::*;
 
     fn choices(layers: &[Value]) -> SamplerChoices {

@@ -14,20 +14,31 @@ use axum::{
 };
 use serde_json::{Map, Value};
 
-use super::{error::ApiError, sampler_fields::SamplerChoices, status::ModelCard};
+use super::{
+    error::{ApiError, require},
+    sampler_fields::SamplerChoices,
+    status::ModelCard,
+};
 use crate::{
-    engine::{Engine, Limits, Prompt, PromptError},
+    engine::{Capacity, Engine, Limits, Prompt, PromptError},
     text::{ChatTemplate, Encoding, Tokenizer},
     token::TokenId,
 };
+
+/// Tokenising takes many times a text's size in memory. No prompt that fits comes near this.
+const TEXT_BYTES_PER_CONTEXT_TOKEN: usize = 16;
+const TEXT_BYTES_ALWAYS_ALLOWED: usize = 2 << 20;
 
 pub struct Service {
     pub engine: Engine,
     pub tokenizer: Arc<Tokenizer>,
     pub template: ChatTemplate,
     pub limits: Limits,
-    pub pool_pages: usize,
+    pub capacity: Capacity,
+    pub can_draft: bool,
     pub card: ModelCard,
+    /// As it was typed.
+    pub model_path: String,
     pub defaults: Defaults,
 }
 
@@ -42,7 +53,17 @@ pub struct Defaults {
 }
 
 impl Service {
+    fn max_text_bytes(&self) -> usize {
+        TEXT_BYTES_ALWAYS_ALLOWED.max(TEXT_BYTES_PER_CONTEXT_TOKEN * self.limits.context)
+    }
+
     pub fn encode(&self, field: &str, text: &str, how: Encoding) -> Result<Vec<TokenId>, ApiError> {
+        let most = self.max_text_bytes();
+        require(
+            text.len() <= most,
+            field,
+            format!("is too long: at most {most} bytes are allowed"),
+        )?;
         self.tokenizer.encode(text, how).map_err(|error| ApiError::invalid(field, error))
     }
 
@@ -53,7 +74,7 @@ impl Service {
         how: Encoding,
     ) -> Result<Prompt, ApiError> {
         let fewest = self.tokenizer.fewest_tokens_in(text);
-        if fewest >= self.limits.context {
+        if text.len() > self.max_text_bytes() && fewest >= self.limits.context {
             return Err(ApiError::overflow(field, fewest, self.limits.context));
         }
         self.prompt_from_tokens(field, self.encode(field, text, how)?)
@@ -92,8 +113,16 @@ impl Lifecycle {
         let _ = self.service.set(Arc::new(service));
     }
 
-    pub fn drain(&self) {
+    /// Refuses new work, and waits for the engine to finish what it has.
+    pub async fn drain(&self) {
         self.draining.store(true, Ordering::Relaxed);
+        let is_busy = |service: &Arc<Service>| {
+            let load = service.engine.stats().load;
+            service.engine.is_alive() && load.running + load.waiting > 0
+        };
+        while self.service.get().is_some_and(is_busy) {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
     }
 }
 
@@ -120,13 +149,19 @@ impl FromRequestParts<Arc<Lifecycle>> for Ready {
 }
 
 impl Ready {
-    /// Parsing, rendering and tokenising can take long, and must not hold up other connections.
+    /// Validates, renders and tokenises, off the HTTP threads.
     pub async fn prepare<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Service) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
         let service = Arc::clone(&self.0);
-        let result = tokio::task::spawn_blocking(move || work(&service)).await;
-        result.map_err(|_| ApiError::internal("the request could not be prepared"))?
+        off_thread(move || work(&service)).await?
     }
+}
+
+/// For work that grows with the request, which must not hold up other connections.
+pub async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, ApiError> {
+    tokio::task::spawn_blocking(work).await.map_err(|_| ApiError::internal("the request failed"))
 }

@@ -1,7 +1,8 @@
-//! `GET /health` and `/v1/models`.
+//! `GET /health`, `/v1/models`, `/props` and `/slots`.
 
-use axum::Json;
+use axum::{Json, extract::RawQuery, http::StatusCode};
 use serde::Serialize;
+use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use super::{error::ApiError, service::Ready};
@@ -70,4 +71,61 @@ pub async fn models(Ready(service): Ready) -> Json<ModelList> {
 #[utoipa::path(get, path = "/v1/models/{id}", params(("id" = String, Path)), responses((status = OK, body = ModelCard)))]
 pub async fn model(Ready(service): Ready) -> Json<ModelCard> {
     Json(service.card.clone())
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Props {
+    /// `n_ctx`, and the `params` that a request gets where it is silent.
+    default_generation_settings: Value,
+    total_slots: usize,
+    model_alias: String,
+    model_path: String,
+    chat_template: String,
+    modalities: Value,
+    build_info: &'static str,
+    is_sleeping: bool,
+}
+
+#[utoipa::path(get, path = "/props", responses((status = OK, body = Props)))]
+pub async fn props(Ready(service): Ready) -> Json<Props> {
+    let params = service.defaults.sampler.describe(service.defaults.max_tokens);
+    Json(Props {
+        default_generation_settings: json!({"n_ctx": service.limits.context, "params": params}),
+        total_slots: service.capacity.slots,
+        model_alias: service.card.id.clone(),
+        model_path: service.model_path.clone(),
+        chat_template: service.template.source.clone(),
+        modalities: json!({"vision": false, "audio": false}),
+        build_info: concat!("xingserve-", env!("CARGO_PKG_VERSION")),
+        is_sleeping: false,
+    })
+}
+
+/// Slots are all alike and keep nothing between requests, so the busy ones are listed first.
+#[derive(Serialize, ToSchema)]
+pub struct Slot {
+    id: usize,
+    n_ctx: usize,
+    speculative: bool,
+    is_processing: bool,
+}
+
+#[utoipa::path(get, path = "/slots", params(("fail_on_no_slot" = Option<u8>, Query)), responses((status = OK, body = [Slot]), (status = SERVICE_UNAVAILABLE, body = ApiError)))]
+pub async fn slots(
+    Ready(service): Ready,
+    RawQuery(query): RawQuery,
+) -> Result<Json<Vec<Slot>>, ApiError> {
+    let (running, slots) = (service.engine.stats().load.running, service.capacity.slots);
+    if running == slots
+        && query.unwrap_or_default().split('&').any(|pair| pair == "fail_on_no_slot=1")
+    {
+        return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no slot is free"));
+    }
+    let slot = |id| Slot {
+        id,
+        n_ctx: service.limits.context,
+        speculative: service.can_draft,
+        is_processing: id < running,
+    };
+    Ok(Json((0..slots).map(slot).collect()))
 }

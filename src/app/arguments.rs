@@ -13,18 +13,25 @@ const LONG_SHORT_FLAGS: &[(&str, &str)] = &[
     ("-hff", "--hf-file"),
     ("-hft", "--hf-token"),
     ("-md", "--spec-draft-model"),
+    ("-dev", "--device"),
+    ("-ngl", "--n-gpu-layers"),
+    ("-cmoe", "--cpu-moe"),
+    ("-ncmoe", "--n-cpu-moe"),
     ("-np", "--parallel"),
     ("-ub", "--ubatch-size"),
     ("-rea", "--reasoning"),
 ];
 
 /// Flags that change no result and mean nothing here: without a value, with one, and with perhaps one.
-const IGNORED_SWITCHES: &str = "-kvu --kv-unified -no-kvu --no-kv-unified --jinja -cb --cont-batching \
-    --mlock --mmap --no-mmap --no-webui --no-ui --no-warmup --no-context-shift --slots --no-slots \
-    --cache-prompt -cmoe --cpu-moe";
-const IGNORED_OPTIONS: &str = "-ngl --n-gpu-layers --gpu-layers -ncmoe --n-cpu-moe --load-mode \
-    --cache-reuse --threads-http -tb --threads-batch -sps --slot-prompt-similarity -ctk --cache-type-k \
-    -ctv --cache-type-v -cram --cache-ram -to --timeout --spec-draft-p-min --draft-p-min";
+const IGNORED_SWITCHES: &str = "-kvu --kv-unified -no-kvu --no-kv-unified --jinja -cb \
+    --cont-batching --mlock --mmap --no-mmap --no-webui --no-ui --no-warmup --no-context-shift \
+    -v --verbose --log-disable --log-timestamps --log-prefix --no-mmproj --swa-full --props \
+    --no-perf --no-repack --no-op-offload";
+const IGNORED_OPTIONS: &str = "--load-mode --cache-reuse --threads-http -tb --threads-batch -sps \
+    --slot-prompt-similarity -ctk --cache-type-k -ctv --cache-type-v -cram --cache-ram -to \
+    --timeout --spec-draft-p-min --draft-p-min -lv --verbosity --log-verbosity --log-file \
+    --log-colors --numa -sm --split-mode -ts --tensor-split -ot --override-tensor -ngld \
+    --gpu-layers-draft --keep --prio --poll --ctx-checkpoints --slot-save-path";
 const IGNORED_MODES: &str = "-fa --flash-attn -fit --fit";
 
 /// Flags that would change results, with their variables.
@@ -99,7 +106,7 @@ mod tests {
     fn a_llama_server_command_line_carries_over() {
         let line = "x -hf a/b:Q8_0 -ngl 99 -fa on --jinja -np 4 -ub=64 -fa --ctx_size 100 -kvu -t -1 --metrics --temp 0.5 -rea off";
         let arguments = check(line).unwrap();
-        assert_eq!(arguments.ignored, ["-ngl", "-fa", "--jinja", "-fa", "-kvu"]);
+        assert_eq!(arguments.ignored, ["-fa", "--jinja", "-fa", "-kvu"]);
         let flags = Flags::try_parse_from(arguments.kept).unwrap();
         assert_eq!(flags.hf_repo.as_deref(), Some("a/b:Q8_0"));
         assert_eq!(

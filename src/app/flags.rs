@@ -9,18 +9,18 @@ use crate::api::{ReasoningFormat, SamplerFields};
 
 /// An OpenAI-compatible inference server for Xing4.0 and Llama models.
 #[derive(Parser)]
-#[command(version, allow_negative_numbers = true, args_override_self = true)]
+#[command(
+    version,
+    allow_negative_numbers = true,
+    args_override_self = true,
+    after_help = "`xingserve bench --help` measures a model's speed instead."
+)]
 pub struct Flags {
-    /// A GGUF file, or a Hugging Face model folder
-    #[arg(short, long, env = "LLAMA_ARG_MODEL", help_heading = "Model")]
+    /// A GGUF file, or a Hugging Face model folder [env: LLAMA_ARG_MODEL]
+    #[arg(short, long, help_heading = "Model")]
     pub model: Option<PathBuf>,
-    /// (-hf) Download from Hugging Face
-    #[arg(
-        long,
-        env = "LLAMA_ARG_HF_REPO",
-        value_name = "OWNER/REPO[:QUANT]",
-        help_heading = "Model"
-    )]
+    /// (-hf) Download from Hugging Face [env: LLAMA_ARG_HF_REPO]
+    #[arg(long, value_name = "OWNER/REPO[:QUANT]", help_heading = "Model")]
     pub hf_repo: Option<String>,
     /// (-hff) The GGUF file to take from that repository
     #[arg(long, env = "LLAMA_ARG_HF_FILE", help_heading = "Model")]
@@ -70,18 +70,13 @@ pub struct Flags {
     )]
     pub sse_ping_interval: i32,
     /// Serve /metrics, as is the default
-    #[arg(
-        long,
-        env = "LLAMA_ARG_ENDPOINT_METRICS",
-        value_parser = switch,
-        action = ArgAction::Set,
-        num_args = 0..=1,
-        default_value = "on",
-        default_missing_value = "on",
-        value_name = "on|off",
-        help_heading = "Server"
-    )]
+    #[arg(long, env = "LLAMA_ARG_ENDPOINT_METRICS", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, default_value = "on", default_missing_value = "on", help_heading = "Server")]
     pub metrics: bool,
+    /// Serve /slots, as is the default
+    #[arg(long, env = "LLAMA_ARG_ENDPOINT_SLOTS", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, default_value = "on", default_missing_value = "on", help_heading = "Server")]
+    pub slots: bool,
+    #[arg(long, hide = true)]
+    pub no_slots: bool,
 
     /// Tokens of cache, shared by all requests; 0 sizes it to the free memory
     #[arg(short, long, env = "LLAMA_ARG_CTX_SIZE", default_value_t = 0, help_heading = "Engine")]
@@ -101,10 +96,38 @@ pub struct Flags {
     /// (-ub) Lower it for smoother streams while long prompts are read
     #[arg(long, env = "LLAMA_ARG_UBATCH", default_value = "512", help_heading = "Engine")]
     pub ubatch_size: NonZeroU32,
-    /// Compute every prompt afresh, unless a request says otherwise
-    #[arg(long, help_heading = "Engine")]
+    /// Reuse cached prefixes, as is the default; --no-cache-prompt turns it off
+    #[arg(long, env = "LLAMA_ARG_CACHE_PROMPT", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, default_value = "on", default_missing_value = "on", help_heading = "Engine")]
+    pub cache_prompt: bool,
+    #[arg(long, hide = true)]
     pub no_cache_prompt: bool,
-    #[arg(long, value_enum, default_value_t = Kernels::Auto, help_heading = "Engine")]
+
+    /// (-dev) auto takes a CUDA card if there is a usable one
+    #[arg(long, env = "LLAMA_ARG_DEVICE", default_value = "auto", value_parser = device, value_name = "auto|cpu|cuda[:N]", help_heading = "Device")]
+    pub device: DeviceChoice,
+    /// (-ngl) 0 keeps the model on the CPU; any other value puts all layers on the card
+    #[arg(long, alias = "gpu-layers", env = "LLAMA_ARG_N_GPU_LAYERS", help_heading = "Device")]
+    pub n_gpu_layers: Option<String>,
+    /// (-cmoe) Keep all routed experts in host memory, and run them on the CPU
+    #[arg(long, env = "LLAMA_ARG_CPU_MOE", value_parser = switch, help_heading = "Device")]
+    pub cpu_moe: bool,
+    /// (-ncmoe) The same for the first N layers
+    #[arg(
+        long,
+        env = "LLAMA_ARG_N_CPU_MOE",
+        default_value_t = 0,
+        value_name = "N",
+        help_heading = "Device"
+    )]
+    pub n_cpu_moe: usize,
+    /// Launch each kernel by itself
+    #[arg(long, help_heading = "Device")]
+    pub no_cuda_graphs: bool,
+    /// Tile sizes and thresholds; see docs/cuda.md
+    #[cfg(feature = "cuda")]
+    #[arg(long, value_name = "NAME=VALUE,...", help_heading = "Device")]
+    pub cuda_tuning: Option<crate::backend::cuda::Tuning>,
+    #[arg(long, value_enum, default_value_t = Kernels::Auto, help_heading = "Device")]
     pub cpu_kernels: Kernels,
 
     /// [default: draft-mtp if the model has a draft block]
@@ -125,7 +148,7 @@ pub struct Flags {
     #[arg(long, aliases = ["draft-min", "draft-n-min"], env = "LLAMA_ARG_SPEC_DRAFT_N_MIN", default_value_t = 0, help_heading = "Speculation")]
     pub spec_draft_n_min: u8,
 
-    /// Jinja source to use in place of the model's template
+    /// Jinja source, or chatml or xing4_0, to use in place of the model's template
     #[arg(long, env = "LLAMA_ARG_CHAT_TEMPLATE", help_heading = "Chat")]
     pub chat_template: Option<String>,
     /// The same, from a file
@@ -156,6 +179,17 @@ pub struct Flags {
     pub sampler: SamplerFields,
 }
 
+impl Flags {
+    /// Either flag beats both variables, which clap cannot express.
+    pub fn model_and_repository(&self) -> (Option<PathBuf>, Option<String>) {
+        if self.model.is_some() || self.hf_repo.is_some() {
+            return (self.model.clone(), self.hf_repo.clone());
+        }
+        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+        (variable("LLAMA_ARG_MODEL").map(PathBuf::from), variable("LLAMA_ARG_HF_REPO"))
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Kernels {
     /// The fastest that the processor has
@@ -172,6 +206,31 @@ pub enum Speculation {
     None,
     #[value(alias = "mtp")]
     DraftMtp,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum DeviceChoice {
+    Auto,
+    Cpu,
+    Cuda(u16),
+}
+
+/// Also in llama-server's spelling: `none` and `CUDA0`.
+fn device(text: &str) -> Result<DeviceChoice, String> {
+    match text.to_lowercase().as_str() {
+        "auto" => Ok(DeviceChoice::Auto),
+        "cpu" | "none" => Ok(DeviceChoice::Cpu),
+        "cuda" => Ok(DeviceChoice::Cuda(0)),
+        other => (other.strip_prefix("cuda"))
+            .and_then(|number| number.trim_start_matches(':').parse().ok())
+            .map(DeviceChoice::Cuda)
+            .ok_or_else(|| "expected auto, cpu, cuda or cuda:N".to_owned()),
+    }
+}
+
+/// llama-server's way to ask for a default is 0 or -1.
+pub fn positive(number: impl TryInto<usize>) -> Option<usize> {
+    number.try_into().ok().filter(|&number| number > 0)
 }
 
 pub fn switch(text: &str) -> Result<bool, String> {

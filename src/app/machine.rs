@@ -10,7 +10,7 @@ use crate::backend::PAGE_TOKENS;
 /// Left for activations, requests and other programs when the cache is sized to what is free.
 const RESERVED_BYTES: usize = 256 << 20;
 const RESERVED_SHARE: usize = 5;
-const FEWEST_AUTOMATIC_TOKENS: usize = 1024;
+pub const FEWEST_AUTOMATIC_TOKENS: usize = 1024;
 
 /// Physical cores within the CPU quota. Threads that spin must not share a core.
 pub fn default_threads() -> usize {
@@ -22,15 +22,18 @@ pub fn gigabytes(bytes: usize) -> String {
     format!("{:.1} GB", bytes as f64 / 1e9)
 }
 
-/// In bytes, within this process's control group.
+/// In bytes.
 #[derive(Clone, Copy)]
 pub struct Memory {
     /// Swap included.
     pub total: usize,
     pub free: usize,
+    /// What a cache may take of that, if its size is not given.
+    pub spare: usize,
 }
 
 impl Memory {
+    /// The host's, within this process's control group.
     pub fn measure() -> Result<Self> {
         let mut system = System::new()?;
         system.refresh_memory();
@@ -48,7 +51,11 @@ impl Memory {
             total = total.min(group.total_memory);
             free = free.min(group.total_memory.saturating_sub(group.rss));
         }
-        Ok(Self { total: (total + system.total_swap()) as usize, free: free as usize })
+        Ok(Self::of_host((total + system.total_swap()) as usize, free as usize))
+    }
+
+    fn of_host(total: usize, free: usize) -> Self {
+        Self { total, free, spare: (free - free / RESERVED_SHARE).saturating_sub(RESERVED_BYTES) }
     }
 
     /// The pool's size in tokens: those `asked` for, or else what fits, up to the most that is `useful`.
@@ -59,8 +66,9 @@ impl Memory {
         page_bytes: usize,
     ) -> Result<usize> {
         let Some(tokens) = asked else {
-            let spare = (self.free - self.free / RESERVED_SHARE).saturating_sub(RESERVED_BYTES);
-            return Ok((spare / page_bytes * PAGE_TOKENS).max(FEWEST_AUTOMATIC_TOKENS).min(useful));
+            return Ok((self.spare / page_bytes * PAGE_TOKENS)
+                .max(FEWEST_AUTOMATIC_TOKENS)
+                .min(useful));
         };
         let bytes = tokens.div_ceil(PAGE_TOKENS).saturating_mul(page_bytes);
         let needs = format!("-c {tokens} needs {} of cache", gigabytes(bytes));
@@ -82,7 +90,7 @@ mod tests {
 
     #[test]
     fn the_cache_fits_the_free_memory_unless_its_size_is_given() {
-        let (memory, page_bytes) = (Memory { total: 16 << 30, free: 5 << 30 }, 1 << 20);
+        let (memory, page_bytes) = (Memory::of_host(16 << 30, 5 << 30), 1 << 20);
         assert_eq!(
             memory.cache_tokens(None, usize::MAX, page_bytes).unwrap(),
             (4096 - 256) * PAGE_TOKENS

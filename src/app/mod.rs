@@ -1,9 +1,13 @@
 //! The program: reads the flags, listens, loads the model, and serves until it is told to stop.
 
 mod arguments;
+mod bench;
+#[cfg_attr(not(feature = "cuda"), path = "no_card.rs")]
+mod card;
 mod flags;
 mod load;
 mod machine;
+mod start;
 
 use std::{
     env,
@@ -31,12 +35,15 @@ const HTTP_THREADS: usize = 2;
 
 pub fn run() -> Result<()> {
     let arguments = arguments::translate(env::args_os())?;
-    let flags = Flags::parse_from(arguments.kept);
     let filter =
         EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("warn,xingserve=info"));
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
     logs.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).init();
 
+    if arguments.kept.get(1).is_some_and(|command| command == "bench") {
+        return bench::run(bench::BenchFlags::parse_from(&arguments.kept[1..]));
+    }
+    let flags = Flags::parse_from(arguments.kept);
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(HTTP_THREADS)
         .enable_all()
@@ -53,6 +60,7 @@ async fn serve(flags: Flags, ignored: &[String]) -> Result<()> {
         keys: api_keys(&flags)?,
         cors_origins: flags.cors_origins.clone(),
         metrics: flags.metrics,
+        slots: flags.slots && !flags.no_slots,
     };
     let router = api::router(Arc::clone(&lifecycle), access);
     let listener = TcpListener::bind((flags.host.as_str(), flags.port)).await;
@@ -78,10 +86,13 @@ async fn serve(flags: Flags, ignored: &[String]) -> Result<()> {
 
     stop.await?;
     tracing::info!("letting running requests finish; signal again to stop at once");
-    lifecycle.drain();
-    drop(close);
+    let finish = async {
+        lifecycle.drain().await;
+        drop(close);
+        server.await
+    };
     tokio::select! {
-        _ = tokio::time::timeout(DRAIN_TIME, server) => Ok(()),
+        _ = tokio::time::timeout(DRAIN_TIME, finish) => Ok(()),
         signal = stop_signal() => signal,
     }
 }
@@ -104,5 +115,10 @@ fn api_keys(flags: &Flags) -> Result<Vec<String>> {
         ensure!(!text.trim().is_empty(), "{}: the file holds no key", path.display());
         keys.extend(text.lines().map(str::to_owned));
     }
-    Ok(keys.iter().map(|key| key.trim().to_owned()).filter(|key| !key.is_empty()).collect())
+    let keys: Vec<_> =
+        keys.iter().map(|key| key.trim().to_owned()).filter(|key| !key.is_empty()).collect();
+    if keys.is_empty() && !flags.api_key.is_empty() {
+        tracing::warn!("the API key is empty, so every request is let in");
+    }
+    Ok(keys)
 }

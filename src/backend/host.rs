@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use anyhow::Result;
+
 use super::{Backend, Batch, Entry, Memory, PAGE_TOKENS, Residual};
 use crate::weights::HostMatrix;
 
@@ -122,11 +124,11 @@ impl<T: OnHost> Memory for T {
         buffer.reshape(rows, width);
     }
 
-    fn read<'a>(&'a self, buffer: &'a Rows) -> &'a [f32] {
-        buffer.values()
+    fn read<'a>(&'a mut self, buffer: &'a Rows, rows: Range<usize>) -> Result<&'a [f32]> {
+        Ok(&buffer.values()[rows.start * buffer.width..rows.end * buffer.width])
     }
 
-    fn embed(&self, table: &HostMatrix, tokens: &Vec<u32>, copies: usize, out: &mut Rows) {
+    fn embed(&mut self, table: &HostMatrix, tokens: &Vec<u32>, copies: usize, out: &mut Rows) {
         out.reshape(tokens.len(), copies * table.columns);
         for (row, &token) in tokens.iter().enumerate() {
             let (first, rest) = out.row_mut(row).split_at_mut(table.columns);

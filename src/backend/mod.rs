@@ -1,21 +1,27 @@
 //! The ops that a forward pass is made of, and the devices that run them.
 //!
 //! Ops are as large as a fused kernel. They know buffers and weight layouts, but no model family
-//! and no request. Each op shapes its own output.
+//! and no request. Each op shapes its own output. An op may run after it returns, so a device's
+//! failure shows only in the calls that wait.
 //!
-//! On the host, a row's result never depends on the other rows of its batch or on the number of
+//! A row's result never depends on the other rows of its batch or on the number of
 //! threads: every value is summed in one fixed order.
 
 pub mod cpu;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod host;
 mod operands;
+mod profile;
 pub mod reference;
 mod rowwise;
 
+use std::ops::Range;
+
 use anyhow::Result;
 
-pub use self::operands::*;
-use crate::weights::HostMatrix;
+pub use self::{operands::*, profile::Profile};
+use crate::{token::Shortlist, weights::HostMatrix};
 
 /// Positions in one page of the cache.
 pub const PAGE_TOKENS: usize = 16;
@@ -38,11 +44,21 @@ pub trait Memory: Sized + Send + 'static {
     fn index(&self) -> Self::Index;
     fn write_index(&self, index: &mut Self::Index, values: &[u32]);
     fn reshape(&self, buffer: &mut Self::Buffer, rows: usize, width: usize);
-    fn read<'a>(&'a self, buffer: &'a Self::Buffer) -> &'a [f32];
+    fn read<'a>(&'a mut self, buffer: &'a Self::Buffer, rows: Range<usize>) -> Result<&'a [f32]>;
+
+    /// For each row of logits, if reading it whole would be costly. Otherwise empty.
+    fn shortlists(&mut self, _logits: &Self::Buffer) -> Result<Vec<Option<Shortlist>>> {
+        Ok(Vec::new())
+    }
+
+    /// Waits for all ops so far.
+    fn synchronize(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     /// Each token's row of `table`, `copies` times side by side.
     fn embed(
-        &self,
+        &mut self,
         table: &Self::Table,
         tokens: &Self::Index,
         copies: usize,
@@ -55,11 +71,25 @@ pub trait Memory: Sized + Send + 'static {
 pub trait Backend: Memory {
     /// A stack of one or more matrices `[outputs, inputs]`, in the back end's own layout.
     type Matrix: Send;
+    /// A layer's routed experts.
+    type Experts: Send;
     /// One layer's share of the page pool, `[pages, PAGE_TOKENS, width]`.
     type Cache: Send;
     const CACHE_VALUE_BYTES: usize;
 
+    /// Refuses a model that the kernels cannot run.
+    fn check_needs(_needs: Needs) -> Result<()> {
+        Ok(())
+    }
+
     fn load_matrix(&self, stack: &[HostMatrix]) -> Result<Self::Matrix>;
+
+    /// A router or a hyper-connection's projection: small, and never rounded further.
+    fn load_gate(&self, matrix: HostMatrix) -> Result<Self::Matrix> {
+        self.load_matrix(&[matrix])
+    }
+
+    fn load_experts(&self, layer: usize, stacks: Glu<Vec<HostMatrix>>) -> Result<Self::Experts>;
     fn cache(&self, pages: usize, width: usize) -> Result<Self::Cache>;
 
     /// Each input under its own norm, side by side.
@@ -74,7 +104,8 @@ pub trait Backend: Memory {
     );
 
     /// The step from one sub-block to the next: writes the last one's `update` into the residual,
-    /// then reads the next one's input from it.
+    /// then reads the next one's input from it. The update may be `[rows, parts, hidden]`, to be
+    /// summed, if this back end's own ops leave it so.
     fn boundary(
         &mut self,
         residual: &mut Residual<Self>,
@@ -83,18 +114,19 @@ pub trait Backend: Memory {
         out: &mut Self::Buffer,
     );
 
-    /// Norms and rotates `[latent | position key]` in place, and caches it.
+    /// Norms and rotates `[latent | position key]`, which it may overwrite, and caches it. Also norms the buffer
+    /// `beside` it in place.
     fn store_latent(
         &mut self,
-        latent: &mut Self::Buffer,
-        norm: &Norm<Self>,
+        latent: (&mut Self::Buffer, &Norm<Self>),
+        beside: Option<(&mut Self::Buffer, &Norm<Self>)>,
         rope: &Rope<Self>,
         batch: &Batch<Self>,
         cache: &mut Self::Cache,
     );
 
-    /// Absorbed attention. `queries` is `[rows, heads, content | position]`, and is rotated in
-    /// place; `out` is `[rows, heads, value]`.
+    /// Absorbed attention. `queries` is `[rows, heads, content | position]`, and may be
+    /// overwritten; `out` is `[rows, heads, value]`.
     fn attend_latent(
         &mut self,
         queries: &mut Self::Buffer,
@@ -105,7 +137,7 @@ pub trait Backend: Memory {
         out: &mut Self::Buffer,
     );
 
-    /// Rotates `keys` in place, and caches `[keys | values]`.
+    /// Rotates `keys`, which it may overwrite, and caches `[keys | values]`.
     fn store_grouped(
         &mut self,
         keys: &mut Self::Buffer,
@@ -115,7 +147,7 @@ pub trait Backend: Memory {
         cache: &mut Self::Cache,
     );
 
-    /// Grouped-query attention. `queries` is `[rows, heads, width]`, and is rotated in place.
+    /// Grouped-query attention. `queries` is `[rows, heads, width]`, and may be overwritten.
     fn attend_grouped(
         &mut self,
         queries: &mut Self::Buffer,
@@ -126,7 +158,7 @@ pub trait Backend: Memory {
         out: &mut Self::Buffer,
     );
 
-    fn glu(&mut self, x: &Self::Buffer, glu: &Glu<Self>, out: &mut Self::Buffer);
+    fn glu(&mut self, x: &Self::Buffer, glu: &Glu<Self::Matrix>, out: &mut Self::Buffer);
 
     /// Routes each row, and sums its chosen experts and the shared one.
     fn mixture(&mut self, x: &Self::Buffer, mixture: &Mixture<Self>, out: &mut Self::Buffer);

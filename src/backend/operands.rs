@@ -2,11 +2,25 @@
 
 use std::ops::Range;
 
+use anyhow::Result;
+
 use super::{Backend, Memory};
 
 /// Most hyper-connection streams, and most experts per row, that ops make room for.
 pub const MAX_STREAMS: usize = 8;
 pub const MAX_CHOSEN_EXPERTS: usize = 16;
+
+/// The sizes of a model that a back end may have limits on.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "the host back ends have none"))]
+pub struct Needs {
+    pub streams: usize,
+    pub experts: usize,
+    /// Of one cached head. Its columns are fewer than the two together where they overlap.
+    pub key_width: usize,
+    pub value_width: usize,
+    pub head_columns: usize,
+}
 
 /// Where each row of a step is, in its sequence and in the cache.
 pub struct Batch<M: Memory> {
@@ -103,10 +117,16 @@ impl GroupedHeads {
 }
 
 /// `down · (silu(gate · x) * (up · x))`. For routed experts, each is a stack.
-pub struct Glu<B: Backend> {
-    pub gate: B::Matrix,
-    pub up: B::Matrix,
-    pub down: B::Matrix,
+pub struct Glu<M> {
+    pub gate: M,
+    pub up: M,
+    pub down: M,
+}
+
+impl<M> Glu<M> {
+    pub fn try_map<N>(self, load: impl Fn(M) -> Result<N>) -> Result<Glu<N>> {
+        Ok(Glu { gate: load(self.gate)?, up: load(self.up)?, down: load(self.down)? })
+    }
 }
 
 pub struct Mixture<B: Backend> {
@@ -114,8 +134,8 @@ pub struct Mixture<B: Backend> {
     /// Counts when choosing experts, but not in their weights.
     pub bias: B::Vector,
     pub routing: Routing,
-    pub experts: Glu<B>,
-    pub shared: Glu<B>,
+    pub experts: B::Experts,
+    pub shared: Glu<B::Matrix>,
 }
 
 #[derive(Clone, Copy)]

@@ -31,7 +31,7 @@ fn map_rows(rows: usize, row: impl FnMut(usize) -> Vec<f32>) -> Rows {
     Rows::new(values, width)
 }
 
-fn glu(glu: &Glu<Reference>, expert: usize, x: &[f32]) -> Vec<f32> {
+fn glu(glu: &Glu<Vec<Rows>>, expert: usize, x: &[f32]) -> Vec<f32> {
     let (gate, up) = (multiply(&glu.gate[expert], x), multiply(&glu.up[expert], x));
     let product: Vec<f32> = gate.iter().zip(up).map(|(&g, up)| g * sigmoid(g) * up).collect();
     multiply(&glu.down[expert], &product)
@@ -59,11 +59,16 @@ pub(super) fn attend(
 
 impl Backend for Reference {
     type Matrix = Vec<Rows>;
+    type Experts = Glu<Vec<Rows>>;
     type Cache = Rows;
     const CACHE_VALUE_BYTES: usize = size_of::<f32>();
 
     fn load_matrix(&self, stack: &[HostMatrix]) -> Result<Vec<Rows>> {
         Ok(stack.iter().map(|matrix| Rows::new(matrix.to_f32(), matrix.columns)).collect())
+    }
+
+    fn load_experts(&self, _layer: usize, stacks: Glu<Vec<HostMatrix>>) -> Result<Self::Experts> {
+        stacks.try_map(|stack| self.load_matrix(&stack))
     }
 
     fn cache(&self, pages: usize, width: usize) -> Result<Rows> {
@@ -120,12 +125,15 @@ impl Backend for Reference {
 
     fn store_latent(
         &mut self,
-        latent: &mut Rows,
-        norm: &Norm<Self>,
+        (latent, norm): (&mut Rows, &Norm<Self>),
+        beside: Option<(&mut Rows, &Norm<Self>)>,
         rope: &Rope<Self>,
         batch: &Batch<Self>,
         cache: &mut Rows,
     ) {
+        if let Some((x, norm)) = beside {
+            (0..x.rows()).for_each(|row| norm.apply_in_place(x.row_mut(row)));
+        }
         for row in 0..latent.rows() {
             let (latent, history) = (latent.row_mut(row), batch.history(row));
             norm.apply_in_place(&mut latent[..norm.weight.len()]);
@@ -195,7 +203,7 @@ impl Backend for Reference {
         });
     }
 
-    fn glu(&mut self, x: &Rows, weights: &Glu<Self>, out: &mut Rows) {
+    fn glu(&mut self, x: &Rows, weights: &Glu<Vec<Rows>>, out: &mut Rows) {
         *out = map_rows(x.rows(), |row| glu(weights, 0, x.row(row)));
     }
 

@@ -112,20 +112,22 @@ impl Core {
                 self.scheduler.cancel(id);
             }
             self.publish_stats();
-            if !self.listeners.is_empty() {
-                self.step();
+            if !self.listeners.is_empty()
+                && let Err(error) = self.step()
+            {
+                return tracing::error!("the engine has stopped: {error:#}");
             }
         }
     }
 
-    fn step(&mut self) {
+    fn step(&mut self) -> anyhow::Result<()> {
         let start = Instant::now();
         let depth = self.policy.choose(self.scheduler.load().running);
         self.scheduler.plan(depth);
         self.publish_stats();
         let mut step = self.scheduler.step();
         let only_decodes = step.iter().all(|span| span.tokens.len() == 1);
-        let outcomes = self.worker.run(&mut step);
+        let outcomes = self.worker.run(&mut step)?;
         let end = Instant::now();
         self.policy.observe(&outcomes, only_decodes.then_some(end - start));
 
@@ -145,6 +147,7 @@ impl Core {
                 self.listeners.remove(&id);
             }
         }
+        Ok(())
     }
 
     fn publish_stats(&mut self) {

@@ -5,15 +5,31 @@
 //! stays until its room is needed, and the longest unused goes first. Whoever holds a page holds
 //! those before it and releases from the end, so a page is never evicted before its successors.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use crate::{backend::PAGE_TOKENS, model::PageId, token::TokenId};
 
 pub type PageTokens = [TokenId; PAGE_TOKENS];
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+/// What a page follows.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Before {
+    Salt(Arc<str>),
+    Page(PageId),
+}
+
+impl Before {
+    fn last_of(pages: &[PageId], salt: &Arc<str>) -> Self {
+        pages.last().map_or_else(|| Self::Salt(Arc::clone(salt)), |&page| Self::Page(page))
+    }
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
 struct Key {
-    before: Option<PageId>,
+    before: Before,
     tokens: PageTokens,
 }
 
@@ -65,10 +81,11 @@ impl PagePool {
     }
 
     /// The pages that hold the longest published prefix of `tokens`. Changes nothing.
-    pub fn find_prefix(&self, tokens: &[TokenId]) -> Vec<PageId> {
+    pub fn find_prefix(&self, salt: &Arc<str>, tokens: &[TokenId]) -> Vec<PageId> {
         let mut found: Vec<PageId> = Vec::new();
         for &tokens in tokens.as_chunks().0 {
-            let Some(&id) = self.published.get(&Key { before: found.last().copied(), tokens })
+            let Some(&id) =
+                self.published.get(&Key { before: Before::last_of(&found, salt), tokens })
             else {
                 break;
             };
@@ -92,9 +109,15 @@ impl PagePool {
 
     /// Publishes a page that has just been filled. If the same content is there already, the holder
     /// moves over to that page. Returns the one that it now holds.
-    pub fn publish(&mut self, id: PageId, before: Option<PageId>, tokens: PageTokens) -> PageId {
-        let key = Key { before, tokens };
-        let shared = *self.published.entry(key).or_insert(id);
+    pub fn publish(
+        &mut self,
+        id: PageId,
+        salt: &Arc<str>,
+        before: &[PageId],
+        tokens: PageTokens,
+    ) -> PageId {
+        let key = Key { before: Before::last_of(before, salt), tokens };
+        let shared = *self.published.entry(key.clone()).or_insert(id);
         if shared == id {
             self.pages[id.index()].key = Some(key);
         } else {
@@ -130,9 +153,11 @@ impl PagePool {
                 self.idle.values().any(|&idle| idle == id),
                 page.holders == 0 && page.key.is_some()
             );
-            if let Some(key) = page.key {
-                assert_eq!(self.published[&key], id);
-                assert!(key.before.is_none_or(|before| self.pages[before.index()].key.is_some()));
+            if let Some(key) = &page.key {
+                assert_eq!(self.published[key], id);
+                assert!(
+                    !matches!(key.before, Before::Page(before) if self.pages[before.index()].key.is_none())
+                );
             }
         }
         assert_eq!(

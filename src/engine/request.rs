@@ -1,6 +1,6 @@
 //! What goes into the engine and what comes out: tokens, with no text and no protocol.
 
-use std::{ops::Range, time::Instant};
+use std::{ops::Range, sync::Arc, time::Instant};
 
 use crate::{sampling::Sampler, token::TokenId, worker::Outcome};
 
@@ -55,6 +55,10 @@ pub struct Request {
     /// Report log-probabilities for the prompt too, as the sampler does for the output.
     pub score_prompt: bool,
     pub reuse_prefix: bool,
+    /// Pages are shared only among requests with the same salt.
+    pub cache_salt: Arc<str>,
+    /// Whether tokens may be drafted for it.
+    pub speculate: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -62,6 +66,8 @@ pub enum Finish {
     /// The last token is one of the request's stop tokens.
     StopToken,
     Length,
+    /// The model's logits were not numbers.
+    Broken,
 }
 
 /// What one step did for one sequence.

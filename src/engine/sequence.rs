@@ -1,5 +1,7 @@
 //! One request's state. All of it but the pages survives preemption.
 
+use std::{ops::Range, sync::Arc};
+
 use super::{
     pages::PagePool,
     request::{Finish, Progress, Request},
@@ -33,18 +35,28 @@ pub struct Sequence {
     prompt_len: usize,
     max_len: usize,
     /// Positions whose prediction of the next prompt token has yet to be reported.
-    unscored: std::ops::Range<usize>,
+    unscored: Range<usize>,
     /// Set when the sequence first runs.
     cached_tokens: Option<usize>,
     sampler: Sampler,
     stop_tokens: Vec<TokenId>,
     reuse_prefix: bool,
+    cache_salt: Arc<str>,
+    speculate: bool,
 }
 
 impl Sequence {
     pub fn new(id: SequenceId, request: Request, context: usize) -> Self {
-        let Request { prompt, sampler, max_tokens, stop_tokens, score_prompt, reuse_prefix } =
-            request;
+        let Request {
+            prompt,
+            sampler,
+            max_tokens,
+            stop_tokens,
+            score_prompt,
+            reuse_prefix,
+            cache_salt,
+            speculate,
+        } = request;
         let tokens = prompt.into_tokens();
         Self {
             id,
@@ -59,6 +71,8 @@ impl Sequence {
             sampler,
             stop_tokens,
             reuse_prefix,
+            cache_salt,
+            speculate,
         }
     }
 
@@ -70,7 +84,11 @@ impl Sequence {
     /// How many drafts could be accepted in the next step.
     pub fn draft_room(&self) -> usize {
         let is_decoding = self.gap() == 1 && self.computed > 0;
-        if is_decoding { self.max_len.saturating_sub(self.tokens.len() + 1) } else { 0 }
+        if is_decoding && self.speculate {
+            self.max_len.saturating_sub(self.tokens.len() + 1)
+        } else {
+            0
+        }
     }
 
     /// Takes pages for all known tokens, from the cached prefix as far as it goes. Takes nothing if
@@ -79,7 +97,10 @@ impl Sequence {
         // A row must be run to give logits: the last one, and those to be scored.
         let reusable =
             if self.unscored.is_empty() { self.tokens.len() - 1 } else { self.unscored.start };
-        let prefix = pool.find_prefix(&self.tokens[..if self.reuse_prefix { reusable } else { 0 }]);
+        let prefix = pool.find_prefix(
+            &self.cache_salt,
+            &self.tokens[..if self.reuse_prefix { reusable } else { 0 }],
+        );
         let shared = prefix.iter().filter(|&&page| pool.is_held(page)).count();
         if self.tokens.len().div_ceil(PAGE_TOKENS) - shared > pool.available() {
             return false;
@@ -135,12 +156,16 @@ impl Sequence {
         self.tokens.extend(outcome.sampled.iter().map(|sampled| sampled.token));
         self.unscored.start += outcome.scores.len();
         for page in full_pages..self.computed / PAGE_TOKENS {
-            let before = page.checked_sub(1).map(|before| self.pages[before]);
-            self.pages[page] =
-                pool.publish(self.pages[page], before, self.tokens.as_chunks().0[page]);
+            self.pages[page] = pool.publish(
+                self.pages[page],
+                &self.cache_salt,
+                &self.pages[..page],
+                self.tokens.as_chunks().0[page],
+            );
         }
         let is_full = self.tokens.len() == self.max_len && self.computed >= self.prompt_len;
         let finish = stop.map(|_| Finish::StopToken).or(is_full.then_some(Finish::Length));
+        let finish = if outcome.is_broken { Some(Finish::Broken) } else { finish };
         Progress { cached_tokens: self.cached_tokens.unwrap_or(0), prompt_tokens, outcome, finish }
     }
 }

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::{llama, rope::RopeShape, xing4_0};
 use crate::{
-    backend::{GroupedHeads, HyperRule, Routing},
+    backend::{GroupedHeads, HyperRule, Needs, Routing},
     weights::Checkpoint,
 };
 
@@ -89,6 +89,15 @@ impl Blueprint {
             AttentionShape::Latent(shape) => shape.latent + shape.position,
             AttentionShape::Grouped(heads) => 2 * heads.cached_heads * heads.width,
         }
+    }
+
+    pub(super) fn needs(&self) -> Needs {
+        let (key_width, value_width, head_columns) = match self.attention {
+            AttentionShape::Latent(shape) => (self.cache_width(), shape.latent, self.cache_width()),
+            AttentionShape::Grouped(heads) => (heads.width, heads.width, 2 * heads.width),
+        };
+        let experts = self.experts.map_or(0, |shape| shape.count);
+        Needs { streams: self.streams(), experts, key_width, value_width, head_columns }
     }
 
     pub(super) fn streams(&self) -> usize {

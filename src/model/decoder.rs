@@ -1,6 +1,6 @@
 //! The trunk: embedding, layers, final norm and head.
 
-use std::iter;
+use std::{iter, ops::Range};
 
 use anyhow::{Result, ensure};
 
@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     backend::{Backend, Batch, Entry, PAGE_TOKENS, Rope},
+    token::Shortlist,
     weights::{Checkpoint, HostMatrix},
 };
 
@@ -44,6 +45,7 @@ impl<B: Backend> Weights<B> {
             top.in_layer(0).has("attn_norm") || !blueprint.has_draft_block(checkpoint),
             "this file holds only a draft block; pass it with -md, and the model with -m"
         );
+        B::check_needs(blueprint.needs())?;
         let [embedding, head] = token_matrices(&top)?;
         let layer = |index| Layer::load(&top.in_layer(index), blueprint.hyper);
         let trunk = Trunk {
@@ -84,7 +86,7 @@ impl<B: Backend> Weights<B> {
         };
         let [tokens, positions, tables, pages, moves] = [(); 5].map(|()| backend.index());
         let [hidden, picked, logits] = [(); 3].map(|()| backend.buffer(0, 1));
-        let pass = Pass {
+        let mut pass = Pass {
             rope: Rope {
                 frequencies: backend.load_vector(blueprint.rope.frequencies.clone()),
                 pairing: blueprint.rope.pairing,
@@ -94,6 +96,7 @@ impl<B: Backend> Weights<B> {
             buffers: Buffers::new(&backend),
             backend,
         };
+        pass.backend.synchronize()?;
         let mover = Mover { host: Vec::new(), moves };
         Ok(Decoder { blueprint, trunk, caches, drafter, pass, mover, hidden, picked, logits })
     }
@@ -136,15 +139,29 @@ impl<B: Backend> Decoder<B> {
         pass.finish(&trunk.exit, hidden);
     }
 
-    /// The logits of some rows of the latest pass, one row after another.
-    pub fn logits(&mut self, head: Head, rows: impl ExactSizeIterator<Item = usize>) -> &[f32] {
+    /// Works out the logits of some rows of the latest pass.
+    pub fn compute_logits(&mut self, head: Head, rows: impl ExactSizeIterator<Item = usize>) {
         let backend = &mut self.pass.backend;
         backend.reshape(&mut self.picked, rows.len(), self.blueprint.hidden);
         self.mover.copy(backend, &self.hidden, rows.zip(0..), &mut self.picked);
         let own_head =
             self.drafter.as_ref().filter(|_| head == Head::Draft).and_then(Drafter::head);
         backend.project(&self.picked, [own_head.unwrap_or(&self.trunk.head)], [&mut self.logits]);
-        backend.read(&self.logits)
+    }
+
+    /// Of the rows last computed. Where there is none for a row, use `logits`.
+    pub fn shortlists(&mut self) -> Result<Vec<Option<Shortlist>>> {
+        self.pass.backend.shortlists(&self.logits)
+    }
+
+    /// Some of the rows last computed, one after another.
+    pub fn logits(&mut self, rows: Range<usize>) -> Result<&[f32]> {
+        self.pass.backend.read(&self.logits, rows)
+    }
+
+    /// Waits for the device, and reports its failure.
+    pub fn synchronize(&mut self) -> Result<()> {
+        self.pass.backend.synchronize()
     }
 }
 

@@ -6,7 +6,7 @@ use super::{blueprint::ExpertShape, layer::Pass, loader::Loader};
 use crate::backend::{Backend, Glu, Mixture};
 
 pub enum FeedForward<B: Backend> {
-    Dense(Glu<B>),
+    Dense(Glu<B::Matrix>),
     Routed(Mixture<B>),
 }
 
@@ -26,7 +26,7 @@ impl<B: Backend> FeedForward<B> {
     }
 }
 
-fn load_glu<B: Backend>(loader: &Loader<B>, suffix: &str, width: usize) -> Result<Glu<B>> {
+fn load_glu<B: Backend>(loader: &Loader<B>, suffix: &str, width: usize) -> Result<Glu<B::Matrix>> {
     let hidden = loader.blueprint.hidden;
     Ok(Glu {
         gate: loader.matrix(&format!("ffn_gate{suffix}"), [width, hidden])?,
@@ -41,25 +41,22 @@ fn load_mixture<B: Backend>(loader: &Loader<B>, shape: ExpertShape) -> Result<Mi
     let (ExpertShape { count, width, routing, .. }, hidden) = (shape, loader.blueprint.hidden);
     let [gate, up] = if loader.has(MERGED) {
         let merged = loader.host_stack(MERGED, [count, 2 * width, hidden])?;
-        let half =
-            |first_row| Vec::from_iter(merged.iter().map(|both| both.take_rows(first_row, width)));
-        [0, width].map(|first_row| loader.upload(MERGED, &half(first_row)))
+        [0, width].map(|first| Ok(merged.iter().map(|both| both.take_rows(first, width)).collect()))
     } else {
-        ["ffn_gate_exps", "ffn_up_exps"].map(|role| loader.stack(role, [count, width, hidden]))
+        ["ffn_gate_exps", "ffn_up_exps"].map(|role| loader.host_stack(role, [count, width, hidden]))
     };
+    let down = loader.host_stack("ffn_down_exps", [count, hidden, width])?;
     Ok(Mixture {
-        router: loader.matrix("ffn_gate_inp", [count, hidden])?,
+        router: loader.gate("ffn_gate_inp", [count, hidden])?,
         bias: if loader.has(BIAS) {
             loader.vector(BIAS, count)?
         } else {
             loader.backend.load_vector(vec![0.0; count])
         },
         routing,
-        experts: Glu {
-            gate: gate?,
-            up: up?,
-            down: loader.stack("ffn_down_exps", [count, hidden, width])?,
-        },
+        experts: loader
+            .backend
+            .load_experts(loader.layer.unwrap_or(0), Glu { gate: gate?, up: up?, down })?,
         shared: load_glu(loader, "_shexp", shape.shared_width)?,
     })
 }

@@ -22,7 +22,6 @@ pub struct Buffers<M: Memory> {
     pub normed: M::Buffer,
     pub update: M::Buffer,
     pub low_rank: M::Buffer,
-    pub low_rank_normed: M::Buffer,
     pub queries: M::Buffer,
     pub keys: M::Buffer,
     pub values: M::Buffer,
@@ -37,7 +36,6 @@ impl<M: Memory> Buffers<M> {
             normed: empty(),
             update: empty(),
             low_rank: empty(),
-            low_rank_normed: empty(),
             queries: empty(),
             keys: empty(),
             values: empty(),
@@ -117,7 +115,7 @@ pub fn load_entry<B: Backend>(
         let (gates, inputs) =
             ((2 + rule.streams) * rule.streams, rule.streams * loader.blueprint.hidden);
         Ok(HyperConnection {
-            projection: loader.matrix(&format!("hc_{site}_fn"), [gates, inputs])?,
+            projection: loader.gate(&format!("hc_{site}_fn"), [gates, inputs])?,
             base: loader.vector(&format!("hc_{site}_base"), gates)?,
             scale: loader.vector(&format!("hc_{site}_scale"), 3)?,
             rule,

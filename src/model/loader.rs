@@ -49,6 +49,11 @@ impl<B: Backend> Loader<'_, B> {
         self.upload(role, &[self.host_matrix(role, shape)?])
     }
 
+    pub fn gate(&self, role: &str, shape: [usize; 2]) -> Result<B::Matrix> {
+        let gate = self.backend.load_gate(self.host_matrix(role, shape)?);
+        gate.with_context(|| format!("tensor {}", self.full_name(role)))
+    }
+
     pub fn stack(&self, role: &str, shape: [usize; 3]) -> Result<B::Matrix> {
         self.upload(role, &self.host_stack(role, shape)?)
     }

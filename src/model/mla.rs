@@ -44,9 +44,9 @@ impl<B: Backend> Mla<B> {
             [&self.query_down, &self.latent_down],
             [&mut b.low_rank, &mut b.keys],
         );
-        backend.store_latent(&mut b.keys, &self.latent_norm, rope, batch, cache);
-        backend.norm(&[(&b.low_rank, &self.query_norm)], &mut b.low_rank_normed);
-        backend.project(&b.low_rank_normed, [&self.query_up], [&mut b.queries]);
+        let query = Some((&mut b.low_rank, &self.query_norm));
+        backend.store_latent((&mut b.keys, &self.latent_norm), query, rope, batch, cache);
+        backend.project(&b.low_rank, [&self.query_up], [&mut b.queries]);
         backend.attend_latent(&mut b.queries, &self.heads, rope, batch, cache, &mut b.attended);
         backend.project(&b.attended, [&self.output], [&mut b.update]);
     }
@@ -55,7 +55,7 @@ impl<B: Backend> Mla<B> {
     pub fn store(&self, pass: &mut Pass<B>, cache: &mut B::Cache) {
         let Pass { backend, rope, batch, buffers: b } = pass;
         backend.project(&b.normed, [&self.latent_down], [&mut b.keys]);
-        backend.store_latent(&mut b.keys, &self.latent_norm, rope, batch, cache);
+        backend.store_latent((&mut b.keys, &self.latent_norm), None, rope, batch, cache);
     }
 }
 

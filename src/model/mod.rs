@@ -7,6 +7,7 @@
 mod blueprint;
 mod decoder;
 mod feed_forward;
+mod footprint;
 mod gqa;
 mod layer;
 mod layout;
@@ -24,6 +25,7 @@ mod xing4_0;
 pub use self::{
     blueprint::Blueprint,
     decoder::{Decoder, Head, Weights},
+    footprint::Footprint,
     layout::{Layout, PageId},
     mtp::Previous,
 };

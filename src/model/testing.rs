@@ -118,14 +118,16 @@ impl<B: Backend> Decoder<B> {
         let mut logits = Logits { trunk: Vec::new(), draft: Vec::new() };
         for (start, part) in (0..).step_by(chunk).zip(tokens.chunks(chunk)) {
             self.forward(&layout(part, start));
-            logits.trunk.extend(self.logits(Head::Trunk, 0..part.len()));
+            self.compute_logits(Head::Trunk, 0..part.len());
+            logits.trunk.extend(self.logits(0..part.len()).unwrap());
             let next = &tokens[start + 1..tokens.len().min(start + 1 + chunk)];
             if self.can_draft() && !next.is_empty() {
                 self.draft(
                     &layout(next, start + 1),
                     &Vec::from_iter((0..next.len()).map(Previous::Row)),
                 );
-                logits.draft.extend(self.logits(Head::Draft, 0..next.len()));
+                self.compute_logits(Head::Draft, 0..next.len());
+                logits.draft.extend(self.logits(0..next.len()).unwrap());
             }
         }
         logits

@@ -4,6 +4,7 @@
 //! plainly as possible; back ends lay the same numbers out as they like and are tested against it.
 
 mod blocks;
+mod random;
 #[cfg(test)]
 pub mod testing;
 

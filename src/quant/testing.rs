@@ -1,7 +1,7 @@
 //! Weights for tests, in any format.
 
 use fastrand::Rng;
-use half::{bf16, f16};
+use half::f16;
 
 use super::{Format, IQ4_NL_LEVELS};
 use crate::weights::HostMatrix;
@@ -23,33 +23,12 @@ impl Format {
 
 /// Roughly normal, with deviation 1.
 pub fn random_values(rng: &mut Rng, len: usize) -> Vec<f32> {
-    (0..len).map(|_| (rng.f32() + rng.f32() + rng.f32() - 1.5) * 2.0).collect()
+    (0..len).map(|_| super::random::normal(rng)).collect()
 }
 
-/// Keeps the deviation of what it multiplies near 1. Every bit of every code is random.
+/// Keeps the deviation of what it multiplies near 1.
 pub fn random_matrix(rng: &mut Rng, format: Format, rows: usize, columns: usize) -> HostMatrix {
-    let deviation = (columns as f32).sqrt().recip();
-    let mut bytes = vec![0; format.bytes_for(rows * columns)];
-    rng.fill(&mut bytes);
-    for block in bytes.chunks_exact_mut(format.block_bytes()) {
-        let weight = random_values(rng, 1)[0] * deviation;
-        let mut put = |at: usize, scale: f32| {
-            block[at..at + 2].copy_from_slice(&f16::from_f32(scale).to_le_bytes())
-        };
-        match format {
-            Format::F32 => block.copy_from_slice(&weight.to_le_bytes()),
-            Format::Bf16 => block.copy_from_slice(&bf16::from_f32(weight).to_le_bytes()),
-            Format::F16 => put(0, weight),
-            Format::Q8_0 | Format::Iq4Nl => put(0, weight / 70.0),
-            Format::Q4_0 => put(0, weight / 4.6),
-            Format::Q5_0 => put(0, weight / 9.2),
-            Format::Q4K => {
-                put(0, weight / 250.0);
-                put(2, weight / 250.0 * 7.5);
-            }
-            Format::Q6K => put(208, weight / 1400.0),
-        }
-    }
+    let bytes = format.random(rng, rows * columns, (columns as f32).sqrt().recip());
     HostMatrix { format, rows, columns, bytes: bytes.into() }
 }
 

@@ -5,7 +5,7 @@
 
 use std::cmp::Ordering;
 
-use crate::token::TokenId;
+use crate::token::{Shortlist, TokenId};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Candidate {
@@ -45,6 +45,8 @@ impl Softmax {
 pub struct Candidates {
     list: Vec<Candidate>,
     ranked: Vec<Candidate>,
+    /// For a shortlist: no token that is left out has a higher logit.
+    floor: Option<f32>,
 }
 
 /// Ranks by logit.
@@ -53,7 +55,21 @@ pub fn likeliest(candidate: &Candidate) -> f32 {
 }
 
 impl Candidates {
+    pub(super) fn reset_to(&mut self, shortlist: &Shortlist) {
+        self.floor = Some(shortlist.floor);
+        self.list.clear();
+        self.list.extend(
+            shortlist.entries.iter().map(|&(token, logit)| Candidate { token, logit: tame(logit) }),
+        );
+    }
+
+    /// How many candidates are sure to outrank every token that the shortlist left out.
+    pub(super) fn above_floor(&self) -> usize {
+        self.list.iter().filter(|candidate| Some(candidate.logit) > self.floor).count()
+    }
+
     pub fn reset(&mut self, logits: &[f32]) {
+        self.floor = None;
         self.list.clear();
         let candidate = |(id, &logit)| Candidate { token: TokenId(id as u32), logit: tame(logit) };
         self.list.extend(logits.iter().enumerate().map(candidate));
@@ -71,10 +87,12 @@ impl Candidates {
         self.position(token).map(|at| &self.list[at])
     }
 
-    /// Changes one token's logit, if it is in the list.
+    /// Changes one token's logit. `change` must keep logits in their order.
     pub(super) fn adjust(&mut self, token: TokenId, change: impl FnOnce(f32) -> f32) {
         if let Some(at) = self.position(token) {
             self.list[at].logit = tame(change(self.list[at].logit));
+        } else if let Some(floor) = &mut self.floor {
+            *floor = floor.max(change(*floor));
         }
     }
 

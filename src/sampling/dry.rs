@@ -26,7 +26,7 @@ impl Breakers {
 
 pub fn penalize(candidates: &mut Candidates, s: &Settings, history: &[TokenId]) {
     let window = last_n(history, s.dry_penalty_last_n);
-    if s.dry_multiplier == 0.0 || window.len() <= s.dry_allowed_length {
+    if window.len() <= s.dry_allowed_length {
         return;
     }
     let breaker_end = |start: usize| Some(start + s.dry_breakers.leading(&window[start..])?);

@@ -22,7 +22,7 @@ pub use self::{
     logprobs::{Logprobs, Report},
     settings::{Settings, Stage},
 };
-use crate::token::TokenId;
+use crate::token::{Shortlist, TokenId};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampled {
@@ -59,10 +59,7 @@ impl Sampler {
     /// Emits a token. `candidates` is only working memory.
     pub fn sample(&mut self, logits: &[f32], candidates: &mut Candidates) -> Sampled {
         self.narrow(logits, candidates);
-        let chance = self.chance(Chance::Draw);
-        let token = self.feedback.draw(&self.settings, candidates, chance);
-        self.history.push(token);
-        self.emitted += 1;
+        let token = self.draw(candidates);
         let logprobs = self.settings.report.map(|report| {
             if !report.after_chain {
                 candidates.reset(logits);
@@ -72,34 +69,76 @@ impl Sampler {
         Sampled { token, logprobs }
     }
 
+    /// Emits what `sample` would, if the shortlist is enough to tell. That is so when the chain
+    /// makes a cut above the list's floor before any stage needs the whole distribution.
+    pub fn sample_shortlist(
+        &mut self,
+        shortlist: &Shortlist,
+        candidates: &mut Candidates,
+    ) -> Option<Sampled> {
+        let s = Arc::clone(&self.settings);
+        candidates.reset_to(shortlist);
+        self.apply_bias(candidates);
+        let mut stages = s.active_stages().filter(|_| s.report.is_none());
+        loop {
+            match stages.next()? {
+                stage @ (Stage::Penalties | Stage::Dry) => self.apply(stage, candidates),
+                Stage::Temperature if s.temperature > 0.0 || s.dynatemp_range > 0.0 => return None,
+                cut @ (Stage::TopK | Stage::MinP | Stage::Temperature) => {
+                    let sure = candidates.above_floor();
+                    self.apply(cut, candidates);
+                    if candidates.all().len() < sure { break } else { return None }
+                }
+                _ => return None,
+            }
+        }
+        stages.for_each(|stage| self.apply(stage, candidates));
+        Some(Sampled { token: self.draw(candidates), logprobs: None })
+    }
+
     /// Everything before the draw.
     fn narrow(&self, logits: &[f32], candidates: &mut Candidates) {
-        let s = &*self.settings;
         candidates.reset(logits);
+        self.apply_bias(candidates);
+        self.settings.active_stages().for_each(|stage| self.apply(stage, candidates));
+        if self.settings.mirostat != 0 {
+            steps::temperature(candidates, self.settings.temperature);
+        }
+    }
+
+    fn apply_bias(&self, candidates: &mut Candidates) {
+        let s = &*self.settings;
         for &(token, bias) in &s.logit_bias {
             candidates.adjust(token, |logit| logit + bias);
         }
         if self.emitted < s.min_tokens {
             s.end_tokens.iter().for_each(|&token| candidates.adjust(token, |_| f32::NEG_INFINITY));
         }
-        if s.mirostat != 0 {
-            return steps::temperature(candidates, s.temperature);
+    }
+
+    fn apply(&self, stage: Stage, candidates: &mut Candidates) {
+        let s = &*self.settings;
+        match stage {
+            Stage::Penalties => steps::penalties(candidates, s, &self.history),
+            Stage::Dry => dry::penalize(candidates, s, &self.history),
+            Stage::TopNSigma => steps::top_n_sigma(candidates, s.top_n_sigma),
+            Stage::TopK => candidates.keep_best(s.top_k),
+            Stage::Typical => steps::typical(candidates, s.typical_p, s.min_keep),
+            Stage::TopP => steps::top_p(candidates, s.top_p, s.min_keep),
+            Stage::MinP => steps::min_p(candidates, s.min_p, s.min_keep),
+            Stage::Xtc => steps::xtc(candidates, s, self.chance(Chance::Xtc)),
+            Stage::Temperature => steps::dynamic_temperature(candidates, s),
+            // Takes the place of the draw, wherever it is listed.
+            Stage::AdaptiveP => {}
         }
-        for stage in &s.stages {
-            match stage {
-                Stage::Penalties => steps::penalties(candidates, s, &self.history),
-                Stage::Dry => dry::penalize(candidates, s, &self.history),
-                Stage::TopNSigma => steps::top_n_sigma(candidates, s.top_n_sigma),
-                Stage::TopK => steps::top_k(candidates, s.top_k),
-                Stage::Typical => steps::typical(candidates, s.typical_p, s.min_keep),
-                Stage::TopP => steps::top_p(candidates, s.top_p, s.min_keep),
-                Stage::MinP => steps::min_p(candidates, s.min_p, s.min_keep),
-                Stage::Xtc => steps::xtc(candidates, s, self.chance(Chance::Xtc)),
-                Stage::Temperature => steps::dynamic_temperature(candidates, s),
-                // Takes the place of the draw, wherever it is listed.
-                Stage::AdaptiveP => {}
-            }
-        }
+    }
+
+    fn draw(&mut self, candidates: &mut Candidates) -> TokenId {
+        let chance = self.chance(Chance::Draw);
+        let token = self.feedback.draw(&self.settings, candidates, chance);
+        self.history.push(token);
+        self.emitted += 1;
+        token
     }
 
     /// Uniform in `[0, 1)`: the SplitMix64 sequence, read at a position rather than stepped.

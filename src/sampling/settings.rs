@@ -85,6 +85,28 @@ pub struct Settings {
     pub adaptive_decay: f32,
 }
 
+impl Settings {
+    /// The stages that would do something before the draw.
+    pub(super) fn active_stages(&self) -> impl Iterator<Item = Stage> {
+        self.stages.iter().copied().filter(|stage| match stage {
+            _ if self.mirostat != 0 => false,
+            Stage::Penalties => {
+                (self.repeat_penalty, self.frequency_penalty, self.presence_penalty)
+                    != (1.0, 0.0, 0.0)
+            }
+            Stage::Dry => self.dry_multiplier != 0.0,
+            Stage::TopNSigma => self.top_n_sigma > 0.0,
+            Stage::TopK => self.top_k > 0,
+            Stage::Typical => self.typical_p < 1.0,
+            Stage::TopP => self.top_p < 1.0,
+            Stage::MinP => self.min_p > 0.0,
+            Stage::Xtc => self.xtc_probability > 0.0 && self.xtc_threshold <= 0.5,
+            Stage::Temperature => true,
+            Stage::AdaptiveP => false,
+        })
+    }
+}
+
 impl Default for Settings {
     fn default() -> Self {
         Self {

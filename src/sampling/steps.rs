@@ -1,4 +1,4 @@
-//! The steps of the chain that keep no state. Each does nothing at its "off" setting.
+//! The steps of the chain that keep no state.
 
 use super::{
     Settings,
@@ -11,9 +11,6 @@ pub fn last_n(history: &[TokenId], n: usize) -> &[TokenId] {
 }
 
 pub fn penalties(candidates: &mut Candidates, s: &Settings, history: &[TokenId]) {
-    if (s.repeat_penalty, s.frequency_penalty, s.presence_penalty) == (1.0, 0.0, 0.0) {
-        return;
-    }
     let mut window = last_n(history, s.repeat_last_n).to_vec();
     window.sort_unstable();
     for repeats in window.chunk_by(TokenId::eq) {
@@ -27,9 +24,6 @@ pub fn penalties(candidates: &mut Candidates, s: &Settings, history: &[TokenId])
 
 /// Masks, but does not remove, what lies more than `n` standard deviations below the maximum.
 pub fn top_n_sigma(candidates: &mut Candidates, n: f32) {
-    if n <= 0.0 {
-        return;
-    }
     let logits = || candidates.all().iter().map(|c| f64::from(c.logit)).filter(|l| l.is_finite());
     let count = logits().count() as f64;
     let mean = logits().sum::<f64>() / count;
@@ -38,16 +32,7 @@ pub fn top_n_sigma(candidates: &mut Candidates, n: f32) {
     candidates.adjust_all(|c| if c.logit < line { f32::NEG_INFINITY } else { c.logit });
 }
 
-pub fn top_k(candidates: &mut Candidates, k: usize) {
-    if k > 0 {
-        candidates.keep_best(k);
-    }
-}
-
 pub fn typical(candidates: &mut Candidates, mass: f32, min_keep: usize) {
-    if mass >= 1.0 {
-        return;
-    }
     let softmax = candidates.softmax();
     let entropy = candidates.entropy(softmax);
     let typicality = |candidate: &Candidate| -(-softmax.ln_p(candidate) - entropy).abs() as f32;
@@ -55,15 +40,10 @@ pub fn typical(candidates: &mut Candidates, mass: f32, min_keep: usize) {
 }
 
 pub fn top_p(candidates: &mut Candidates, mass: f32, min_keep: usize) {
-    if mass < 1.0 {
-        candidates.keep_run(candidates.softmax(), likeliest, min_keep, |sum| sum as f32 >= mass);
-    }
+    candidates.keep_run(candidates.softmax(), likeliest, min_keep, |sum| sum as f32 >= mass);
 }
 
 pub fn min_p(candidates: &mut Candidates, ratio: f32, min_keep: usize) {
-    if ratio <= 0.0 {
-        return;
-    }
     let line = candidates.max() + ratio.min(1.0).ln();
     let above = candidates.all().iter().filter(|candidate| candidate.logit >= line).count();
     candidates.keep_best(above.max(min_keep));
@@ -71,7 +51,7 @@ pub fn min_p(candidates: &mut Candidates, ratio: f32, min_keep: usize) {
 
 /// "Exclude top choices": of the likely candidates, only the least likely stays.
 pub fn xtc(candidates: &mut Candidates, s: &Settings, chance: f64) {
-    if chance >= f64::from(s.xtc_probability) || s.xtc_threshold > 0.5 {
+    if chance >= f64::from(s.xtc_probability) {
         return;
     }
     let softmax = candidates.softmax();

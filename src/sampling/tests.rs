@@ -359,3 +359,37 @@ fn no_settings_and_no_logits_can_break_the_chain() {
         }
     }
 }
+
+#[test]
+fn a_shortlist_gives_the_token_of_the_whole_row_or_none() {
+    let (mut rng, mut candidates, mut answered) =
+        (fastrand::Rng::with_seed(6), Candidates::default(), 0);
+    for _ in 0..4000 {
+        let logits: Vec<f32> = (0..60).map(|_| f32::from(rng.i8(-40..40)) / 8.0).collect();
+        let floor = f32::from(rng.i8(-8..32)) / 8.0;
+        let above = (0..).map(TokenId).zip(logits.iter().copied()).filter(|entry| entry.1 > floor);
+        let Some(shortlist) = Shortlist::new(above.collect(), floor) else { continue };
+        let letters = rng.choice(["edskypmxt", "mt", "etk", "kem", "ekxa", "dt"]).unwrap();
+        let (history, seed) = (Vec::from_iter((0..30).map(|_| rng.u32(..20))), rng.u64(..));
+        let [mut short, mut whole] = [(); 2].map(|()| {
+            chain(letters, &history, |s| {
+                let mut rng = fastrand::Rng::with_seed(seed);
+                (s.top_k, s.min_keep, s.dry_allowed_length) = (rng.usize(..20), rng.usize(..4), 1);
+                let mut one_of = |values: [f32; 3]| rng.choice(values).unwrap();
+                (s.temperature, s.min_p, s.top_p) =
+                    (one_of([0.0, 0.8, 3.0]), one_of([0.0, 0.05, 0.3]), one_of([1.0, 1.0, 0.9]));
+                (s.repeat_penalty, s.presence_penalty, s.dry_multiplier) =
+                    (one_of([1.0, 3.0, 0.5]), one_of([0.0, 4.0, -1.0]), one_of([0.0, 2.0, -0.5]));
+                (s.logit_bias, s.adaptive_target) =
+                    (vec![(TokenId(3), one_of([0.0, MASKED, 3.0]))], 0.3);
+            })
+        });
+        for _ in 0..3 {
+            let sampled = short.sample_shortlist(&shortlist, &mut candidates);
+            answered += usize::from(sampled.is_some());
+            let sampled = sampled.unwrap_or_else(|| short.sample(&logits, &mut candidates));
+            assert_eq!(sampled, whole.sample(&logits, &mut candidates), "{letters}, seed {seed}");
+        }
+    }
+    assert!((2000..10_000).contains(&answered), "{answered}");
+}

@@ -17,6 +17,6 @@ pub use self::{
     detokenizer::Detokenizer,
     output::{OutputReader, Reasoning, Text},
     stops::StopStrings,
-    template::{ChatTemplate, Conversation, Ending},
+    template::{ChatTemplate, Conversation, Ending, built_in_template},
     tokenizer::{Encoding, Tokenizer},
 };

@@ -5,7 +5,7 @@
 
 use std::{collections::VecDeque, mem, sync::Arc};
 
-use super::{Detokenizer, StopStrings, Tokenizer};
+use super::{Detokenizer, Ending, StopStrings, Tokenizer};
 use crate::{token::TokenId, weights::vocabulary::PieceKind};
 
 const OPEN_THOUGHT: &str = "<think>";
@@ -45,8 +45,16 @@ pub enum Reasoning {
 }
 
 impl Reasoning {
-    pub fn after_chat_prompt(prompt: &str) -> Self {
-        if prompt.trim_end().ends_with(OPEN_THOUGHT) { Self::Open } else { Self::Possible }
+    pub fn after_chat_prompt(prompt: &str, ending: Ending) -> Self {
+        // Unless a message is being continued, a tag further back is only a user's text.
+        let is_open = |(_, rest): (&str, &str)| {
+            rest.trim().is_empty() || (ending == Ending::Continue && !rest.contains(CLOSE_THOUGHT))
+        };
+        if prompt.rsplit_once(OPEN_THOUGHT).is_some_and(is_open) {
+            Self::Open
+        } else {
+            Self::Possible
+        }
     }
 }
 

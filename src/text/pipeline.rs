@@ -35,7 +35,9 @@ pub fn sentencepiece(pieces: &[Piece], dummy_prefix: bool) -> Result<Tokenizer> 
     // The split below isolates the user-defined pieces, and `ignore_merges` then takes each whole.
     let model = BPE::builder()
         .vocab_and_merges(
-            ids(pieces, |kind| !matches!(kind, PieceKind::Special | PieceKind::Control)),
+            ids(pieces, |kind| {
+                !matches!(kind, PieceKind::Special | PieceKind::Control | PieceKind::Unknown)
+            }),
             merges_by_score(pieces),
         )
         .byte_fallback(true)

@@ -22,6 +22,15 @@ const CHATML: &str = "\
     {% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
     {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
 
+/// The Xing4.0 one is our own wording of that model's format.
+pub fn built_in_template(name: &str) -> Option<&'static str> {
+    match name {
+        "chatml" => Some(CHATML),
+        "xing4_0" => Some(include_str!("xing4_0.jinja")),
+        _ => None,
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
     /// With the start of a new assistant turn.
@@ -40,6 +49,7 @@ pub struct Conversation {
 }
 
 pub struct ChatTemplate {
+    pub source: String,
     environment: Environment<'static>,
     keeps_late_system_messages: bool,
 }
@@ -74,7 +84,8 @@ impl ChatTemplate {
             .add_template_owned(NAME, source.replace("\r\n", "\n"))
             .context("the chat template")?;
 
-        let mut template = Self { environment, keeps_late_system_messages: true };
+        let mut template =
+            Self { source: source.to_owned(), environment, keeps_late_system_messages: true };
         template.keeps_late_system_messages = template.shows_late_system_message();
         Ok(template)
     }
@@ -98,7 +109,13 @@ impl ChatTemplate {
         }
         if let (Ending::Continue, Some(last)) = (ending, messages.last_mut()) {
             // The template will close the turn, so a mark shows where to cut.
-            last["content"] = json!(format!("{}{CUT_MARK}", content(last)));
+            let mut marked = "content";
+            if let Some(thought) = unfinished_thought(last) {
+                (last["content"], last["reasoning_content"]) = (json!(""), json!(thought));
+                marked = "reasoning_content";
+            }
+            last[marked] =
+                json!(format!("{}{CUT_MARK}", last[marked].as_str().unwrap_or_default()));
         }
         variables.insert("add_generation_prompt".to_owned(), json!(ending == Ending::Answer));
         variables.insert("messages".to_owned(), messages.into());
@@ -117,6 +134,16 @@ impl ChatTemplate {
 
 fn content(message: &Json) -> &str {
     message["content"].as_str().unwrap_or_default()
+}
+
+/// The reasoning of a message that breaks off before its answer.
+fn unfinished_thought(message: &Json) -> Option<String> {
+    let spelled_out =
+        content(message).strip_prefix("<think>").filter(|rest| !rest.contains("</think>"));
+    let apart = message["reasoning_content"]
+        .as_str()
+        .filter(|thought| !thought.is_empty() && content(message).is_empty());
+    spelled_out.or(apart).map(str::to_owned)
 }
 
 /// For templates that allow a system message only at the top. A later one stays in its place, so

@@ -8,6 +8,7 @@ mod folder;
 mod gguf;
 pub mod hub;
 mod names;
+mod synthetic;
 mod tensor;
 pub mod vocabulary;
 
@@ -28,6 +29,19 @@ enum Naming {
     HuggingFace,
 }
 
+#[derive(Clone, Copy)]
+pub enum TensorKind {
+    Embedding,
+    RoutedExperts,
+    Other,
+}
+
+pub struct TensorSize {
+    pub layer: Option<usize>,
+    pub kind: TensorKind,
+    pub bytes: usize,
+}
+
 pub struct Checkpoint {
     config: Value,
     tensors: HashMap<String, Tensor>,
@@ -44,7 +58,13 @@ impl Checkpoint {
             return folder::open(path);
         }
         if path.is_file() && path.extension().is_some_and(|extension| extension == "safetensors") {
-            return folder::open(&path.with_file_name("."));
+            let (folder, name) =
+                (path.with_file_name("."), path.file_name().unwrap_or_default().to_string_lossy());
+            ensure!(
+                folder::shard_names(&folder)?.contains(&*name),
+                "not part of the model in its folder"
+            );
+            return folder::open(&folder);
         }
         gguf::open(path)
     }
@@ -67,6 +87,14 @@ impl Checkpoint {
 
     pub fn bytes(&self) -> usize {
         self.tensors.values().map(|tensor| tensor.bytes.len()).sum()
+    }
+
+    pub fn sizes(&self) -> impl Iterator<Item = TensorSize> {
+        self.tensors.iter().map(|(name, tensor)| TensorSize {
+            layer: names::layer_of(name),
+            kind: names::kind_of(name),
+            bytes: tensor.bytes.len(),
+        })
     }
 
     pub fn has(&self, name: &str) -> bool {

@@ -1,5 +1,7 @@
 //! Tensor names. The program asks by GGUF's names; this finds them in a Hugging Face checkpoint.
 
+use super::TensorKind;
+
 /// Stands for the expert's number: Hugging Face stores each apart, GGUF stacks them.
 pub const EXPERT: &str = "{expert}";
 
@@ -59,4 +61,21 @@ pub fn hugging_face(gguf_name: &str) -> Option<String> {
     };
     let (layer, name) = in_layer.split_once('.')?;
     Some(format!("model.layers.{layer}.{}", find(IN_LAYER, name)?))
+}
+
+/// For a name in either form.
+pub fn layer_of(name: &str) -> Option<usize> {
+    let in_layer = name.strip_prefix("blk.").or(name.strip_prefix("model.layers."))?;
+    in_layer.split_once('.')?.0.parse().ok()
+}
+
+/// For a name in either form.
+pub fn kind_of(name: &str) -> TensorKind {
+    if name.contains("token_embd") || name.contains("embed_tokens") {
+        TensorKind::Embedding
+    } else if name.contains("_exps.") || name.contains(".experts.") {
+        TensorKind::RoutedExperts
+    } else {
+        TensorKind::Other
+    }
 }

@@ -10,8 +10,8 @@ use crate::{
 };
 
 pub trait Worker {
-    /// Gives one outcome for each span, in order.
-    fn run(&mut self, step: &mut [Span]) -> Vec<Outcome>;
+    /// Gives one outcome for each span, in order. After an error, the worker is of no more use.
+    fn run(&mut self, step: &mut [Span]) -> anyhow::Result<Vec<Outcome>>;
 }
 
 /// One sequence's share of a step: consecutive tokens to compute.
@@ -43,6 +43,8 @@ pub struct Outcome {
     pub drafts: Vec<TokenId>,
     /// All but the last equal the drafts before them, and are now cached.
     pub sampled: Vec<Sampled>,
+    /// The logits for the next token were not numbers.
+    pub is_broken: bool,
 }
 
 impl Outcome {

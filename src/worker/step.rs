@@ -3,6 +3,8 @@
 //! Speculation changes only speed: at each drafted position the full sampler chain runs on the
 //! trunk's own logits, and the span goes on for as long as it happens to draw the draft.
 
+use anyhow::Result;
+
 use super::{Outcome, Span, Worker};
 use crate::{
     backend::{Backend, PAGE_TOKENS},
@@ -43,15 +45,15 @@ fn page_at(span: &Span, position: usize) -> PageId {
 }
 
 impl<B: Backend> Worker for ModelWorker<B> {
-    fn run(&mut self, step: &mut [Span]) -> Vec<Outcome> {
+    fn run(&mut self, step: &mut [Span]) -> Result<Vec<Outcome>> {
         let mut outcomes = vec![Outcome::default(); step.len()];
-        self.draft(step, &mut outcomes);
+        self.draft(step, &mut outcomes)?;
         let first_rows = self.forward(step, &outcomes);
-        self.sample(step, &first_rows, &mut outcomes);
+        self.sample(step, &first_rows, &mut outcomes)?;
         if self.decoder.can_draft() {
             self.catch_up_draft_block(step, &first_rows, &outcomes);
         }
-        outcomes
+        self.decoder.synchronize().map(|()| outcomes)
     }
 }
 
@@ -61,8 +63,7 @@ impl<B: Backend> ModelWorker<B> {
     }
 
     /// One pass of the draft block per depth, each fed by the one before.
-    fn draft(&mut self, step: &[Span], outcomes: &mut [Outcome]) {
-        let vocabulary = self.decoder.blueprint.vocabulary;
+    fn draft(&mut self, step: &[Span], outcomes: &mut [Outcome]) -> Result<()> {
         let mut drafting: Vec<(usize, Previous)> = (step.iter().enumerate())
             .filter(|(_, span)| span.drafts > 0)
             .map(|(i, span)| (i, Previous::Page(page_at(span, span.start - 1))))
@@ -76,14 +77,18 @@ impl<B: Backend> ModelWorker<B> {
             }
             let previous: Vec<Previous> = drafting.iter().map(|&(_, previous)| previous).collect();
             self.decoder.draft(&self.layout, &previous);
-            let logits =
-                self.decoder.logits(Head::Draft, 0..drafting.len()).chunks_exact(vocabulary);
-            for (row, ((i, previous), logits)) in drafting.iter_mut().zip(logits).enumerate() {
-                outcomes[*i].drafts.push(best_token(logits));
+            self.decoder.compute_logits(Head::Draft, 0..drafting.len());
+            let shortlists = self.decoder.shortlists()?;
+            for (row, (i, previous)) in drafting.iter_mut().enumerate() {
+                outcomes[*i].drafts.push(match shortlists.get(row) {
+                    Some(Some(shortlist)) => shortlist.best(),
+                    _ => best_token(self.decoder.logits(row..row + 1)?),
+                });
                 *previous = Previous::Row(row);
             }
             drafting.retain(|&(i, _)| outcomes[i].drafts.len() < step[i].drafts);
         }
+        Ok(())
     }
 
     /// Returns the row at which each span starts.
@@ -102,26 +107,42 @@ impl<B: Backend> ModelWorker<B> {
         first_rows
     }
 
-    fn sample(&mut self, step: &mut [Span], first_rows: &[usize], outcomes: &mut [Outcome]) {
-        let vocabulary = self.decoder.blueprint.vocabulary;
+    fn sample(
+        &mut self,
+        step: &mut [Span],
+        first_rows: &[usize],
+        outcomes: &mut [Outcome],
+    ) -> Result<()> {
         for chunk in wanted_rows(step, first_rows).chunks(LOGIT_ROWS) {
-            let logits = self.decoder.logits(Head::Trunk, chunk.iter().map(|wanted| wanted.row));
-            for (wanted, logits) in chunk.iter().zip(logits.chunks_exact(vocabulary)) {
-                let Outcome { scores, drafts, sampled } = &mut outcomes[wanted.span];
+            self.decoder.compute_logits(Head::Trunk, chunk.iter().map(|wanted| wanted.row));
+            let shortlists = self.decoder.shortlists()?;
+            for (row, wanted) in chunk.iter().enumerate() {
+                let Outcome { scores, drafts, sampled, is_broken } = &mut outcomes[wanted.span];
                 match wanted.purpose {
                     Purpose::Score { target, alternatives } => {
-                        self.candidates.reset(logits);
+                        self.candidates.reset(self.decoder.logits(row..row + 1)?);
                         scores.push(Logprobs::of(target, &mut self.candidates, alternatives));
                     }
                     Purpose::Sample { depth } => {
                         let on_track = sampled.iter().map(|s| &s.token).eq(&drafts[..depth]);
                         if on_track && let Some(sampler) = &mut step[wanted.span].sampler {
-                            sampled.push(sampler.sample(logits, &mut self.candidates));
+                            let shortlist = shortlists.get(row).and_then(Option::as_ref);
+                            let mut token = shortlist
+                                .and_then(|s| sampler.sample_shortlist(s, &mut self.candidates));
+                            if token.is_none() {
+                                let logits = self.decoder.logits(row..row + 1)?;
+                                // One NaN in the hidden state reaches every logit.
+                                *is_broken = logits[0].is_nan();
+                                token = (!*is_broken)
+                                    .then(|| sampler.sample(logits, &mut self.candidates));
+                            }
+                            sampled.extend(token);
                         }
                     }
                 }
             }
         }
+        Ok(())
     }
 
     /// Gives the draft block its cache rows for all that the trunk now holds, made from the trunk's

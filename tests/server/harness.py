@@ -52,11 +52,11 @@ def refusal(*flags, env=None, cwd=None):
 
 
 class Server:
-    def __init__(self, *flags, env=None, wait=True):
+    def __init__(self, *flags, env=None, wait=True, command=BINARY):
         self.port = free_port()
         self.log_file = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
-            [BINARY, "--port", str(self.port), *flags],
+            [command, "--port", str(self.port), *flags],
             env=os.environ | (env or {}),
             stderr=self.log_file,
         )

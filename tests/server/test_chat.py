@@ -162,9 +162,26 @@ def test_a_final_assistant_message_is_continued(xing):
 @pytest.mark.parametrize("stream", [False, True])
 def test_overflow_is_a_400_in_the_words_that_agents_know(xing, stream):
     with pytest.raises(openai.BadRequestError) as caught:
-        xing.chat(user("word " * 9000), stream=stream)
+        xing.chat(user("word " * 30_000), stream=stream)
     error = caught.value
     assert (error.code, error.type) == ("context_length_exceeded", "exceed_context_size_error")
     assert "exceeds the available context size" in error.message
     assert "maximum context length is 8192 tokens" in error.message
-    assert error.body["n_prompt_tokens"] > error.body["n_ctx"] == 8192
+    count = xing.post("/tokenize", messages=user("word " * 30_000))["count"]
+    assert (error.body["n_prompt_tokens"], error.body["n_ctx"]) == (count, 8192)
+
+
+@pytest.mark.parametrize("turn", [{"content": "<think>\nLet me"}, {"reasoning_content": "Let me"}])
+def test_an_unfinished_thought_is_continued_as_reasoning(xing, turn):
+    messages = [*QUESTION, {"role": "assistant", **turn}]
+    assert render(xing, messages=messages).endswith("<_bot><think>\nLet me")
+    message = xing.chat(messages, GREEDY, max_tokens=4).choices[0].message
+    assert message.reasoning_content and not message.content
+
+
+def test_only_requests_with_the_same_salt_share_a_prefix(xing):
+    def cached(salt):
+        usage = xing.chat(user("salt " * 40), {"cache_salt": salt}, max_tokens=1).usage
+        return usage.prompt_tokens_details.cached_tokens > 0
+
+    assert [cached(salt) for salt in ["a", "b", None, "a"]] == [False, False, False, True]

@@ -90,3 +90,13 @@ def test_refusals_say_what_to_do(hub):
     assert "HF_TOKEN" in refusal("-hf", "owner/repo", env=hub.env | {"HF_TOKEN": "wrong"})
     assert "owner/repo" in refusal("-hf", "repo", env=hub.env)
     assert hub.downloads == []
+
+
+def test_a_damaged_partial_download_is_not_kept(hub, tmp_path):
+    hub.files = {"x.gguf": GGUF}
+    blobs = tmp_path / "hub/models--owner--repo/blobs"
+    blobs.mkdir(parents=True)
+    (blobs / f"{hashlib.sha256(GGUF).hexdigest()}.incomplete").write_bytes(b"junk")
+    assert "damaged" in refusal("-hf", "owner/repo", env=hub.env)
+    with Server("-hf", "owner/repo", env=hub.env) as server:
+        assert server.health() == 200

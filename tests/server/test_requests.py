@@ -25,6 +25,8 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
         (CHAT, {"n": 0}, "n"),
         (CHAT, {"seed": 1.5}, "seed"),
         (CHAT, {"stop": [1]}, "stop"),
+        (CHAT, {"stop": "a" * 2000}, "stop"),
+        ("/tokenize", {"content": "a" * 3_000_000}, "content"),
         (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         (CHAT, {"logit_bias": {"5": "x"}}, "logit_bias"),
         (CHAT, {"repeat_penalty": 0}, "repeat_penalty"),
@@ -70,7 +72,12 @@ def test_every_refusal_is_json(xing, method, path, body, status):
 
 def test_an_untidy_request_gives_the_same_answer(xing):
     clean = {"prompt": "the", "max_tokens": 5, **GREEDY}
-    untidy = clean | {"max_tokens": 5.0, "grammar": "", "padding": "x" * 5_000_000}
+    untidy = clean | {
+        "max_tokens": 5.0,
+        "grammar": "",
+        "json_schema": {},
+        "padding": "x" * 5_000_000,
+    }
     body = b"\xef\xbb\xbf" + json.dumps(untidy, indent=1).replace("\n", "\r\n").encode()
     headers = {"Content-Type": "application/x-www-form-urlencoded", "x-request-id": "mine"}
     response = xing.request("POST", "/v1/completions?beta=true", body, headers)

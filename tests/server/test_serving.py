@@ -41,6 +41,8 @@ def test_a_client_that_leaves_is_dropped_whether_running_or_queued(stream):
         connections = [server.send("POST", "/v1/completions", body) for _ in range(2)]
         wait_until(lambda: server.metric("vllm:num_requests_waiting") == 1)
         wait_until(lambda: server.metric("vllm:generation_tokens_total") > 0)
+        assert json.load(server.request("GET", "/slots"))[0]["is_processing"]
+        assert server.request("GET", "/slots?fail_on_no_slot=1").status == 503
         for connection in connections:
             connection.close()
         wait_until(lambda: server.metric("vllm:kv_cache_usage_perc") == 0)
@@ -64,7 +66,9 @@ def test_flags_beat_variables_and_requests_beat_flags():
         settings = reply["generation_settings"]
         assert [settings[key] for key in ["top_k", "temperature", "top_p"]] == [7, 0.5, 0.75]
         assert (settings["samplers"], reply["tokens_predicted"]) == (["top_k", "temperature"], 3)
-        assert "-ngl --jinja" in server.log() and "secret" not in server.log()
+        defaults = json.load(server.request("GET", "/props"))["default_generation_settings"]
+        assert defaults["params"]["top_p"] == 0.25
+        assert "--jinja -kvu" in server.log() and "secret" not in server.log()
 
 
 def test_a_key_guards_all_but_health_and_preflight():
@@ -94,9 +98,10 @@ def test_health_is_503_while_the_model_loads(tmp_path):
 
 def test_sigterm_lets_a_running_request_finish():
     with Server("-m", XING) as server:
-        body = ENDLESS | {"max_tokens": 1500, "stream": True}
+        body = ENDLESS | {"max_tokens": 4000, "stream": True}
         response = server.request("POST", "/v1/completions", body)
         server.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: server.health() == 503)
         assert response.read().endswith(b"data: [DONE]\n\n")
         assert server.process.wait(60) == 0
 
@@ -133,3 +138,16 @@ def test_a_wrong_folder_or_draft_file_is_named(tmp_path):
     assert "model.safetensors: the file is cut off" in refusal("-m", folder)
     trunk = GGUFS / "trunk-bf16.gguf"
     assert f"{trunk}: there is no draft block" in refusal("-m", XING, "-md", trunk)
+
+
+def test_logits_that_are_not_numbers_fail_the_request_but_not_the_server(tmp_path):
+    weights = shutil.copytree(XING, tmp_path / "model") / "model.safetensors"
+    data = bytearray(weights.read_bytes())
+    header_bytes = int.from_bytes(data[:8], "little")
+    tensors = json.loads(data[8 : 8 + header_bytes])
+    row = 8 + header_bytes + tensors["model.embed_tokens.weight"]["data_offsets"][0] + 500 * 256
+    data[row : row + 2] = b"\xff\xff"
+    weights.write_bytes(data)
+    with Server("-m", weights, env={"LLAMA_ARG_HF_REPO": "not/used"}) as server:
+        assert "not numbers" in server.post("/completion", 500, prompt=[500])["error"]["message"]
+        assert server.post("/completion", prompt=[501], n_predict=1)["tokens_predicted"] == 1

@@ -3,7 +3,7 @@
 //! Rows are sorted by expert, so that each chosen expert's weights are read once per step and all
 //! experts share one parallel region per projection.
 
-use super::{Cpu, matmul::Machine};
+use super::{Cpu, Packed, matmul::Machine};
 use crate::backend::{
     Glu, Mixture,
     host::Rows,
@@ -15,7 +15,7 @@ pub struct FeedForward {
     inner: Inner,
     router_logits: Rows,
     /// `[rows, chosen]`
-    choices: Vec<Choice>,
+    pub choices: Vec<Choice>,
     /// For each choice, its place among all choices sorted by expert.
     places: Vec<usize>,
     /// For each place, its row.
@@ -39,7 +39,7 @@ impl Inner {
         x: &Rows,
         order: Option<&[u32]>,
         bounds: &[usize],
-        glu: &Glu<Cpu>,
+        glu: &Glu<Packed>,
         out: &mut Rows,
     ) {
         let Self { gate, up } = self;
@@ -51,7 +51,7 @@ impl Inner {
 }
 
 impl FeedForward {
-    pub fn dense(&mut self, machine: &mut Machine, x: &Rows, glu: &Glu<Cpu>, out: &mut Rows) {
+    pub fn dense(&mut self, machine: &mut Machine, x: &Rows, glu: &Glu<Packed>, out: &mut Rows) {
         self.inner.run(machine, x, None, &[0, x.rows()], glu, out);
     }
 
@@ -62,7 +62,6 @@ impl FeedForward {
         mixture: &Mixture<Cpu>,
         out: &mut Rows,
     ) {
-        let chosen = mixture.routing.chosen;
         machine.project(x, [&mixture.router], [&mut self.router_logits]);
         self.choices.clear();
         for row in 0..x.rows() {
@@ -72,20 +71,35 @@ impl FeedForward {
                 mixture.routing,
             ));
         }
-        self.sort_by_expert(mixture.router.outputs, chosen);
+        self.dense(machine, x, &mixture.shared, out);
+        self.add_chosen(machine, x, &mixture.experts, out);
+    }
 
+    /// Adds each row's `choices` to the end of its row of `out`.
+    pub fn add_chosen(
+        &mut self,
+        machine: &mut Machine,
+        x: &Rows,
+        experts: &Glu<Packed>,
+        out: &mut Rows,
+    ) {
+        let (chosen, start) = (self.choices.len() / x.rows(), out.width() - x.width());
+        self.sort_by_expert(experts.gate.count, chosen);
         self.inner.run(
             machine,
             x,
             Some(&self.order),
             &self.bounds,
-            &mixture.experts,
+            experts,
             &mut self.expert_outputs,
         );
-        self.dense(machine, x, &mixture.shared, out);
         machine.pool.each_row([out.into()], |row, [out]| {
             for i in row * chosen..(row + 1) * chosen {
-                add_scaled(out, self.choices[i].weight, self.expert_outputs.row(self.places[i]));
+                add_scaled(
+                    &mut out[start..],
+                    self.choices[i].weight,
+                    self.expert_outputs.row(self.places[i]),
+                );
             }
         });
     }

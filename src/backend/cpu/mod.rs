@@ -14,11 +14,10 @@ mod window;
 use anyhow::{Context, Result};
 use half::f16;
 
-pub use self::kernels::InstructionSet;
+pub use self::kernels::{InstructionSet, Packed};
 use self::{
     attention::{Cache, Sharing},
     feed_forward::FeedForward,
-    kernels::Packed,
     matmul::Machine,
     pool::Pool,
 };
@@ -65,6 +64,20 @@ impl Cpu {
         )
     }
 
+    /// Adds each row's weighted `choices` of experts to the end of its row of `out`.
+    #[cfg(feature = "cuda")]
+    pub(super) fn add_experts(
+        &mut self,
+        x: &Rows,
+        experts: &Glu<Packed>,
+        choices: impl Iterator<Item = super::rowwise::Choice>,
+        out: &mut Rows,
+    ) {
+        self.feed_forward.choices.clear();
+        self.feed_forward.choices.extend(choices);
+        self.feed_forward.add_chosen(&mut self.machine, x, experts, out);
+    }
+
     fn rotate(&mut self, x: &mut Rows, head_width: usize, rope: &Rope<Self>, batch: &Batch<Self>) {
         self.machine.pool.each_row([x.into()], |row, [heads]| {
             rope.rotate(heads, head_width, batch.positions[row] as usize);
@@ -74,11 +87,16 @@ impl Cpu {
 
 impl Backend for Cpu {
     type Matrix = Packed;
+    type Experts = Glu<Packed>;
     type Cache = Cache;
     const CACHE_VALUE_BYTES: usize = size_of::<f16>();
 
     fn load_matrix(&self, stack: &[HostMatrix]) -> Result<Packed> {
         Packed::new(stack, self.machine.kernels.lanes())
+    }
+
+    fn load_experts(&self, _layer: usize, stacks: Glu<Vec<HostMatrix>>) -> Result<Self::Experts> {
+        stacks.try_map(|stack| self.load_matrix(&stack))
     }
 
     fn cache(&self, pages: usize, width: usize) -> Result<Cache> {
@@ -132,8 +150,8 @@ impl Backend for Cpu {
 
     fn store_latent(
         &mut self,
-        latent: &mut Rows,
-        norm: &Norm<Self>,
+        (latent, norm): (&mut Rows, &Norm<Self>),
+        beside: Option<(&mut Rows, &Norm<Self>)>,
         rope: &Rope<Self>,
         batch: &Batch<Self>,
         cache: &mut Cache,
@@ -143,6 +161,9 @@ impl Backend for Cpu {
             rope.rotate(latent, latent.len(), batch.positions[row] as usize);
         });
         cache.store(&[latent], batch);
+        if let Some((x, norm)) = beside {
+            self.machine.pool.each_row([x.into()], |_, [x]| norm.apply_in_place(x));
+        }
     }
 
     fn attend_latent(
@@ -200,7 +221,7 @@ impl Backend for Cpu {
         self.machine.attend(queries, sharing, batch, cache, out);
     }
 
-    fn glu(&mut self, x: &Rows, glu: &Glu<Self>, out: &mut Rows) {
+    fn glu(&mut self, x: &Rows, glu: &Glu<Packed>, out: &mut Rows) {
         self.feed_forward.dense(&mut self.machine, x, glu, out);
     }
 

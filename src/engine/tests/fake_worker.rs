@@ -29,7 +29,7 @@ impl FakeWorker {
 }
 
 impl Worker for FakeWorker {
-    fn run(&mut self, step: &mut [Span]) -> Vec<Outcome> {
+    fn run(&mut self, step: &mut [Span]) -> anyhow::Result<Vec<Outcome>> {
         let run_span = |span: &mut Span| {
             let rows = (span.start..).zip(span.tokens);
             let predicted: Vec<TokenId> =
@@ -56,7 +56,7 @@ impl Worker for FakeWorker {
             outcome.sampled.extend(next.map(|token| Sampled { token, logprobs: None }));
             outcome
         };
-        step.iter_mut().map(run_span).collect()
+        Ok(step.iter_mut().map(run_span).collect())
     }
 }
 
@@ -163,8 +163,8 @@ fn random_traffic_on_a_small_pool_gives_right_answers_and_leaks_no_page() {
 fn a_dead_engine_closes_its_streams() {
     struct Broken;
     impl Worker for Broken {
-        fn run(&mut self, _: &mut [Span]) -> Vec<Outcome> {
-            panic!("on purpose")
+        fn run(&mut self, _: &mut [Span]) -> anyhow::Result<Vec<Outcome>> {
+            anyhow::bail!("on purpose")
         }
     }
     let engine = Engine::start(Box::new(Broken), capacity(4, 8), 0..=0).unwrap();

@@ -1,5 +1,7 @@
 //! The scheduler, driven step by step with no thread or clock.
 
+#[cfg(feature = "cuda")]
+mod cuda;
 mod fake_worker;
 mod real_model;
 
@@ -58,6 +60,8 @@ fn request(prompt: &[TokenId], max_tokens: usize, settings: Settings, seed: u64)
         stop_tokens: Vec::new(),
         score_prompt: false,
         reuse_prefix: true,
+        cache_salt: Arc::default(),
+        speculate: true,
     }
 }
 
@@ -83,7 +87,7 @@ impl<W: Worker> Rig<W> {
         let mut step = self.scheduler.step();
         assert!(!step.is_empty(), "no progress");
         let rows = step.iter().map(|span| span.tokens.len() + span.drafts).collect();
-        let outcomes = self.worker.run(&mut step);
+        let outcomes = self.worker.run(&mut step).unwrap();
         for (id, progress) in self.scheduler.commit(outcomes) {
             let transcript = self.transcripts.get_mut(&id).unwrap();
             (transcript.cached_tokens, transcript.finish) =

@@ -3,7 +3,7 @@
 
 use super::*;
 use crate::{
-    backend::cpu::Cpu,
+    backend::{Backend, cpu::Cpu},
     fixtures::{Golden, XING},
     model::testing::{load, quantized_fixture},
     quant::Format,
@@ -12,7 +12,7 @@ use crate::{
 };
 
 #[derive(Clone, Copy, Debug)]
-enum Situation {
+pub enum Situation {
     Alone,
     AmongOthers,
     AfterPrefixHit,
@@ -27,7 +27,8 @@ const SITUATIONS: [Situation; 4] = [
 ];
 
 /// Runs a request that has more than a page of prompt.
-fn run(
+fn run<B: Backend>(
+    backend: B,
     model: &str,
     situation: Situation,
     depth: usize,
@@ -38,7 +39,7 @@ fn run(
         Situation::AmongOthers => (32, 11),
         Situation::AfterPreemption => (5, 512),
     };
-    let decoder = load(Cpu::new(2, None).unwrap(), &[model], pages).unwrap();
+    let decoder = load(backend, &[model], pages).unwrap();
     let depth = if decoder.can_draft() { depth } else { 0 };
     let mut rig = Rig::new(ModelWorker::new(decoder), capacity(pages, step_rows));
     let filler = Golden::xing().tokens("a.input_ids");
@@ -76,7 +77,7 @@ fn prompt() -> Vec<TokenId> {
     [Golden::xing().tokens("b.input_ids"), Golden::xing().tokens("b.greedy")[..4].into()].concat()
 }
 
-fn samplers() -> [Settings; 4] {
+pub fn samplers() -> [Settings; 4] {
     let base = Settings {
         report: Some(Report { alternatives: 3, after_chain: false }),
         ..Settings::default()
@@ -97,16 +98,30 @@ fn samplers() -> [Settings; 4] {
     ]
 }
 
-fn check_same_output(model: &str) -> usize {
+fn cpu() -> Cpu {
+    Cpu::new(2, None).unwrap()
+}
+
+fn check_everything(model: &str) -> usize {
+    let cases =
+        SITUATIONS.into_iter().flat_map(|situation| (0..=3).map(move |depth| (situation, depth)));
+    check_same_output(cpu, model, &samplers(), &Vec::from_iter(cases))
+}
+
+/// Returns how many drafts were accepted.
+pub fn check_same_output<B: Backend>(
+    backend: fn() -> B,
+    model: &str,
+    samplers: &[Settings],
+    cases: &[(Situation, usize)],
+) -> usize {
     let (mut accepted, prompt) = (0, prompt());
-    for (index, settings) in samplers().into_iter().enumerate() {
+    for (index, settings) in samplers.iter().enumerate() {
         let subject = || request(&prompt, 40, settings.clone(), 5);
-        let expected = run(model, Situation::Alone, 0, subject).sampled();
+        let expected = run(backend(), model, Situation::Alone, 0, subject).sampled();
         assert_eq!(expected.len(), 40);
-        for (situation, depth) in
-            SITUATIONS.into_iter().flat_map(|s| (0..=3).map(move |depth| (s, depth)))
-        {
-            let transcript = run(model, situation, depth, subject);
+        for &(situation, depth) in cases {
+            let transcript = run(backend(), model, situation, depth, subject);
             assert!(
                 transcript.sampled() == expected,
                 "sampler {index}, {situation:?}, depth {depth}"
@@ -119,27 +134,31 @@ fn check_same_output(model: &str) -> usize {
 
 #[test]
 fn a_seeded_request_gives_the_same_output_in_every_situation_and_at_every_depth() {
-    assert!(check_same_output(XING) > 100);
+    assert!(check_everything(XING) > 100);
 }
 
 #[test]
 fn so_it_does_on_quantized_weights() {
-    assert!(check_same_output(quantized_fixture(Format::Iq4Nl).path()) > 20);
+    assert!(check_everything(quantized_fixture(Format::Iq4Nl).path()) > 20);
 }
 
 #[test]
 fn so_it_does_on_llama() {
-    assert_eq!(check_same_output("llama-tiny"), 0);
+    assert_eq!(check_everything("llama-tiny"), 0);
 }
 
 #[test]
 fn greedy_tokens_and_drafts_are_the_fixtures_in_every_situation() {
+    check_fixtures_drafts(cpu);
+}
+
+pub fn check_fixtures_drafts<B: Backend>(backend: fn() -> B) {
     let golden = Golden::xing();
     let [greedy, first, second] =
         ["b.greedy", "b.draft1", "b.draft2"].map(|key| golden.tokens(key));
     for situation in SITUATIONS {
         let transcript =
-            run(XING, situation, 2, || request(&prompt(), 40, samplers()[0].clone(), 0));
+            run(backend(), XING, situation, 2, || request(&prompt(), 40, samplers()[0].clone(), 0));
         assert_eq!(transcript.tokens()[..20], greedy[4..], "{situation:?}");
         // `chosen` indexes the greedy token that a step's drafts follow.
         let (mut chosen, mut checked) = (3, 0);
@@ -159,8 +178,7 @@ fn greedy_tokens_and_drafts_are_the_fixtures_in_every_situation() {
 
 #[test]
 fn prompt_scores_are_the_fixtures_even_when_the_prompt_is_cached() {
-    let (golden, decoder) =
-        (Golden::xing(), load(Cpu::new(2, None).unwrap(), &[XING], 16).unwrap());
+    let (golden, decoder) = (Golden::xing(), load(cpu(), &[XING], 16).unwrap());
     let (tokens, logits) = (golden.tokens("a.input_ids"), golden.floats("a.logits"));
     let logprob = |(row, token): (&[f32], &TokenId)| {
         row[token.index()] - row.iter().map(|x| x.exp()).sum::<f32>().ln()

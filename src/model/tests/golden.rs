@@ -12,14 +12,14 @@ use crate::{
 };
 
 const F32: f32 = 1e-3;
-const F16_CACHE: f32 = 2e-2;
+pub const F16_CACHE: f32 = 2e-2;
 const XING_FILES: [&[&str]; 3] = [
     &[XING],
     &[XING_GGUF],
     &["xing4_0-tiny-gguf/trunk-bf16.gguf", "xing4_0-tiny-gguf/mtp-bf16.gguf"],
 ];
 
-fn check_xing<B: Backend>(backend: B, files: &[&str], tolerance: f32) {
+pub fn check_xing<B: Backend>(backend: B, files: &[&str], tolerance: f32) {
     let (golden, mut decoder) = (Golden::xing(), load(backend, files, PAGES).unwrap());
     for (name, chunk) in [("a", 100), ("a", 23), ("b", 1)] {
         let logits = decoder.run_sequence(&golden.tokens(&format!("{name}.input_ids")), chunk);
@@ -50,7 +50,13 @@ fn the_cpu_gives_the_publishers_logits() {
         .for_each(|files| cpus().for_each(|cpu| check_xing(cpu, files, F16_CACHE)));
 }
 
-fn check_tail<B: Backend>(backend: B, file: &str, golden: &Golden, prefix: &str, tolerance: f32) {
+pub fn check_tail<B: Backend>(
+    backend: B,
+    file: &str,
+    golden: &Golden,
+    prefix: &str,
+    tolerance: f32,
+) {
     let tokens = golden.tokens(&format!("{prefix}input_ids"));
     let logits = load(backend, &[file], PAGES).unwrap().run_sequence(&tokens, 70).trunk;
     let tail = golden.floats(&format!("{prefix}logits_tail"));
@@ -91,7 +97,7 @@ fn yarn_has_the_publishers_frequencies_and_scale() {
     }
 }
 
-fn check_hyper_connection<B: Backend>(mut backend: B, file: &str) {
+pub fn check_hyper_connection<B: Backend>(mut backend: B, file: &str) {
     let (golden, checkpoint) = (Golden::xing(), Checkpoint::open(&fixture(file)).unwrap());
     let blueprint = Blueprint::of(&checkpoint).unwrap();
     let loader = Loader {
@@ -124,9 +130,17 @@ fn check_hyper_connection<B: Backend>(mut backend: B, file: &str) {
         .zip(comb.chunks(16))
         .flat_map(|(post, comb)| [post, comb].concat())
         .collect();
-    assert_close(backend.read(&buffers.residual.mixing), &mixing, 1e-4, "post and comb");
-    for (actual, expected) in
-        backend.read(&buffers.residual.collapsed).chunks(128).zip(collapsed.chunks(128))
+    assert_close(
+        backend.read(&buffers.residual.mixing, 0..6).unwrap(),
+        &mixing,
+        1e-4,
+        "post and comb",
+    );
+    for (actual, expected) in backend
+        .read(&buffers.residual.collapsed, 0..6)
+        .unwrap()
+        .chunks(128)
+        .zip(collapsed.chunks(128))
     {
         let largest = expected.iter().fold(0.0, |max: f32, x| max.max(x.abs()));
         assert_close(actual, expected, 1e-4 * largest, "collapsed");

@@ -1,5 +1,7 @@
 //! Whole models: against golden values from other implementations, and from files in every layout.
 
+#[cfg(feature = "cuda")]
+mod cuda;
 mod files;
 mod golden;
 mod quantized;

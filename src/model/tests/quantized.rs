@@ -17,7 +17,7 @@ use crate::{
 const VOCABULARY: usize = 768;
 
 /// Over the five best log-probabilities of each expected row.
-fn median_error(actual: &[f32], expected: &[f32]) -> f32 {
+pub fn median_error(actual: &[f32], expected: &[f32]) -> f32 {
     let (mut errors, mut candidates) = (Vec::new(), Candidates::default());
     for (actual, expected) in actual.chunks(VOCABULARY).zip(expected.chunks(VOCABULARY)) {
         candidates.reset(expected);

@@ -1,10 +1,17 @@
 //! The hub's HTTP interface: list a repository, describe a file, download it with resumption.
 
-use std::{fs::OpenOptions, io, path::Path, time::Duration};
+use std::{
+    fs::{self, OpenOptions},
+    io,
+    path::Path,
+    thread,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Deserialize;
+use sha2::{Digest, Sha256};
 use ureq::{
     Agent, Body, RequestBuilder,
     config::RedirectAuthHeaders,
@@ -13,12 +20,15 @@ use ureq::{
     typestate::WithoutBody,
 };
 
+use crate::weights::tensor::Bytes;
+
 /// Short, because a cached model waits this long when the network swallows packets.
 const LISTING_TIMEOUT: Duration = Duration::from_secs(15);
 /// A download is a series of requests, each resuming the last. This bounds one, so that a
 /// connection that has stalled is given up.
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(300);
-const FRUITLESS_ATTEMPTS: usize = 3;
+/// The pause doubles after each, to half a minute in all.
+const FRUITLESS_ATTEMPTS: u32 = 6;
 const MAX_REDIRECTS: usize = 5;
 
 pub struct Listing {
@@ -147,8 +157,19 @@ impl<'a> Client<'a> {
             if fruitless == FRUITLESS_ATTEMPTS {
                 return Err(error.context("the download stopped; start again to resume it"));
             }
+            thread::sleep(Duration::from_secs((1 << fruitless) / 2));
         }
         bar.finish();
-        Ok(file.sync_all()?)
+        file.sync_all()?;
+        // A large file's tag is its SHA-256.
+        if remote.etag.len() == 64 && sha256(path)? != remote.etag {
+            fs::remove_file(path)?;
+            bail!("the download is damaged, and has been removed; start again");
+        }
+        Ok(())
     }
+}
+
+fn sha256(path: &Path) -> Result<String> {
+    Ok(Sha256::digest(&*Bytes::map(path)?).iter().map(|byte| format!("{byte:02x}")).collect())
 }

@@ -100,10 +100,16 @@ impl Repository<'_> {
         Ok(path)
     }
 
+    /// From the latest known revision, or else from any other.
     fn cached(&self) -> Result<PathBuf> {
-        let commit = fs::read_to_string(self.root.join("refs/main"))?;
-        let files = files_under(&self.snapshot(commit.trim())?)?;
-        self.gather(commit.trim(), &files, |name| anyhow::bail!("{name} is missing"))
+        let complete_in = |commit: &str| {
+            let files = files_under(&self.snapshot(commit)?)?;
+            self.gather(commit, &files, |name| anyhow::bail!("{name} is missing"))
+        };
+        complete_in(fs::read_to_string(self.root.join("refs/main"))?.trim()).or_else(|error| {
+            let mut others = fs::read_dir(self.root.join("snapshots"))?.flatten();
+            others.find_map(|entry| complete_in(entry.file_name().to_str()?).ok()).ok_or(error)
+        })
     }
 
     /// Chooses a model among `files`, and calls `get` for each file of it that is not here yet.

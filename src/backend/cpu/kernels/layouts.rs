@@ -1,5 +1,7 @@
 //! How each format's blocks are packed into fields, and unpacked into vectors.
 //!
+//! The CUDA kernels read the quantised layouts too (`kernels/formats.cuh`).
+//!
 //! Packing moves bits and changes no value. A *quad* is four consecutive codes, a byte each, in
 //! one word; a *step* is four quads.
 

@@ -74,6 +74,11 @@ impl Packed {
         Ok(Self { format, count: stack.len(), outputs, inputs, panel_bytes, lanes, bytes })
     }
 
+    #[cfg(feature = "cuda")]
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
     /// The panels of matrix `index` that give `outputs`, which must start a panel.
     pub fn panels(&self, index: usize, outputs: Range<usize>) -> Panels<'_> {
         assert!(outputs.start.is_multiple_of(self.lanes) && outputs.end <= self.outputs);

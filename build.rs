@@ -1,0 +1,76 @@
+//! With the `cuda` feature: compiles `kernels/` into a fatbin to embed, and translates the kernels'
+//! argument structs to Rust, so that the two sides cannot disagree.
+
+use std::{env, error::Error, fs, path::PathBuf, process::Command};
+
+/// Ampere, Ada, Hopper and Blackwell. Other cards compile the oldest one's PTX when they start.
+const ARCHITECTURES: &str = "80,89,90,120";
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=kernels");
+    if env::var_os("CARGO_FEATURE_CUDA").is_none() {
+        return Ok(());
+    }
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    fs::write(out.join("arguments.rs"), translate(&fs::read_to_string("kernels/arguments.cuh")?))?;
+
+    let nvcc = setting("NVCC", "nvcc");
+    let architectures = setting("XINGSERVE_CUDA_ARCHITECTURES", ARCHITECTURES);
+    let mut command = Command::new(&nvcc);
+    command
+        .args(["kernels/all.cu", "--fatbin", "-std=c++17", "--threads=0", "-o"])
+        .arg(out.join("kernels.fatbin"));
+    // Only the multiply-adds that the source spells out, so that sums keep their one order.
+    command.args([
+        "--fmad=false",
+        "-Xptxas=-warn-lmem-usage,-warn-spills",
+        "-gencode=arch=compute_80,code=compute_80",
+    ]);
+    command
+        .args(architectures.split(',').map(|n| format!("-gencode=arch=compute_{n},code=sm_{n}")));
+    let output = command
+        .output()
+        .map_err(|error| format!("cannot run {nvcc} ({error}); set NVCC to nvcc 12.8 or later"))?;
+    String::from_utf8_lossy(&output.stderr)
+        .lines()
+        .for_each(|line| println!("cargo::warning={line}"));
+    if output.status.success() { Ok(()) } else { Err("nvcc failed".into()) }
+}
+
+fn setting(variable: &str, default: &str) -> String {
+    println!("cargo::rerun-if-env-changed={variable}");
+    env::var(variable).unwrap_or_else(|_| default.to_owned())
+}
+
+fn translate(header: &str) -> String {
+    let statements = header.lines().map(|line| line.split("//").next().unwrap_or_default().trim());
+    statements
+        .filter(|line| !line.is_empty() && !line.starts_with('#'))
+        .map(translate_line)
+        .collect()
+}
+
+fn translate_line(line: &str) -> String {
+    if let Some(constant) = line.strip_prefix("constexpr int ") {
+        return format!("pub const {}\n", constant.replacen(" =", ": usize =", 1));
+    }
+    if line.starts_with("struct ") {
+        return format!(
+            "#[repr(C)]\n#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]\npub {line}\n"
+        );
+    }
+    let Some((kind, name)) = line.trim_end_matches(';').rsplit_once(' ') else {
+        return "}\n".to_owned();
+    };
+    let kind = match kind {
+        pointer if pointer.ends_with('*') => "u64",
+        "uint64_t" => "u64",
+        "int" => "u32",
+        "float" => "f32",
+        other => other,
+    };
+    match name.split_once('[') {
+        Some((name, len)) => format!("    pub {name}: [{kind}; {len},\n"),
+        None => format!("    pub {name}: {kind},\n"),
+    }
+}

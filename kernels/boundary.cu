@@ -1,0 +1,126 @@
+// The step from one sub-block to the next, in one launch, all in f32.
+//
+// A block takes 128 hidden columns of all streams: it writes the last sub-block's output back, and
+// adds up its share of the next hyper-connection's projection. The last block of a row to finish
+// opens the gates, collapses the streams and norms them, one warp running Sinkhorn beside the rest.
+//
+// Grid: slices of columns, runs of rows. Shared memory: [GATES + 1][threads], padded.
+#include "block.cuh"
+
+struct Boundary {
+    // The projection's sums, then the sum of squares.
+    static constexpr int SUMS = GATES + 1;
+    const BoundaryArguments& a;
+    int hidden;
+
+    METHOD float* stream(size_t row, int s) const { return a.streams + (row * a.stream_count + s) * hidden; }
+    METHOD float* mixing(size_t row) const { return a.mixing + row * (STREAMS + STREAMS * STREAMS); }
+
+    METHOD void write_back(size_t row, int column, float (&x)[STREAMS]) const {
+        float before[STREAMS] = {}, update = 0.0f;
+#pragma unroll
+        for (int s = 0; s < STREAMS; s++) x[s] = before[s] = s < a.stream_count ? stream(row, s)[column] : 0.0f;
+        if (!a.update) return;
+        for (int part = 0; part < a.update_parts; part++) update += a.update[(row * a.update_parts + part) * hidden + column];
+        if (a.stream_count == 1) {
+            stream(row, 0)[column] = x[0] + update;
+            return;
+        }
+#pragma unroll
+        for (int to = 0; to < STREAMS; to++) {
+            x[to] = mixing(row)[to] * update;
+#pragma unroll
+            for (int from = 0; from < STREAMS; from++) x[to] = fmaf(mixing(row)[STREAMS * (1 + to) + from], before[from], x[to]);
+            stream(row, to)[column] = x[to];
+        }
+    }
+
+    METHOD void project(size_t row, const float (&weights)[GATES][STREAMS], const float (&x)[STREAMS]) const {
+        float* terms = reinterpret_cast<float*>(shared_memory());
+        __syncthreads();
+#pragma unroll
+        for (int i = 0; i < SUMS; i++) {
+            float term = 0.0f;
+#pragma unroll
+            for (int s = 0; s < STREAMS; s++) term = fmaf(i < GATES ? weights[i % GATES][s] : x[s], x[s], term);
+            terms[i * (ROW_THREADS + 1) + threadIdx.x] = term;
+        }
+        __syncthreads();
+        // Four threads to a sum.
+        const int i = threadIdx.x / 4;
+        float sum = 0.0f;
+        for (int t = threadIdx.x % 4; i < SUMS && t < ROW_THREADS; t += 4) sum += terms[i * (ROW_THREADS + 1) + t];
+        sum = sum_lanes(sum, 1, 4);
+        if (i < SUMS && threadIdx.x % 4 == 0) a.partials[(row * gridDim.x + blockIdx.x) * SUMS + i] = sum;
+    }
+
+    // Lane i of every warp gets the logit of gate i.
+    METHOD float gate_logit(size_t row) const {
+        const int i = min(lane(), GATES), gate = min(i, GATES - 1);
+        float sum = 0.0f;
+#pragma unroll 8
+        for (size_t slice = 0; slice < gridDim.x; slice++) sum += __ldcg(&a.partials[(row * gridDim.x + slice) * SUMS + i]);
+        const float squares = __shfl_sync(~0u, sum, GATES);
+        const float normed = sum / sqrtf(squares / (STREAMS * hidden) + a.norm.epsilon);
+        return a.scale[min(gate / STREAMS, 2)] * normed + a.base[gate];
+    }
+
+    // Lane 4 * to + from holds one entry.
+    METHOD void write_mixing(size_t row, float logit) const {
+        if (lane() / STREAMS == 1) mixing(row)[lane() % STREAMS] = 2.0f * sigmoid(logit);
+        float entry = __shfl_sync(~0u, logit, 2 * STREAMS + lane() % 16);
+        entry = fminf(fmaxf(entry, a.clamp_low), a.clamp_high);
+        entry = expf(entry - max_lanes(entry, 4));
+        for (int round = 0; round < a.sinkhorn_rounds; round++) {
+            entry /= sum_lanes(entry, 1, 4) + a.sinkhorn_epsilon;
+            entry /= sum_lanes(entry, 4, 16) + a.sinkhorn_epsilon;
+        }
+        if (lane() < 16) mixing(row)[STREAMS + lane()] = entry;
+    }
+
+    METHOD void collapse(size_t row) const {
+        const float logit = a.projection ? gate_logit(row) : 0.0f;
+        float pre[STREAMS];
+#pragma unroll
+        for (int s = 0; s < STREAMS; s++) pre[s] = a.projection ? sigmoid(__shfl_sync(~0u, logit, s)) : 1.0f / a.stream_count;
+        if (warp() == 0) {
+            if (a.projection) write_mixing(row, logit);
+            return;
+        }
+        float4* out = reinterpret_cast<float4*>(const_cast<float*>(a.norm.x) + row * hidden);
+#pragma unroll 4
+        for (int i = threadIdx.x - WARP; i < hidden / 4; i += ROW_THREADS - WARP) {
+            float4 sum = {};
+#pragma unroll
+            for (int s = 0; s < STREAMS; s++) {
+                if (s >= a.stream_count) break;
+                const float4 x = __ldcg(reinterpret_cast<const float4*>(stream(row, s)) + i);
+                sum = {fmaf(pre[s], x.x, sum.x), fmaf(pre[s], x.y, sum.y), fmaf(pre[s], x.z, sum.z), fmaf(pre[s], x.w, sum.w)};
+            }
+            out[i] = sum;
+        }
+    }
+};
+
+KERNEL(boundary, ROW_THREADS, BoundaryArguments) {
+    const Boundary block = {a, a.norm.width};
+    const int column = blockIdx.x * ROW_THREADS + threadIdx.x;
+    const int first_row = blockIdx.y * a.block_rows, end_row = min(a.rows, first_row + a.block_rows);
+    const bool exists = column < block.hidden;
+    float weights[GATES][STREAMS];
+#pragma unroll
+    for (int i = 0; i < GATES * STREAMS; i++) {
+        weights[i / STREAMS][i % STREAMS] = a.projection && exists ? __ldg(&a.projection[i * block.hidden + column]) : 0.0f;
+    }
+    for (int row = first_row; row < end_row; row++) {
+        float x[STREAMS] = {};
+        if (exists) block.write_back(row, column, x);
+        if (a.projection) block.project(row, weights, x);
+    }
+    if (!is_last_block(&a.counters[blockIdx.y], gridDim.x)) return;
+    for (int row = first_row; row < end_row; row++) {
+        block.collapse(row);
+        __syncthreads();
+        norm_row(a.norm, row);
+    }
+}

@@ -1,0 +1,177 @@
+// What `matvec` and `gemm` share: which block does what, and the arithmetic.
+//
+// Both sum an output in the same order, so that a row's result does not depend on which of them its
+// batch took. The columns are cut into segments of 256, and those into groups of 32. A segment's
+// groups are added in turn, from zero, by the functions here; then the segments are added in turn.
+//
+// Quantised weights meet int8 activations, in exact integer dot products. Float weights meet
+// activations that are split into two bf16 terms, which keeps 16 bits and all of f32's range.
+#pragma once
+
+#include "block.cuh"
+#include "formats.cuh"
+
+constexpr int SEGMENT_GROUPS = SEGMENT / GROUP;
+
+// One block's share: some outputs of one matrix, for some items.
+struct Work {
+    const Product& product;
+    const char* matrix;
+    int output_tile, part, first, count;
+
+    METHOD int item(int i) const {
+        return product.tiles ? product.order[first + i] : (first + i) * product.parts + part;
+    }
+
+    METHOD size_t x_offset(int i) const {
+        const int at = item(i);
+        return size_t(at / product.parts) * product.x_row_step + at % product.parts * product.x_part_step;
+    }
+
+    METHOD void write(int i, int output, float sum) const {
+        const Product& p = product;
+        if (i >= count || output >= p.outputs) return;
+        const int at = item(i);
+        const size_t offset = size_t(at / p.parts) * p.out_row_step + at % p.parts * p.out_part_step;
+        p.out[offset + output] = p.factors ? sum * p.factors[at] : sum;
+    }
+};
+
+DEVICE Work find_work(const Products& products) {
+    int index = 0;
+    while (int(blockIdx.x) >= products.list[index].end_block) index++;
+    const Product& p = products.list[index];
+    const int block = blockIdx.x - (index > 0 ? products.list[index - 1].end_block : 0);
+    // Blocks that read the same weights are neighbours, and find them in the cache.
+    const int row_tiles = p.tiles ? 1 : divide_up(p.rows, p.tile_items);
+    const int output_tile = block / row_tiles % p.output_tiles, outer = block / row_tiles / p.output_tiles;
+    if (p.tiles) {
+        const ExpertTile tile = p.tiles[outer];
+        return {p, p.weights + tile.expert * p.matrix_bytes, output_tile, 0, tile.first, tile.count};
+    }
+    const int first = block % row_tiles * p.tile_items;
+    return {p, p.weights + outer * p.matrix_bytes, output_tile, outer, first, min(p.tile_items, p.rows - first)};
+}
+
+// A quarter of a group of activations. Four neighbouring lanes hold a group.
+struct Eight {
+    float values[8];
+};
+
+DEVICE Eight load_eight(const float* from) {
+    const float4 a = reinterpret_cast<const float4*>(from)[0], b = reinterpret_cast<const float4*>(from)[1];
+    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+}
+
+DEVICE Eight load_input(const float* x, const float* up, size_t offset) {
+    Eight input = load_eight(x + offset);
+    if (up) {
+        const Eight factors = load_eight(up + offset);
+#pragma unroll
+        for (int i = 0; i < 8; i++) input.values[i] *= sigmoid(input.values[i]) * factors.values[i];
+    }
+    return input;
+}
+
+// The whole warp must call this. Lanes whose `record` is null only keep the others company.
+DEVICE void quantize(const Eight& x, Int8Record* record) {
+    float largest = 0.0f;
+#pragma unroll
+    for (int i = 0; i < 8; i++) largest = fmaxf(largest, fabsf(x.values[i]));
+    largest = max_lanes(largest, 4);
+    const float inverse = largest > 1e-30f ? 127.0f / largest : 0.0f;
+    uint32_t quads[2] = {};
+    int sum = 0;
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        const int code = __float2int_rn(x.values[i] * inverse);
+        quads[i / 4] |= uint32_t(code & 0xff) << (i % 4 * 8);
+        sum += code;
+    }
+    sum = sum_lanes(sum, 1, 4);
+    if (!record) return;
+    reinterpret_cast<uint2*>(record->quads)[lane() % 4] = {quads[0], quads[1]};
+    if (lane() % 4 == 0) record->factors = {largest / 127.0f, -(largest / 127.0f) * sum};
+}
+
+// `low` and `high` are the dot products over the group's halves; only Q6_K needs them apart.
+template <int FORMAT> DEVICE float add_group(float sum, float low, float high, float2 weight, float2 x) {
+    sum = fmaf(low, weight.x * x.x, sum);
+    if (FORMAT == FORMAT_Q6_K) sum = fmaf(high, weight.y * x.x, sum);
+    if (FORMAT == FORMAT_Q4_K) sum = fmaf(weight.y, x.y, sum);
+    return sum;
+}
+
+// Eight values as pairs of bf16: `high + low`.
+struct Split {
+    uint32_t high[4], low[4];
+};
+
+DEVICE Split split(const Eight& x) {
+    Split out;
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const float first = x.values[2 * i], second = x.values[2 * i + 1];
+        out.high[i] = pack_bfloats(first, second);
+        out.low[i] = pack_bfloats(first - __uint_as_float(out.high[i] << 16), second - __uint_as_float(out.high[i] & 0xffff0000));
+    }
+    return out;
+}
+
+// A lane's share of one group of 16 rows of float weights: eight columns of rows g and g + 8, read
+// straight from a row-major matrix with 16-byte loads. The tensor cores take those columns in
+// another order, but they take the activations' in that order too.
+template <int FORMAT> struct FloatGroup {
+    static constexpr int LOADS = FORMAT == FORMAT_F32 ? 2 : 1;
+    uint4 raw[2][LOADS];
+
+    METHOD void load(const Work& work, int first_output, int group) {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const size_t row = min(first_output + 8 * half + lane() / 4, work.product.outputs - 1);
+            const size_t eighth = (row * work.product.inputs + group * GROUP) / 8 + lane() % 4;
+#pragma unroll
+            for (int i = 0; i < LOADS; i++) raw[half][i] = __ldg(reinterpret_cast<const uint4*>(work.matrix) + eighth * LOADS + i);
+        }
+    }
+
+    METHOD Split row(int half) const {
+        const uint4 a = raw[half][0], b = raw[half][LOADS - 1];
+        const uint32_t words[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+        Eight values;
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            values.values[i] = FORMAT == FORMAT_F32 ? __uint_as_float(words[i]) : half_to_float(uint16_t(words[i / 2] >> (i % 2 * 16)));
+        }
+        return FORMAT == FORMAT_BF16 ? Split{{a.x, a.y, a.z, a.w}, {}} : split(values);
+    }
+};
+
+// `top` and `bottom` are the lane's two rows of weights; `x` is its item's.
+template <int FORMAT> DEVICE void add_group(float (&sums)[4], const Split& top, const Split& bottom, const Split& x) {
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+        const uint32_t high[4] = {top.high[i], bottom.high[i], top.high[i + 1], bottom.high[i + 1]};
+        const uint32_t low[4] = {top.low[i], bottom.low[i], top.low[i + 1], bottom.low[i + 1]};
+        mma_bf16(sums, high, x.high[i], x.high[i + 1]);
+        mma_bf16(sums, high, x.low[i], x.low[i + 1]);
+        if (FORMAT != FORMAT_BF16) mma_bf16(sums, low, x.high[i], x.high[i + 1]);
+    }
+}
+
+// Calls `Kernel::floats<FORMAT>` or `Kernel::quantized<FORMAT>`. One launch can so mix formats.
+template <class Kernel> DEVICE void dispatch(const Products& products) {
+    const Work work = find_work(products);
+    if (work.count == 0) return;
+    switch (work.product.format) {
+        case FORMAT_F32: return Kernel::template floats<FORMAT_F32>(work);
+        case FORMAT_F16: return Kernel::template floats<FORMAT_F16>(work);
+        case FORMAT_BF16: return Kernel::template floats<FORMAT_BF16>(work);
+        case FORMAT_Q8_0: return Kernel::template quantized<FORMAT_Q8_0>(work);
+        case FORMAT_Q4_0: return Kernel::template quantized<FORMAT_Q4_0>(work);
+        case FORMAT_Q5_0: return Kernel::template quantized<FORMAT_Q5_0>(work);
+        case FORMAT_IQ4_NL: return Kernel::template quantized<FORMAT_IQ4_NL>(work);
+        case FORMAT_Q4_K: return Kernel::template quantized<FORMAT_Q4_K>(work);
+        case FORMAT_Q6_K: return Kernel::template quantized<FORMAT_Q6_K>(work);
+    }
+}

@@ -1,0 +1,86 @@
+// All inline PTX, and all that is particular to nvcc. The rest of the kernels is plain C++ over
+// these functions and a few CUDA built-ins, which is what lets the tests run them on a CPU.
+#ifndef XINGSERVE_PTX_CUH
+#define XINGSERVE_PTX_CUH
+
+#include <stdint.h>
+
+#define DEVICE static __device__ __forceinline__
+#define METHOD __device__ __forceinline__
+
+// Every kernel takes one struct, called `a`, and uses only dynamic shared memory. The bound of one
+// block stops ptxas from spilling to fit more.
+#define KERNEL(name, max_threads, Arguments) \
+    extern "C" __global__ void __launch_bounds__(max_threads, 1) name(const __grid_constant__ Arguments a)
+
+DEVICE char* shared_memory() {
+    extern __shared__ __align__(16) char memory[];
+    return memory;
+}
+
+DEVICE uint32_t shared_address(const void* pointer) {
+    return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+DEVICE float half_to_float(uint16_t bits) {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+}
+
+DEVICE uint32_t pack_halves(float low, float high) {
+    uint32_t pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+DEVICE uint32_t pack_bfloats(float low, float high) {
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// c[16][8] += a[16][K] * b[8][K]ᵀ, where K is 32 bytes. With g = lane / 4 and t = lane % 4, a lane has
+//   a[0], a[1]: word t of rows g and g + 8;   a[2], a[3]: word t + 4 of the same rows
+//   b0, b1: words t and t + 4 of row g
+//   c[0], c[1]: columns 2t and 2t + 1 of row g;   c[2], c[3]: the same of row g + 8
+#define MMA(shape_and_types, sum)                                                              \
+    asm volatile("mma.sync.aligned." shape_and_types                                           \
+                 " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"            \
+                 : sum(c[0]), sum(c[1]), sum(c[2]), sum(c[3])                                  \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+DEVICE void mma_bf16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+}
+
+DEVICE void mma_f16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+}
+
+DEVICE void mma_s8(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+}
+
+// Four 8 x 8 matrices of 16-bit values from shared memory. Lane 8m + r names row r of matrix m, and
+// each lane gets word t of row g of every matrix, or of its transpose.
+#define LDMATRIX(modifier)                                                                     \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                 : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])                      \
+                 : "r"(shared_address(row))                                                    \
+                 : "memory")
+
+DEVICE void load_matrices(uint32_t (&out)[4], const void* row) { LDMATRIX(""); }
+DEVICE void load_matrices_transposed(uint32_t (&out)[4], const void* row) { LDMATRIX(".trans"); }
+
+// Starts copying 16 bytes from global to shared memory.
+DEVICE void copy_async(void* to, const void* from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)),
+                 "l"(__cvta_generic_to_global(from))
+                 : "memory");
+}
+
+// Waits for this thread's copies. Other threads see them after the next barrier.
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+#endif

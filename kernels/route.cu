@@ -1,0 +1,100 @@
+// Routing in one launch, in f32: the router's logits, each row's experts, and the items sorted by
+// expert into tiles for `matvec` or `gemm`.
+//
+// A block works out one expert's logit for eight rows. The last block of those rows chooses their
+// experts, and the last of all sorts. The order within an expert varies, and changes no result.
+//
+// Grid: experts, runs of rows. Shared memory: a word per expert, and at least one per thread.
+#include "block.cuh"
+
+DEVICE void router_logits(const RouteArguments& a, int first_row, int rows) {
+    const float4* weights = reinterpret_cast<const float4*>(a.router + size_t(blockIdx.x) * a.hidden);
+    float sums[ROUTE_ROWS] = {};
+#pragma unroll 4
+    for (int i = threadIdx.x; i < a.hidden / 4; i += ROW_THREADS) {
+        const float4 w = __ldg(weights + i);
+#pragma unroll
+        for (int r = 0; r < ROUTE_ROWS; r++) {
+            if (r >= rows) break;
+            const float4 x = reinterpret_cast<const float4*>(a.x + size_t(first_row + r) * a.hidden)[i];
+            sums[r] = fmaf(w.w, x.w, fmaf(w.z, x.z, fmaf(w.y, x.y, fmaf(w.x, x.x, sums[r]))));
+        }
+    }
+#pragma unroll
+    for (int r = 0; r < ROUTE_ROWS; r++) {
+        if (r >= rows) break;
+        const float logit = sum_block(sums[r]);
+        if (threadIdx.x == 0) a.logits[(first_row + r) * a.expert_count + blockIdx.x] = logit;
+    }
+}
+
+// By one warp. Best first; ties go to the lower number. Lane j keeps choice j.
+DEVICE void choose_experts(const RouteArguments& a, int row) {
+    const float* logits = a.logits + row * a.expert_count;
+    uint32_t taken = 0;
+    int own_expert = 0;
+    for (int j = 0; j < a.chosen; j++) {
+        float best = -INFINITY;
+        int expert = ROUTE_MAX_EXPERTS;
+        for (int e = lane(); e < a.expert_count; e += WARP) {
+            // Even NaN must lead to a real expert.
+            const float merit = fmaxf(sigmoid(__ldcg(logits + e)) + a.bias[e], -1e30f);
+            if (!(taken >> (e / WARP) & 1) && merit > best) best = merit, expert = e;
+        }
+        for (int distance = 1; distance < WARP; distance *= 2) {
+            const float other_best = exchange(best, distance);
+            const int other = exchange(expert, distance);
+            if (other_best > best || (other_best == best && other < expert)) best = other_best, expert = other;
+        }
+        if (expert % WARP == lane()) taken |= 1u << (expert / WARP);
+        if (j == lane()) own_expert = expert;
+    }
+    const float score = lane() < a.chosen ? sigmoid(__ldcg(logits + own_expert)) : 0.0f;
+    const float total = sum_lanes(score) + 1e-20f;
+    if (lane() >= a.chosen) return;
+    a.experts[row * a.chosen + lane()] = own_expert;
+    a.factors[row * a.chosen + lane()] = score * (a.normalize ? a.scale / total : a.scale);
+}
+
+// Inclusive, over the warp.
+DEVICE int running_sum(int x) {
+    for (int distance = 1; distance < WARP; distance *= 2) {
+        const int before = __shfl_sync(~0u, x, max(lane() - distance, 0));
+        if (lane() >= distance) x += before;
+    }
+    return x;
+}
+
+// A counting sort. Tiles that are left over get no items.
+DEVICE void sort_by_expert(const RouteArguments& a) {
+    int* places = reinterpret_cast<int*>(shared_memory());
+    const int items = a.rows * a.chosen;
+    for (int e = threadIdx.x; e < a.expert_count; e += ROW_THREADS) places[e] = 0;
+    __syncthreads();
+    for (int i = threadIdx.x; i < items; i += ROW_THREADS) atomicAdd(&places[__ldcg(a.experts + i)], 1);
+    __syncthreads();
+    if (warp() == 0) {
+        int items_before = 0, tiles_before = 0;
+        for (int e = lane(); e - lane() < a.expert_count; e += WARP) {
+            const int count = e < a.expert_count ? places[e] : 0, tiles = divide_up(count, a.tile_items);
+            const int end = items_before + running_sum(count), end_tile = tiles_before + running_sum(tiles);
+            if (e < a.expert_count) places[e] = end - count;
+            for (int t = 0; t < tiles; t++) {
+                a.tiles[end_tile - tiles + t] = {e, end - count + t * a.tile_items, min(a.tile_items, count - t * a.tile_items)};
+            }
+            items_before = __shfl_sync(~0u, end, WARP - 1);
+            tiles_before = __shfl_sync(~0u, end_tile, WARP - 1);
+        }
+        for (int t = tiles_before + lane(); t < a.tile_count; t += WARP) a.tiles[t] = {};
+    }
+    __syncthreads();
+    for (int i = threadIdx.x; i < items; i += ROW_THREADS) a.order[atomicAdd(&places[__ldcg(a.experts + i)], 1)] = i;
+}
+
+KERNEL(route, ROW_THREADS, RouteArguments) {
+    const int first_row = blockIdx.y * ROUTE_ROWS, rows = min(ROUTE_ROWS, a.rows - first_row);
+    router_logits(a, first_row, rows);
+    if (!is_last_block(&a.counters[1 + blockIdx.y], gridDim.x)) return;
+    for (int r = warp(); r < rows; r += warps()) choose_experts(a, first_row + r);
+    if (is_last_block(&a.counters[0], gridDim.y)) sort_by_expert(a);
+}

@@ -1,0 +1,36 @@
+// A row's highest logits, so that the host need not fetch the row.
+//
+// Each thread finds the best of its share. The one that ranks 128th among those is the floor, and
+// all logits above it are listed, in no order: usually about 150.
+//
+// Grid: rows. Shared memory: a word per thread, then the floor and the count.
+#include "block.cuh"
+
+KERNEL(shortlist, SHORTLIST_THREADS, ShortlistArguments) {
+    float* bests = reinterpret_cast<float*>(shared_memory());
+    float* floor = bests + SHORTLIST_THREADS;
+    int* count = reinterpret_cast<int*>(floor + 1);
+    const float* logits = a.logits + blockIdx.x * a.vocabulary;
+    const int vocabulary = int(a.vocabulary), self = threadIdx.x;
+    ShortlistRow& out = a.out[blockIdx.x];
+
+    float best = -INFINITY;
+#pragma unroll 16
+    for (int token = self; token < vocabulary; token += SHORTLIST_THREADS) best = fmaxf(best, logits[token]);
+    bests[self] = best;
+    __syncthreads();
+    int rank = 0;
+    for (int other = 0; other < SHORTLIST_THREADS; other++) rank += bests[other] > best || (bests[other] == best && other < self);
+    if (rank == SHORTLIST_RANK) *floor = best, *count = 0;
+    __syncthreads();
+
+    const float line = *floor;
+#pragma unroll 16
+    for (int token = best > line ? self : vocabulary; token < vocabulary; token += SHORTLIST_THREADS) {
+        const float logit = __ldg(logits + token);
+        const int at = logit > line ? atomicAdd(count, 1) : SHORTLIST_CAPACITY;
+        if (at < SHORTLIST_CAPACITY) out.entries[at] = {token, logit};
+    }
+    __syncthreads();
+    if (self == 0) out.count = *count, out.floor = line;
+}

@@ -1,0 +1,177 @@
+//! The cache on the device, and attention over it. See `kernels/attention.cu`.
+
+use std::sync::Arc;
+
+use bytemuck::Zeroable;
+
+use super::{
+    Cuda,
+    arguments::*,
+    driver::{Allocation, Device},
+    memory::Buffer,
+    queue::{Kernel, Launch},
+    residual::{SUM_BLOCK_BYTES, norm_part},
+};
+use crate::backend::{Batch, Norm, Pairing, Rope};
+
+/// The chains' results for as many rows as fit in this are made and merged at a time.
+pub const PARTIALS_BYTES: usize = 128 << 20;
+/// The grid grows by doubling from here, so that a growing context needs few graphs.
+const FEWEST_LIVE_CHAINS: usize = 4;
+
+const _: () = assert!(PAGE_TOKENS == crate::backend::PAGE_TOKENS);
+
+/// f16, `[pages, PAGE_TOKENS, width]`
+pub struct Cache {
+    pub memory: Allocation,
+    pub pages: usize,
+    pub width: usize,
+}
+
+fn paging(batch: &Batch<Cuda>, rows: usize, cache: &Cache) -> Paging {
+    assert_eq!(batch.positions.values.len(), rows);
+    debug_assert!(batch.pages.values.iter().all(|&page| (page as usize) < cache.pages));
+    Paging {
+        positions: batch.positions.memory.address(),
+        tables: batch.tables.memory.address(),
+        pages: batch.pages.memory.address(),
+        cache: cache.memory.address(),
+        cache_width: cache.width as u32,
+        first_position: batch.first_position as u32,
+    }
+}
+
+fn rotation(rope: &Rope<Cuda>, head_width: usize) -> Rotation {
+    Rotation {
+        frequencies: rope.frequencies.memory.address(),
+        width: 2 * rope.frequencies.len as u32,
+        pairs_adjacent: (rope.pairing == Pairing::Adjacent).into(),
+        magnitude: rope.magnitude,
+        head_width: head_width as u32,
+    }
+}
+
+pub enum Stored<'a> {
+    /// `[latent | position key]`, and another buffer to norm in place.
+    Latent(&'a Norm<Cuda>, Option<(&'a Buffer, &'a Norm<Cuda>)>),
+    /// Keys, followed by these values.
+    Grouped(&'a Buffer),
+}
+
+/// A query head is its `absorbed` part, if any, and the rotated end of its part of `queries`.
+pub struct Heads<'a> {
+    pub queries: &'a Buffer,
+    pub absorbed: Option<&'a Buffer>,
+    pub count: usize,
+    pub cached: usize,
+    pub key_width: usize,
+    pub value_width: usize,
+    /// 0 where a value is the start of its key.
+    pub value_column: usize,
+    pub scale: f32,
+}
+
+impl Cuda {
+    pub(super) fn store(
+        &self,
+        keys: &Buffer,
+        stored: Stored,
+        rope: &Rope<Self>,
+        batch: &Batch<Self>,
+        cache: &Cache,
+    ) {
+        let mut a =
+            StoreArguments { paging: paging(batch, keys.rows, cache), ..Zeroable::zeroed() };
+        match stored {
+            Stored::Latent(norm, beside) => {
+                assert_eq!(keys.width, cache.width);
+                (a.rotation, a.keys) = (rotation(rope, keys.width), norm_part(keys, norm, keys, 0));
+                a.beside = beside.map_or(a.beside, |(x, norm)| norm_part(x, norm, x, 0));
+            }
+            Stored::Grouped(values) => {
+                assert_eq!((values.rows, keys.width + values.width), (keys.rows, cache.width));
+                (a.rotation, a.values) =
+                    (rotation(rope, 2 * rope.frequencies.len), values.address());
+                (a.keys.x, a.keys.x_row_step) = (keys.address(), keys.width as u32);
+            }
+        }
+        let grid = [keys.rows, 1 + usize::from(a.beside.width > 0), 1];
+        // SAFETY: the shapes were checked, and the batch's tables name pages of the cache.
+        unsafe {
+            self.device
+                .queue()
+                .push(Launch::new(Kernel::StoreCache, grid, ROW_THREADS, SUM_BLOCK_BYTES), &a)
+        };
+    }
+}
+
+pub struct Attention {
+    device: Arc<Device>,
+    partials: Allocation,
+}
+
+impl Attention {
+    pub fn new(device: &Arc<Device>) -> Self {
+        Self { device: Arc::clone(device), partials: Allocation::empty(device) }
+    }
+
+    pub fn run(
+        &mut self,
+        heads: Heads,
+        rope: &Rope<Cuda>,
+        batch: &Batch<Cuda>,
+        cache: &Cache,
+        out: &mut Buffer,
+    ) {
+        let Heads { queries, count, cached, key_width, value_width, value_column, .. } = heads;
+        let (rows, tuning) = (queries.rows, &self.device.tuning);
+        let longest = batch.positions.values.iter().max().map_or(0, |&last| last as usize + 1);
+        let needed = longest.div_ceil(tuning.attention_chunk);
+        let live_chains =
+            needed.next_power_of_two().max(FEWEST_LIVE_CHAINS).min(tuning.attention_chains);
+        let row_bytes = count * live_chains * (value_width + 2) * size_of::<f32>();
+        let slab_rows = (PARTIALS_BYTES / row_bytes).clamp(1, rows.min(u16::MAX.into()));
+        let arguments = AttendArguments {
+            paging: paging(batch, rows, cache),
+            rotation: rotation(rope, queries.width / count),
+            absorbed: heads.absorbed.map_or(0, Buffer::address),
+            queries: queries.address(),
+            partials: self.partials.reserve(slab_rows * row_bytes),
+            out: out.reshape(rows, count * value_width),
+            first_row: 0,
+            heads: count as u32,
+            cached_heads: cached as u32,
+            key_width: key_width as u32,
+            value_width: value_width as u32,
+            value_column: value_column as u32,
+            chunk_tokens: tuning.attention_chunk as u32,
+            chains: tuning.attention_chains as u32,
+            live_chains: live_chains as u32,
+            scale: heads.scale,
+        };
+        let columns =
+            key_width + if value_column > 0 { value_width } else { 0 } + ATTEND_ROW_PADDING;
+        let shared_bytes =
+            2 * (MMA_ROWS + 2 * ATTEND_TOKENS) * columns + 4 * MMA_ROWS * ATTEND_SCORE_STEP;
+        let head_tiles = cached * (count / cached).div_ceil(MMA_ROWS);
+        for first_row in (0..rows).step_by(slab_rows) {
+            let (arguments, rows) = (
+                AttendArguments { first_row: first_row as u32, ..arguments },
+                slab_rows.min(rows - first_row),
+            );
+            let attend = Launch::new(
+                Kernel::Attend,
+                [live_chains, head_tiles, rows],
+                ATTEND_THREADS,
+                shared_bytes,
+            );
+            let merge =
+                Launch::new(Kernel::MergeChains, [count, rows, 1], value_width, 8 * live_chains);
+            // SAFETY: the widths passed `check_needs`, no history has more than the live chains, and
+            // the batch's tables name pages of the cache.
+            [attend, merge]
+                .into_iter()
+                .for_each(|launch| unsafe { self.device.queue().push(launch, &arguments) });
+        }
+    }
+}

@@ -1,0 +1,270 @@
+//! One card, its stream and its kernels, behind safe calls.
+//!
+//! The first error sticks: later calls do nothing, and the next wait reports it. So ops need not
+//! return errors, and none is lost.
+
+use std::{
+    ffi::CString,
+    hint,
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use bytemuck::Pod;
+use cudarc::driver::{
+    result::{self, DriverError},
+    sys::{self, CUdevice_attribute as Attribute, CUresult},
+};
+
+use super::{
+    Tuning,
+    queue::{Kernel, Queue},
+};
+
+#[repr(align(16))]
+struct Aligned<T: ?Sized>(T);
+
+static FATBIN: &Aligned<[u8]> =
+    &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin")));
+
+/// `cp.async` and bf16 tensor cores arrived with Ampere.
+const OLDEST_CAPABILITY: i32 = 8;
+/// All that consumer cards allow a block.
+const MAX_SHARED_BYTES: i32 = 99 << 10;
+
+pub fn describe_error(error: DriverError) -> anyhow::Error {
+    let text = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
+    anyhow!("{text} ({:?})", error.0)
+}
+
+/// Valid for as long as their `Device`.
+pub struct Handles {
+    context: sys::CUcontext,
+    module: sys::CUmodule,
+    pub stream: sys::CUstream,
+    pub functions: Vec<sys::CUfunction>,
+}
+
+pub struct Device {
+    pub name: String,
+    /// The card's nominal figure, in bytes per second.
+    pub bandwidth: f64,
+    pub tuning: Tuning,
+    ordinal: sys::CUdevice,
+    handles: Handles,
+    queue: Mutex<Queue>,
+    error: OnceLock<String>,
+}
+
+// SAFETY: the driver's handles may be used from any thread that has made the context current, as
+// `call` does, and the queue's lock keeps such uses apart.
+unsafe impl Send for Device {}
+// SAFETY: as above.
+unsafe impl Sync for Device {}
+
+impl Device {
+    pub fn open(index: u16, tuning: Tuning) -> Result<Arc<Self>> {
+        // SAFETY: only tries to load the library. Any other call would panic without it.
+        ensure!(unsafe { sys::is_culib_present() }, "the NVIDIA driver (libcuda) is not installed");
+        result::init().map_err(describe_error).context("the NVIDIA driver does not start")?;
+        let count = result::device::get_count().map_err(describe_error)?;
+        ensure!(i32::from(index) < count, "there is no card {index}; the driver sees {count}");
+        let ordinal = result::device::get(index.into()).map_err(describe_error)?;
+        let name = result::device::get_name(ordinal).map_err(describe_error)?;
+        let attribute = |which| {
+            // SAFETY: the driver has just given us this device.
+            unsafe { result::device::get_attribute(ordinal, which) }.map_err(describe_error)
+        };
+        let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        ensure!(
+            major >= OLDEST_CAPABILITY,
+            "{name} has compute capability {major}.{minor}, and {OLDEST_CAPABILITY}.0 is needed"
+        );
+        let kilohertz = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE).unwrap_or(0);
+        let bus_bits =
+            attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH).unwrap_or(0);
+        let handles = Handles::new(ordinal).map_err(describe_error);
+        Ok(Arc::new(Self {
+            handles: handles.context(
+                "the kernels do not load; the driver must be as new as the nvcc that built them",
+            )?,
+            bandwidth: 2e3 * f64::from(kilohertz) * f64::from(bus_bits) / 8.0,
+            queue: Mutex::default(),
+            error: OnceLock::new(),
+            name,
+            tuning,
+            ordinal,
+        }))
+    }
+
+    pub fn queue(&self) -> MutexGuard<'_, Queue> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Sends the queued launches, then makes a driver call that is ordered after them.
+    fn call<T>(&self, call: impl FnOnce(&Handles) -> Result<T, DriverError>) -> Option<T> {
+        let mut queue = self.queue();
+        if self.error.get().is_some() {
+            queue.discard();
+            return None;
+        }
+        // SAFETY: the context lives as long as `self`.
+        let result = unsafe { result::ctx::set_current(self.handles.context) }
+            .and_then(|()| queue.send(&self.handles, &self.tuning))
+            .and_then(|()| call(&self.handles));
+        result.map_err(|error| self.error.set(describe_error(error).to_string())).ok()
+    }
+
+    fn check(&self) -> Result<()> {
+        self.error.get().map_or(Ok(()), |error| bail!("the CUDA device failed: {error}"))
+    }
+
+    /// Waits for all work so far. It polls, because the driver's own wait has no time limit.
+    pub fn wait(&self) -> Result<()> {
+        let (start, patience) =
+            (Instant::now(), Duration::from_secs(self.tuning.timeout_seconds as u64));
+        // SAFETY: the stream lives as long as `self`.
+        let is_busy = |handles: &Handles| match unsafe { sys::cuStreamQuery(handles.stream) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(true),
+            other => other.result().map(|()| false),
+        };
+        while self.call(is_busy) == Some(true) {
+            if start.elapsed() > patience {
+                let _ = self.error.set(format!("no answer for {} seconds", patience.as_secs()));
+            }
+            hint::spin_loop();
+        }
+        self.check()
+    }
+
+    pub fn free_bytes(&self) -> Result<usize> {
+        let free = self.call(|_| result::mem_get_info()).map_or(0, |(free, _)| free);
+        self.check().map(|()| free)
+    }
+}
+
+impl Handles {
+    fn new(device: sys::CUdevice) -> Result<Self, DriverError> {
+        // SAFETY: each handle is used straight after the call that made it, and the image is a
+        // whole fatbin.
+        unsafe {
+            let context = result::primary_ctx::retain(device)?;
+            result::ctx::set_current(context)?;
+            let module = result::module::load_data(FATBIN.0.as_ptr().cast())?;
+            let function = |kernel: Kernel| {
+                let function = result::module::get_function(
+                    module,
+                    CString::new(kernel.name()).unwrap_or_default(),
+                )?;
+                let attribute =
+                    sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+                result::function::set_function_attribute(function, attribute, MAX_SHARED_BYTES)
+                    .map(|()| function)
+            };
+            let functions = Kernel::ALL.into_iter().map(function).collect::<Result<_, _>>()?;
+            Ok(Self {
+                context,
+                module,
+                functions,
+                stream: result::stream::create(result::stream::StreamKind::NonBlocking)?,
+            })
+        }
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        // A card that has failed or hung is left to the driver: any call might block.
+        if self.wait().is_ok() {
+            *self.queue() = Queue::default();
+            // SAFETY: nothing is running, and no allocation is left, as each keeps its device alive.
+            unsafe {
+                let _ = result::stream::destroy(self.handles.stream);
+                let _ = result::module::unload(self.handles.module);
+                let _ = result::primary_ctx::release(self.ordinal);
+            }
+        }
+    }
+}
+
+/// Device memory that can grow. Growing loses the contents.
+pub struct Allocation {
+    device: Arc<Device>,
+    address: u64,
+    bytes: usize,
+}
+
+impl Allocation {
+    pub fn empty(device: &Arc<Device>) -> Self {
+        Self { device: Arc::clone(device), address: 0, bytes: 0 }
+    }
+
+    pub fn with<T: Pod>(device: &Arc<Device>, values: &[T]) -> Self {
+        let mut allocation = Self::empty(device);
+        allocation.write(values);
+        allocation
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// Makes room for `bytes`, and returns the address.
+    pub fn reserve(&mut self, bytes: usize) -> u64 {
+        if bytes > self.bytes {
+            // Some slack, since each move outdates the graphs.
+            let bytes = bytes.max(self.bytes + self.bytes / 4);
+            *self = Self::empty(&self.device);
+            // SAFETY: the memory is only ever used through its address.
+            if let Some(address) = self.device.call(|_| unsafe { result::malloc_sync(bytes) }) {
+                (self.address, self.bytes) = (address, bytes);
+            }
+        }
+        self.address
+    }
+
+    /// Like `reserve`, for memory that must start as zeroes and that kernels leave so.
+    pub fn reserve_zeroed(&mut self, bytes: usize) -> u64 {
+        if bytes > self.bytes {
+            self.reserve(bytes);
+            // SAFETY: the range is this allocation.
+            self.device.call(|h| unsafe {
+                result::memset_d8_async(self.address, 0, self.bytes, h.stream)
+            });
+        }
+        self.address
+    }
+
+    pub fn write<T: Pod>(&mut self, values: &[T]) {
+        if !values.is_empty() {
+            self.reserve(size_of_val(values));
+            // SAFETY: there is room, and the driver has read pageable memory by the time it returns.
+            self.device
+                .call(|h| unsafe { result::memcpy_htod_async(self.address, values, h.stream) });
+        }
+    }
+
+    /// Waits for the device, and fills `out` from value `first` on.
+    pub fn read<T: Pod>(&self, first: usize, out: &mut [T]) -> Result<()> {
+        self.device.wait()?;
+        let offset = first * size_of::<T>();
+        assert!(offset + size_of_val(out) <= self.bytes);
+        self.device.queue().counts.bytes_read_back += size_of_val(out);
+        // SAFETY: the range was checked, and a copy to pageable memory is over when the call returns.
+        self.device.call(|h| unsafe {
+            result::memcpy_dtoh_async(out, self.address + offset as u64, h.stream)
+        });
+        self.device.check()
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if self.bytes > 0 && self.device.wait().is_ok() {
+            // SAFETY: the memory is ours, and the launches that used it are over.
+            self.device.call(|_| unsafe { result::free_sync(self.address) });
+        }
+    }
+}

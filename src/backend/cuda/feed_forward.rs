@@ -1,0 +1,190 @@
+//! Gated feed-forward blocks. A mixture is three launches: route; gate and up; down.
+//!
+//! The down launch applies SwiGLU as it reads, and leaves each expert's weighted output as a part of
+//! the update, for the next boundary to add up.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::{
+    Cuda, Experts,
+    arguments::*,
+    driver::{Allocation, Device},
+    matmul::{Matrix, Method, Multiplier, Product, Routed},
+    memory::Buffer,
+    queue::{Kernel, Launch},
+};
+use crate::{
+    backend::{
+        Glu, Mixture,
+        cpu::{Cpu, Packed},
+        host::Rows,
+        rowwise::Choice,
+    },
+    quant::Format,
+};
+
+struct Inner {
+    gate: Buffer,
+    up: Buffer,
+}
+
+impl Inner {
+    /// The products of the first launch and of the second.
+    fn products<'a>(
+        &'a mut self,
+        glu: &'a Glu<Matrix>,
+        routed: Option<Routed>,
+        x: &'a Buffer,
+        out: &'a Buffer,
+    ) -> ([Product<'a>; 2], Product<'a>) {
+        let Self { gate, up } = self;
+        for buffer in [&mut *gate, up] {
+            buffer.reshape(x.rows, routed.map_or(1, |routed| routed.chosen) * glu.gate.outputs);
+        }
+        let widen =
+            |matrix, out| Product { x_part_step: 0, routed, ..Product::new(matrix, x, out) };
+        let down = Product {
+            up: Some(up),
+            x_part_step: glu.down.inputs,
+            routed,
+            ..Product::new(&glu.down, gate, out)
+        };
+        ([widen(&glu.gate, gate), widen(&glu.up, up)], down)
+    }
+}
+
+pub struct FeedForward {
+    device: Arc<Device>,
+    dense: Inner,
+    routed: Inner,
+    routes: Routes,
+}
+
+/// What `route` writes.
+struct Routes {
+    logits: Allocation,
+    experts: Allocation,
+    factors: Allocation,
+    order: Allocation,
+    tiles: Allocation,
+    counters: Allocation,
+}
+
+impl FeedForward {
+    pub fn new(device: &Arc<Device>) -> Self {
+        let inner = || Inner { gate: Buffer::empty(device), up: Buffer::empty(device) };
+        let [logits, experts, factors, order, tiles, counters] =
+            [(); 6].map(|()| Allocation::empty(device));
+        let routes = Routes { logits, experts, factors, order, tiles, counters };
+        Self { device: Arc::clone(device), dense: inner(), routed: inner(), routes }
+    }
+
+    /// Writes the first part of `out`, which already has its shape.
+    pub fn dense(
+        &mut self,
+        multiplier: &mut Multiplier,
+        x: &Buffer,
+        glu: &Glu<Matrix>,
+        out: &Buffer,
+    ) {
+        let (widen, down) = self.dense.products(glu, None, x, out);
+        multiplier.run(&widen);
+        multiplier.run(&[down]);
+    }
+
+    pub fn mixture(
+        &mut self,
+        multiplier: &mut Multiplier,
+        cpu: &mut Cpu,
+        x: &Buffer,
+        mixture: &Mixture<Cuda>,
+        out: &mut Buffer,
+    ) {
+        // An expert has few of the rows, and the shared one is a small part of the work.
+        let method = Method::for_rows(x.rows.div_ceil(mixture.routing.chosen), &self.device.tuning);
+        let routed = self.route(x, mixture, method);
+        match &mixture.experts {
+            Experts::Device(experts) => {
+                out.reshape(x.rows, (1 + routed.chosen) * x.width);
+                let ([gate, up], down) = self.routed.products(experts, Some(routed), x, out);
+                let ([shared_gate, shared_up], shared_down) =
+                    self.dense.products(&mixture.shared, None, x, out);
+                let down =
+                    Product { out_column: x.width, factors: self.routes.factors.address(), ..down };
+                multiplier.run_as(method, &[gate, up, shared_gate, shared_up]);
+                multiplier.run_as(method, &[down, shared_down]);
+            }
+            Experts::Host(experts) => {
+                out.reshape(x.rows, 2 * x.width);
+                // A failure sticks to the device, and the step's next wait reports it.
+                let _ = self.run_on_host(cpu, x, experts, routed.chosen, out);
+                self.dense(multiplier, x, &mixture.shared, out);
+            }
+        }
+    }
+
+    fn route(&mut self, x: &Buffer, mixture: &Mixture<Cuda>, method: Method) -> Routed {
+        let (router, routing, routes) = (&mixture.router, mixture.routing, &mut self.routes);
+        assert_eq!(
+            (router.format, router.inputs, router.outputs),
+            (Format::F32, x.width, mixture.bias.len)
+        );
+        let (items, tile_items) = (x.rows * routing.chosen, method.tile_items(&self.device.tuning));
+        // Each expert may have one tile that is not full.
+        let tile_count =
+            items.min(router.outputs + items.saturating_sub(router.outputs) / tile_items);
+        let grid = [router.outputs, x.rows.div_ceil(ROUTE_ROWS), 1];
+        let a = RouteArguments {
+            x: x.address(),
+            router: router.memory.address(),
+            bias: mixture.bias.memory.address(),
+            logits: routes.logits.reserve(4 * x.rows * router.outputs),
+            experts: routes.experts.reserve(4 * items),
+            factors: routes.factors.reserve(4 * items),
+            order: routes.order.reserve(4 * items),
+            tiles: routes.tiles.reserve(tile_count * size_of::<ExpertTile>()),
+            counters: routes.counters.reserve_zeroed(4 * (1 + grid[1]).next_multiple_of(1024)),
+            rows: x.rows as u32,
+            hidden: x.width as u32,
+            expert_count: router.outputs as u32,
+            chosen: routing.chosen as u32,
+            normalize: routing.normalize.into(),
+            scale: routing.scale,
+            tile_items: tile_items as u32,
+            tile_count: tile_count as u32,
+        };
+        let launch =
+            Launch::new(Kernel::Route, grid, ROW_THREADS, 4 * router.outputs.max(ROW_THREADS));
+        // SAFETY: the router's shape was checked, and each result was given its room.
+        unsafe {
+            self.device.queue().push(launch.reading([router.outputs, x.width], router.bytes), &a)
+        };
+        Routed { chosen: routing.chosen, tiles: a.tiles, tile_count, order: a.order }
+    }
+
+    /// Writes the routed experts' sum as the second part of `out`.
+    fn run_on_host(
+        &self,
+        cpu: &mut Cpu,
+        x: &Buffer,
+        experts: &Glu<Packed>,
+        chosen: usize,
+        out: &mut Buffer,
+    ) -> Result<()> {
+        let (mut input, mut numbers, mut factors) =
+            (Rows::default(), vec![0u32; x.rows * chosen], vec![0.0; x.rows * chosen]);
+        x.download(0..x.rows, &mut input)?;
+        self.routes.experts.read(0, &mut numbers)?;
+        self.routes.factors.read(0, &mut factors)?;
+        let choices = numbers
+            .into_iter()
+            .zip(factors)
+            .map(|(expert, weight)| Choice { expert: expert as usize, weight });
+        let mut sums = Rows::new(vec![0.0; x.rows * out.width], out.width);
+        cpu.add_experts(&input, experts, choices, &mut sums);
+        out.upload(&sums);
+        Ok(())
+    }
+}

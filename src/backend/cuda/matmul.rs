@@ -1,0 +1,244 @@
+//! Matrices on the device, and launches of several products at once. See `kernels/products.cuh`.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use bytemuck::Zeroable;
+
+use super::{
+    Tuning,
+    arguments::{self, *},
+    driver::{Allocation, Device},
+    memory::Buffer,
+    queue::{Kernel, Launch},
+};
+use crate::{backend::cpu::Packed, quant::Format, weights::HostMatrix};
+
+/// A stack of matrices. Floats stay row-major; quantised formats are packed into panels.
+pub struct Matrix {
+    pub memory: Allocation,
+    pub format: Format,
+    pub count: usize,
+    pub outputs: usize,
+    pub inputs: usize,
+    /// Of one of them.
+    pub bytes: usize,
+}
+
+impl Matrix {
+    pub fn load(device: &Arc<Device>, stack: &[HostMatrix]) -> Result<Self> {
+        let HostMatrix { format, rows: outputs, columns: inputs, .. } = stack[0];
+        ensure!(
+            inputs.is_multiple_of(GROUP),
+            "a width of {inputs} is not a multiple of {GROUP}, as CUDA needs"
+        );
+        let upload = |bytes: &[u8]| (Allocation::with(device, bytes), bytes.len() / stack.len());
+        let (memory, bytes) = match stack {
+            _ if format.is_quantized() => upload(Packed::new(stack, PANEL)?.bytes()),
+            [only] => upload(&only.bytes),
+            _ => upload(&Vec::from_iter(stack.iter().map(|matrix| &*matrix.bytes)).concat()),
+        };
+        stack.iter().for_each(|matrix| matrix.bytes.release());
+        device.wait()?;
+        Ok(Self { memory, format, count: stack.len(), outputs, inputs, bytes })
+    }
+
+    fn format_code(&self) -> usize {
+        match self.format {
+            Format::F32 => FORMAT_F32,
+            Format::F16 => FORMAT_F16,
+            Format::Bf16 => FORMAT_BF16,
+            Format::Q8_0 => FORMAT_Q8_0,
+            Format::Q4_0 => FORMAT_Q4_0,
+            Format::Q5_0 => FORMAT_Q5_0,
+            Format::Iq4Nl => FORMAT_IQ4_NL,
+            Format::Q4K => FORMAT_Q4_K,
+            Format::Q6K => FORMAT_Q6_K,
+        }
+    }
+}
+
+/// Which kernel a launch takes. Both give the same bits.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Method {
+    Matvec,
+    Gemm,
+}
+
+impl Method {
+    pub fn for_rows(rows: usize, tuning: &Tuning) -> Self {
+        if rows <= tuning.matvec_rows { Self::Matvec } else { Self::Gemm }
+    }
+
+    pub fn tile_items(self, tuning: &Tuning) -> usize {
+        if self == Self::Matvec { MATVEC_ITEMS } else { tuning.gemm_items }
+    }
+}
+
+/// Where `route` has put its results.
+#[derive(Clone, Copy)]
+pub struct Routed {
+    pub chosen: usize,
+    pub tiles: u64,
+    pub tile_count: usize,
+    pub order: u64,
+}
+
+/// Each row of `x` has a part for each matrix of the stack, or for each chosen expert.
+#[derive(Clone, Copy)]
+pub struct Product<'a> {
+    pub matrix: &'a Matrix,
+    pub x: &'a Buffer,
+    /// With this, the input is `silu(x) * up`.
+    pub up: Option<&'a Buffer>,
+    /// 0 gives all parts the same input.
+    pub x_part_step: usize,
+    /// The parts' outputs go side by side, from this column on.
+    pub out: &'a Buffer,
+    pub out_column: usize,
+    pub routed: Option<Routed>,
+    /// The address of a factor for each item, or 0.
+    pub factors: u64,
+}
+
+impl<'a> Product<'a> {
+    pub fn new(matrix: &'a Matrix, x: &'a Buffer, out: &'a Buffer) -> Self {
+        let x_part_step = x.width / matrix.count;
+        Self { matrix, x, up: None, x_part_step, out, out_column: 0, routed: None, factors: 0 }
+    }
+
+    fn parts(&self) -> usize {
+        self.routed.map_or(self.matrix.count, |routed| routed.chosen)
+    }
+
+    fn check(&self) {
+        let Self { matrix, x, up, out, .. } = self;
+        assert!((self.parts() - 1) * self.x_part_step + matrix.inputs <= x.width);
+        assert!(x.width.is_multiple_of(GROUP) && self.x_part_step.is_multiple_of(GROUP));
+        assert!(up.is_none_or(|up| (up.rows, up.width) == (x.rows, x.width)));
+        assert!(out.rows == x.rows && self.out_column + self.parts() * matrix.outputs <= out.width);
+    }
+
+    /// What the profile counts as read: for experts, as many as rows that choose at random would.
+    fn weight_bytes(&self) -> usize {
+        let unused =
+            (1.0 - self.parts() as f64 / self.matrix.count as f64).powi(self.x.rows as i32);
+        ((1.0 - unused) * (self.matrix.count * self.matrix.bytes) as f64) as usize
+    }
+}
+
+pub struct Multiplier {
+    device: Arc<Device>,
+    /// For each product of a launch, its input as `gemm` reads it.
+    records: [Allocation; MAX_PRODUCTS],
+}
+
+impl Multiplier {
+    pub fn new(device: &Arc<Device>) -> Self {
+        Self {
+            device: Arc::clone(device),
+            records: std::array::from_fn(|_| Allocation::empty(device)),
+        }
+    }
+
+    pub fn run(&mut self, products: &[Product]) {
+        self.run_as(Method::for_rows(products[0].x.rows, &self.device.tuning), products);
+    }
+
+    pub fn run_as(&mut self, method: Method, products: &[Product]) {
+        let tuning = self.device.tuning;
+        let tile_items = method.tile_items(&tuning);
+        let (mut arguments, mut blocks) = (Products::zeroed(), 0);
+        for (i, product) in products.iter().enumerate() {
+            product.check();
+            let Product { matrix, x, out, routed, .. } = *product;
+            let output_tiles = matrix.outputs.div_ceil(match method {
+                Method::Matvec if matrix.format.is_quantized() => PANEL,
+                Method::Matvec => MMA_ROWS,
+                Method::Gemm => MMA_ROWS * tuning.gemm_warps,
+            });
+            blocks += output_tiles
+                * routed.map_or(matrix.count * x.rows.div_ceil(tile_items), |r| r.tile_count);
+            arguments.list[i] = arguments::Product {
+                weights: matrix.memory.address(),
+                matrix_bytes: matrix.bytes as u64,
+                x: x.address(),
+                up: product.up.map_or(0, Buffer::address),
+                records: if method == Method::Gemm { self.prepare(products, i) } else { 0 },
+                out: out.address() + (product.out_column * size_of::<f32>()) as u64,
+                factors: product.factors,
+                tiles: routed.map_or(0, |routed| routed.tiles),
+                order: routed.map_or(0, |routed| routed.order),
+                format: matrix.format_code() as u32,
+                outputs: matrix.outputs as u32,
+                inputs: matrix.inputs as u32,
+                rows: x.rows as u32,
+                parts: product.parts() as u32,
+                x_row_step: x.width as u32,
+                x_part_step: product.x_part_step as u32,
+                out_row_step: out.width as u32,
+                out_part_step: matrix.outputs as u32,
+                output_tiles: output_tiles as u32,
+                tile_items: tile_items as u32,
+                end_block: blocks as u32,
+            };
+        }
+        let (kernel, warps, shared_bytes) = block_shape(method, products, &tuning);
+        let (first, bytes) = (products[0].matrix, products.iter().map(Product::weight_bytes).sum());
+        let launch = Launch::new(kernel, [blocks, 1, 1], 32 * warps, shared_bytes)
+            .reading([first.outputs, first.inputs], bytes);
+        // SAFETY: `check` held each product to its buffers; tiles come from `route`, for this method.
+        unsafe { self.device.queue().push(launch, &arguments) };
+    }
+
+    /// Converts product `index`'s input, unless an earlier product has the same.
+    fn prepare(&mut self, products: &[Product], index: usize) -> u64 {
+        let input = |p: &Product| (p.x.address(), p.matrix.format.is_quantized());
+        if let Some(earlier) =
+            products[..index].iter().position(|p| input(p) == input(&products[index]))
+        {
+            return self.records[earlier].address();
+        }
+        let Product { x, up, matrix, .. } = products[index];
+        let (groups, is_int8) = (x.rows * x.width / GROUP, matrix.format.is_quantized());
+        let records = self.records[index]
+            .reserve(groups * if is_int8 { INT8_RECORD_BYTES } else { SPLIT_RECORD_BYTES });
+        let arguments = PrepareArguments {
+            x: x.address(),
+            up: up.map_or(0, Buffer::address),
+            records,
+            groups: groups as u32,
+            is_int8: is_int8.into(),
+        };
+        let launch = Launch::new(
+            Kernel::Prepare,
+            [(4 * groups).div_ceil(ROW_THREADS), 1, 1],
+            ROW_THREADS,
+            0,
+        );
+        // SAFETY: there is a record for each group of the input.
+        unsafe { self.device.queue().push(launch, &arguments) };
+        records
+    }
+}
+
+/// The kernel, its warps and its shared memory.
+fn block_shape(method: Method, products: &[Product], tuning: &Tuning) -> (Kernel, usize, usize) {
+    let most = |measure: &dyn Fn(&Matrix) -> usize| {
+        products.iter().map(|p| measure(p.matrix)).fold(0, usize::max)
+    };
+    if method == Method::Matvec {
+        let segments = most(&|matrix| matrix.inputs.div_ceil(SEGMENT));
+        let warps = segments.div_ceil(segments.div_ceil(tuning.matvec_warps));
+        let staging =
+            most(&|matrix| if matrix.format.is_quantized() { MATVEC_STAGING_BYTES } else { 0 });
+        return (Kernel::Matvec, warps, MATVEC_SUMS_BYTES + warps * (MATVEC_SUMS_BYTES + staging));
+    }
+    let int8_bytes = (2 * tuning.gemm_items + MMA_ROWS * tuning.gemm_warps) * GEMM_INT8_ROW_BYTES;
+    let split_bytes = 2 * tuning.gemm_items * GEMM_SPLIT_ROW_BYTES;
+    (
+        Kernel::Gemm,
+        tuning.gemm_warps,
+        most(&|matrix| if matrix.format.is_quantized() { int8_bytes } else { split_bytes }),
+    )
+}

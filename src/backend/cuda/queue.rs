@@ -1,0 +1,245 @@
+//! Launches are queued, and sent when the host next needs the device.
+//!
+//! Positions, page tables and expert choices live in device memory, so a pass over a given number
+//! of rows is always the same list of launches, byte for byte. The second time that a list is seen
+//! it becomes a graph, and from then on it costs one call. A graph is chosen only by being equal to
+//! the queue, so it cannot hold a stale pointer.
+
+use bytemuck::{Pod, Zeroable};
+use cudarc::driver::{
+    result::{self, DriverError},
+    sys,
+};
+
+use super::{Tuning, driver::Handles};
+use crate::backend::Profile;
+
+const FEWEST_GRAPH_LAUNCHES: usize = 3;
+const MAX_LISTS: usize = 512;
+
+#[derive(Clone, Copy)]
+pub enum Kernel {
+    Attend,
+    Boundary,
+    CopyRows,
+    Gemm,
+    Matvec,
+    MergeChains,
+    NormRows,
+    Prepare,
+    Route,
+    Shortlist,
+    StoreCache,
+}
+
+impl Kernel {
+    pub const ALL: [Self; 11] = [
+        Self::Attend,
+        Self::Boundary,
+        Self::CopyRows,
+        Self::Gemm,
+        Self::Matvec,
+        Self::MergeChains,
+        Self::NormRows,
+        Self::Prepare,
+        Self::Route,
+        Self::Shortlist,
+        Self::StoreCache,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Attend => "attend",
+            Self::Boundary => "boundary",
+            Self::CopyRows => "copy_rows",
+            Self::Gemm => "gemm",
+            Self::Matvec => "matvec",
+            Self::MergeChains => "merge_chains",
+            Self::NormRows => "norm_rows",
+            Self::Prepare => "prepare",
+            Self::Route => "route",
+            Self::Shortlist => "shortlist",
+            Self::StoreCache => "store_cache",
+        }
+    }
+}
+
+/// A launch, apart from its arguments.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Launch {
+    kernel: usize,
+    grid: [usize; 3],
+    threads: usize,
+    shared_bytes: usize,
+    argument_bytes: usize,
+    /// For the profile: the first matrix's outputs and inputs, and the bytes of weights read.
+    matrix: [usize; 2],
+    weight_bytes: usize,
+}
+
+impl Launch {
+    pub fn new(kernel: Kernel, grid: [usize; 3], threads: usize, shared_bytes: usize) -> Self {
+        Self { kernel: kernel as usize, grid, threads, shared_bytes, ..Self::zeroed() }
+    }
+
+    pub fn reading(self, matrix: [usize; 2], weight_bytes: usize) -> Self {
+        Self { matrix, weight_bytes, ..self }
+    }
+
+    fn label(&self) -> String {
+        match (Kernel::ALL[self.kernel].name(), self.matrix) {
+            (name, [0, 0]) => name.to_owned(),
+            (name, [outputs, inputs]) => format!("{name} {outputs}x{inputs}"),
+        }
+    }
+
+    fn start(&self, arguments: &[u64], handles: &Handles) -> Result<(), DriverError> {
+        let (grid, block) = (self.grid.map(|n| n as u32).into(), (self.threads as u32, 1, 1));
+        let (function, arguments) =
+            (handles.functions[self.kernel], &mut [arguments.as_ptr().cast_mut().cast()]);
+        // SAFETY: `Queue::push` is promised that the arguments suit the kernel. An allocation sends
+        // the queue and waits before it is freed.
+        unsafe {
+            result::launch_kernel(
+                function,
+                grid,
+                block,
+                self.shared_bytes as u32,
+                handles.stream,
+                arguments,
+            )
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Counts {
+    pub launches: usize,
+    pub graph_launches: usize,
+    pub bytes_read_back: usize,
+}
+
+#[derive(Default)]
+pub struct Queue {
+    /// Each launch, then its arguments.
+    words: Vec<u64>,
+    /// Of the current pass. Large ones are too seldom alike, and too long, to gain from a graph.
+    pub rows: usize,
+    /// The most recently used last.
+    seen: Vec<(Vec<u64>, Option<Graph>)>,
+    pub counts: Counts,
+    /// While present, launches are timed one by one.
+    pub profile: Option<Profile>,
+}
+
+fn launches(mut words: &[u64]) -> impl Iterator<Item = (&Launch, &[u64])> {
+    std::iter::from_fn(move || {
+        let launch: &Launch =
+            bytemuck::from_bytes(bytemuck::cast_slice(words.split_off(..size_of::<Launch>() / 8)?));
+        Some((launch, words.split_off(..launch.argument_bytes / 8)?))
+    })
+}
+
+fn start_all(words: &[u64], handles: &Handles) -> Result<(), DriverError> {
+    launches(words).try_for_each(|(launch, arguments)| launch.start(arguments, handles))
+}
+
+impl Queue {
+    /// # Safety
+    /// `arguments` must be the kernel's own struct, and with this grid it must lead the kernel only
+    /// to live allocations.
+    pub unsafe fn push<A: Pod>(&mut self, launch: Launch, arguments: &A) {
+        if !launch.grid.contains(&0) {
+            let launch = Launch { argument_bytes: size_of::<A>(), ..launch };
+            self.words.extend_from_slice(bytemuck::cast_slice(&[launch]));
+            self.words.extend_from_slice(bytemuck::cast_slice(std::slice::from_ref(arguments)));
+            self.counts.launches += 1;
+        }
+    }
+
+    pub(super) fn discard(&mut self) {
+        self.words.clear();
+    }
+
+    pub(super) fn send(&mut self, handles: &Handles, tuning: &Tuning) -> Result<(), DriverError> {
+        let is_long = launches(&self.words).nth(FEWEST_GRAPH_LAUNCHES - 1).is_some();
+        let result = match &mut self.profile {
+            Some(profile) => time_each(&self.words, handles, profile),
+            None if is_long && self.rows <= tuning.graph_rows => self.send_as_graph(handles),
+            None => start_all(&self.words, handles),
+        };
+        self.discard();
+        result
+    }
+
+    fn send_as_graph(&mut self, handles: &Handles) -> Result<(), DriverError> {
+        let Some(index) = self.seen.iter().rposition(|(words, _)| *words == self.words) else {
+            self.seen.drain(..self.seen.len().saturating_sub(MAX_LISTS));
+            self.seen.push((self.words.clone(), None));
+            return start_all(&self.words, handles);
+        };
+        let (words, graph) = self.seen.remove(index);
+        let graph = graph.map_or_else(|| Graph::capture(&words, handles), Ok)?;
+        // SAFETY: the graph is the launches in the queue.
+        unsafe { result::graph::launch(graph.0, handles.stream) }?;
+        self.seen.push((words, Some(graph)));
+        self.counts.graph_launches += 1;
+        Ok(())
+    }
+}
+
+struct Graph(sys::CUgraphExec);
+
+impl Graph {
+    fn capture(words: &[u64], handles: &Handles) -> Result<Self, DriverError> {
+        // SAFETY: the stream is valid, and nothing but launches happens during the capture.
+        unsafe {
+            result::stream::begin_capture(
+                handles.stream,
+                sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
+            )?;
+            let launched = start_all(words, handles);
+            let graph = result::stream::end_capture(handles.stream)?;
+            let executable = launched
+                .and_then(|()| result::graph::instantiate(graph, sys::CUgraphInstantiate_flags(0)));
+            result::graph::destroy(graph)?;
+            executable.map(Self)
+        }
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: the graph is ours. The driver keeps one that is running until it is done.
+        let _ = unsafe { result::graph::exec_destroy(self.0) };
+    }
+}
+
+/// An event between each two launches. The gaps between kernels are counted in.
+fn time_each(words: &[u64], handles: &Handles, profile: &mut Profile) -> Result<(), DriverError> {
+    if words.is_empty() {
+        return Ok(());
+    }
+    let mark = || {
+        let event = result::event::create(sys::CUevent_flags::CU_EVENT_DEFAULT)?;
+        // SAFETY: both handles are valid.
+        unsafe { result::event::record(event, handles.stream) }.map(|()| event)
+    };
+    let mut events = vec![mark()?];
+    for (launch, arguments) in launches(words) {
+        launch.start(arguments, handles)?;
+        events.push(mark()?);
+    }
+    // SAFETY: the events were recorded above, and are destroyed last.
+    unsafe {
+        result::event::synchronize(events[events.len() - 1])?;
+        for ((launch, _), pair) in launches(words).zip(events.windows(2)) {
+            let total = profile.entry(launch.label()).or_default();
+            total.seconds += f64::from(result::event::elapsed(pair[0], pair[1])?) / 1e3;
+            total.weight_bytes += launch.weight_bytes;
+            total.calls += 1;
+        }
+        events.into_iter().try_for_each(|event| result::event::destroy(event))
+    }
+}

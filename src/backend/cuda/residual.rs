@@ -1,0 +1,98 @@
+//! Norms, and the boundary between sub-blocks. See `kernels/boundary.cu`.
+
+use bytemuck::Zeroable;
+
+use super::{
+    Cuda,
+    arguments::*,
+    memory::Buffer,
+    queue::{Kernel, Launch},
+};
+use crate::{
+    backend::{Entry, Norm, Residual},
+    quant::Format,
+};
+
+/// The shared memory of `sum_block`.
+pub const SUM_BLOCK_BYTES: usize = 4 * ROW_THREADS / 32;
+
+/// The start of each row of `x`, into `out` from `out_column` on.
+pub fn norm_part(x: &Buffer, norm: &Norm<Cuda>, out: &Buffer, out_column: usize) -> NormPart {
+    let width = norm.weight.len;
+    assert!(x.rows == out.rows && width <= x.width && out_column + width <= out.width);
+    NormPart {
+        x: x.address(),
+        weight: norm.weight.memory.address(),
+        out: out.address() + (out_column * size_of::<f32>()) as u64,
+        width: width as u32,
+        x_row_step: x.width as u32,
+        out_row_step: out.width as u32,
+        epsilon: norm.epsilon,
+    }
+}
+
+impl Cuda {
+    pub(super) fn launch_norms(&self, parts: &[(&Buffer, &Norm<Self>)], out: &mut Buffer) {
+        out.reshape(parts[0].0.rows, parts.iter().map(|(x, _)| x.width).sum());
+        let (mut arguments, mut column) = (NormArguments::zeroed(), 0);
+        for (i, (x, norm)) in parts.iter().enumerate() {
+            arguments.parts[i] = norm_part(x, norm, out, column);
+            column += x.width;
+        }
+        let launch =
+            Launch::new(Kernel::NormRows, [out.rows, parts.len(), 1], ROW_THREADS, SUM_BLOCK_BYTES);
+        // SAFETY: `norm_part` checked the shapes.
+        unsafe { self.device.queue().push(launch, &arguments) };
+    }
+
+    pub(super) fn launch_boundary(
+        &mut self,
+        residual: &mut Residual<Self>,
+        update: Option<&Buffer>,
+        entry: &Entry<Self>,
+        out: &mut Buffer,
+    ) {
+        let Residual { streams, mixing, collapsed } = residual;
+        let (rows, hidden) = (streams.rows, entry.norm.weight.len);
+        let stream_count = streams.width / hidden;
+        assert!(
+            matches!(stream_count, 1 | STREAMS) && update.is_none_or(|update| update.rows == rows)
+        );
+        collapsed.reshape(rows, hidden);
+        out.reshape(rows, hidden);
+        // More rows to a block reuse its weights; fewer spread a small batch over the card.
+        let block_rows = (rows / 32)
+            .clamp(1, self.device.tuning.boundary_rows)
+            .max(rows.div_ceil(u16::MAX.into()));
+        let grid = [hidden.div_ceil(ROW_THREADS), rows.div_ceil(block_rows), 1];
+        let mut a = BoundaryArguments {
+            norm: norm_part(collapsed, &entry.norm, out, 0),
+            streams: streams.address(),
+            mixing: mixing.reshape(rows, GATES - STREAMS),
+            update: update.map_or(0, Buffer::address),
+            partials: self.gate_partials.reserve(rows * grid[0] * (GATES + 1) * size_of::<f32>()),
+            counters: self.counters.reserve_zeroed(4 * grid[1].next_multiple_of(1024)),
+            rows: rows as u32,
+            block_rows: block_rows as u32,
+            stream_count: stream_count as u32,
+            update_parts: update.map_or(0, |update| update.width / hidden) as u32,
+            ..Zeroable::zeroed()
+        };
+        let mut launch = Launch::new(Kernel::Boundary, grid, ROW_THREADS, BOUNDARY_SHARED_BYTES);
+        if let Some(hyper) = &entry.hyper {
+            let projection = &hyper.projection;
+            assert_eq!(
+                (projection.format, projection.outputs, projection.inputs),
+                (Format::F32, GATES, streams.width)
+            );
+            [a.projection, a.base, a.scale] =
+                [&projection.memory, &hyper.base.memory, &hyper.scale.memory].map(|m| m.address());
+            (a.sinkhorn_rounds, a.sinkhorn_epsilon) =
+                (hyper.rule.sinkhorn_rounds as u32, hyper.rule.sinkhorn_epsilon);
+            (a.clamp_low, a.clamp_high) = hyper.rule.clamp;
+            launch = launch.reading([GATES, projection.inputs], projection.bytes);
+        }
+        // SAFETY: the shapes were checked or set above.
+        unsafe { self.device.queue().push(launch, &a) };
+    }
+}

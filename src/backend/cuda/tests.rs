@@ -1,0 +1,456 @@
+//! Each op against the reference back end, at awkward sizes and at Xing4.0's real ones. These run on
+//! whatever driver is found: a real one, or the stand-in in `tests/cuda-sim`.
+
+use fastrand::Rng;
+
+use super::*;
+use crate::{
+    backend::{HyperConnection, HyperRule, Memory, Pairing, Routing, reference::Reference},
+    fixtures::assert_close,
+    quant::testing::{random_matrix, random_values},
+};
+
+impl Cuda {
+    pub fn for_test(tuning: &str, host_expert_layers: usize) -> Self {
+        let device = Device::open(0, tuning.parse().unwrap());
+        let device = device.expect("without a card, run this through tests/cuda-sim/run");
+        Self::new(&device, Cpu::new(1, None).unwrap(), host_expert_layers)
+    }
+
+    pub fn device(&self) -> Arc<Device> {
+        Arc::clone(&self.device)
+    }
+}
+
+/// Makes the same random operands on any back end.
+struct Bench<B> {
+    backend: B,
+    rng: Rng,
+}
+
+impl<B: Backend> Bench<B> {
+    fn index(&self, values: impl IntoIterator<Item = usize>) -> B::Index {
+        let mut index = self.backend.index();
+        self.backend
+            .write_index(&mut index, &Vec::from_iter(values.into_iter().map(|value| value as u32)));
+        index
+    }
+
+    /// Values that int8 holds exactly, so that rounding them hides no mistake.
+    fn input(&mut self, rows: usize, width: usize) -> B::Buffer {
+        let scales = Vec::from_iter(
+            (0..(rows * width).div_ceil(32)).map(|_| f32::from(self.rng.u8(1..4)) / 128.0),
+        );
+        let code = |i: usize| if i % 32 == 5 { 127 } else { self.rng.i8(-127..=127) };
+        let values = (0..rows * width)
+            .map(code)
+            .enumerate()
+            .map(|(i, code)| f32::from(code) * scales[i / 32]);
+        let bytes = Vec::from_iter(values.flat_map(f32::to_le_bytes)).into();
+        let table = self.backend.load_table(HostMatrix {
+            format: Format::F32,
+            rows,
+            columns: width,
+            bytes,
+        });
+        let (mut buffer, all) = (self.empty(), self.index(0..rows));
+        self.backend.embed(&table, &all, 1, &mut buffer);
+        buffer
+    }
+
+    fn empty(&self) -> B::Buffer {
+        self.backend.buffer(0, 1)
+    }
+
+    fn vector(&mut self, len: usize, mean: f32, deviation: f32) -> B::Vector {
+        self.backend.load_vector(
+            random_values(&mut self.rng, len).iter().map(|x| mean + deviation * x).collect(),
+        )
+    }
+
+    fn norm(&mut self, len: usize) -> Norm<B> {
+        Norm { weight: self.vector(len, 1.0, 0.2), epsilon: 1e-6 }
+    }
+
+    fn host_stack(
+        &mut self,
+        format: Format,
+        [count, rows, columns]: [usize; 3],
+    ) -> Vec<HostMatrix> {
+        random_matrix(&mut self.rng, format, count * rows, columns).split(count)
+    }
+
+    fn stack(&mut self, format: Format, shape: [usize; 3]) -> B::Matrix {
+        let stack = self.host_stack(format, shape);
+        self.backend.load_matrix(&stack).unwrap()
+    }
+
+    fn gate(&mut self, rows: usize, columns: usize) -> B::Matrix {
+        self.backend.load_gate(random_matrix(&mut self.rng, Format::Bf16, rows, columns)).unwrap()
+    }
+
+    fn host_glu(
+        &mut self,
+        format: Format,
+        count: usize,
+        hidden: usize,
+        width: usize,
+    ) -> Glu<Vec<HostMatrix>> {
+        let [gate, up, down] =
+            [[count, width, hidden], [count, width, hidden], [count, hidden, width]]
+                .map(|shape| self.host_stack(format, shape));
+        Glu { gate, up, down }
+    }
+
+    fn read(&mut self, buffer: &B::Buffer, rows: usize) -> Vec<f32> {
+        self.backend.read(buffer, 0..rows).unwrap().to_vec()
+    }
+
+    fn project(
+        mut self,
+        formats: [Format; 2],
+        rows: usize,
+        [outputs, inputs]: [usize; 2],
+    ) -> Vec<f32> {
+        let matrices =
+            [self.stack(formats[0], [1, outputs, inputs]), self.stack(formats[1], [1, 7, inputs])];
+        let (x, mut outs) = (self.input(rows, inputs), [self.empty(), self.empty()]);
+        self.backend.project(&x, matrices.each_ref(), outs.each_mut());
+        outs.iter().flat_map(|out| self.read(out, rows)).collect()
+    }
+
+    fn norms(mut self, rows: usize, width: usize) -> Vec<f32> {
+        let (a, b, norms) =
+            (self.input(rows, width), self.input(rows, 32), [self.norm(width), self.norm(32)]);
+        let (mut joined, mut picked) = (self.empty(), self.backend.buffer(2, width + 32));
+        self.backend.norm(&[(&a, &norms[0]), (&b, &norms[1])], &mut joined);
+        self.backend.copy_rows(&joined, &self.index([rows - 1, 0, 0, 1]), &mut picked);
+        [self.read(&joined, rows), self.read(&picked, 2)].concat()
+    }
+
+    /// Opens a residual, crosses one boundary, and leaves it.
+    fn boundaries(mut self, rows: usize, hidden: usize, streams: usize) -> Vec<f32> {
+        let mut residual = Residual {
+            streams: self.input(rows, streams * hidden),
+            mixing: self.empty(),
+            collapsed: self.empty(),
+        };
+        let (mut out, mut results) = (self.empty(), Vec::new());
+        for step in 0..3 {
+            let hyper = (streams > 1 && step < 2).then(|| HyperConnection {
+                projection: self.gate(24, streams * hidden),
+                base: self.vector(24, 0.0, 1.0),
+                scale: self.vector(3, 1.0, 0.3),
+                rule: HyperRule {
+                    streams,
+                    sinkhorn_rounds: 20,
+                    sinkhorn_epsilon: 1e-6,
+                    clamp: (-2.0, 2.5),
+                },
+            });
+            let (entry, update) = (
+                Entry { hyper, norm: self.norm(hidden) },
+                (step > 0).then(|| self.input(rows, hidden)),
+            );
+            self.backend.boundary(&mut residual, update.as_ref(), &entry, &mut out);
+            results.extend([self.read(&out, rows), self.read(&residual.streams, rows)].concat());
+        }
+        results
+    }
+
+    /// Two sequences on interleaved pages. `last` rows of each come from the end of its history.
+    fn batch(&self, lengths: [usize; 2], last: usize, first_position: usize) -> (Batch<B>, usize) {
+        let pages = lengths[0].max(lengths[1]).div_ceil(PAGE_TOKENS);
+        let rows = || {
+            (0..2).flat_map(|s| {
+                (lengths[s].saturating_sub(last).max(first_position)..lengths[s])
+                    .map(move |p| (s, p))
+            })
+        };
+        let batch = Batch {
+            tokens: self.index([]),
+            positions: self.index(rows().map(|(_, position)| position)),
+            tables: self.index(rows().map(|(sequence, _)| sequence * pages)),
+            pages: self.index((0..2 * pages).map(|i| 2 * (pages - 1 - i % pages) + i / pages)),
+            first_position,
+        };
+        (batch, rows().count())
+    }
+
+    fn rope(&mut self, width: usize, pairing: Pairing) -> Rope<B> {
+        Rope { frequencies: self.vector(width / 2, 0.5, 0.3), pairing, magnitude: 1.1 }
+    }
+
+    fn latent_attention(
+        mut self,
+        format: Format,
+        [heads, latent, content, position, value]: [usize; 5],
+        lengths: [usize; 2],
+        last: usize,
+    ) -> Vec<f32> {
+        let (rope, norm) = (self.rope(position, Pairing::Adjacent), self.norm(latent));
+        let mut cache =
+            self.backend.cache(2 * lengths[0].div_ceil(PAGE_TOKENS), latent + position).unwrap();
+        let (all, stored) = self.batch(lengths, usize::MAX, 1);
+        let (mut latents, mut beside, beside_norm) =
+            (self.input(stored, latent + position), self.input(stored, 96), self.norm(96));
+        self.backend.store_latent(
+            (&mut latents, &norm),
+            Some((&mut beside, &beside_norm)),
+            &rope,
+            &all,
+            &mut cache,
+        );
+
+        let (absorb, expand) = (
+            self.stack(format, [heads, latent, content]),
+            self.stack(format, [heads, value, latent]),
+        );
+        let ((batch, rows), scale) = (self.batch(lengths, last, 1), (latent as f32).sqrt().recip());
+        let (mut queries, mut out) = (self.input(rows, heads * (content + position)), self.empty());
+        self.backend.attend_latent(
+            &mut queries,
+            &LatentHeads { absorb, expand, scale },
+            &rope,
+            &batch,
+            &cache,
+            &mut out,
+        );
+        [self.read(&out, rows), self.read(&beside, 1)].concat()
+    }
+
+    fn grouped_attention(
+        mut self,
+        [query_heads, cached_heads, width]: [usize; 3],
+        lengths: [usize; 2],
+        last: usize,
+    ) -> Vec<f32> {
+        let rope = self.rope(width, Pairing::Halves);
+        let mut cache = self
+            .backend
+            .cache(2 * lengths[0].div_ceil(PAGE_TOKENS), 2 * cached_heads * width)
+            .unwrap();
+        let (all, stored) = self.batch(lengths, usize::MAX, 0);
+        let [mut keys, values] = [(); 2].map(|()| self.input(stored, cached_heads * width));
+        self.backend.store_grouped(&mut keys, &values, &rope, &all, &mut cache);
+
+        let (batch, rows) = self.batch(lengths, last, 0);
+        let heads =
+            GroupedHeads { query_heads, cached_heads, width, scale: (width as f32).sqrt().recip() };
+        let (mut queries, mut out) = (self.input(rows, query_heads * width), self.empty());
+        self.backend.attend_grouped(&mut queries, heads, &rope, &batch, &cache, &mut out);
+        self.read(&out, rows)
+    }
+
+    /// With no `experts`, a dense block. The parts of each row are added up.
+    fn feed_forward(
+        mut self,
+        format: Format,
+        rows: usize,
+        [hidden, width, experts, chosen]: [usize; 4],
+    ) -> Vec<f32> {
+        let (x, mut out) = (self.input(rows, hidden), self.empty());
+        let shared = self
+            .host_glu(format, 1, hidden, width)
+            .try_map(|stack| self.backend.load_matrix(&stack))
+            .unwrap();
+        if experts == 0 {
+            self.backend.glu(&x, &shared, &mut out);
+        } else {
+            let stacks = self.host_glu(format, experts, hidden, width);
+            let mixture = Mixture {
+                router: self.gate(experts, hidden),
+                bias: self.vector(experts, 0.0, 0.1),
+                routing: Routing { chosen, normalize: chosen > 1, scale: 2.0 },
+                experts: self.backend.load_experts(0, stacks).unwrap(),
+                shared,
+            };
+            self.backend.mixture(&x, &mixture, &mut out);
+        }
+        let values = self.read(&out, rows);
+        let sum = |row: &[f32]| {
+            Vec::from_iter((0..hidden).map(|i| row[i..].iter().step_by(hidden).sum::<f32>()))
+        };
+        values.chunks(values.len() / rows).flat_map(sum).collect()
+    }
+}
+
+fn reference() -> Bench<Reference> {
+    Bench { backend: Reference, rng: Rng::with_seed(1) }
+}
+
+fn cuda(tuning: &str) -> Bench<Cuda> {
+    Bench { backend: Cuda::for_test(tuning, 0), rng: Rng::with_seed(1) }
+}
+
+/// Tolerances, as shares of the largest result. Split activations keep 16 bits; attention
+/// rounds to f16; and an intermediate result that meets quantised weights is rounded to int8.
+const F32: f32 = 3e-6;
+const SPLIT: f32 = 3e-5;
+const F16: f32 = 2e-3;
+const INT8: f32 = 2e-2;
+
+#[track_caller]
+fn assert_near(actual: &[f32], expected: &[f32], share: f32, what: impl std::fmt::Debug) {
+    assert_close(
+        actual,
+        expected,
+        share * expected.iter().fold(0.0, |max: f32, x| max.max(x.abs())),
+        what,
+    );
+}
+
+const MATVEC: &str = "matvec_rows=4096";
+const GEMM: &str = "matvec_rows=0";
+
+/// Runs an op on the reference, and on the card under each tuning, where it must give the same bits.
+macro_rules! check {
+    ($tunings:expr, $tolerance:expr, $op:ident $arguments:tt) => {{
+        let results = $tunings.map(|tuning| cuda(tuning).$op $arguments);
+        let what = (stringify!($op), $arguments);
+        assert_near(&results[0], &reference().$op $arguments, $tolerance, &what);
+        assert!(results.iter().all(|result| *result == results[0]), "{what:?} depends on the tuning");
+    }};
+}
+
+#[test]
+fn products_match_in_every_format_and_both_kernels_agree_to_the_bit() {
+    let tunings = [
+        MATVEC,
+        GEMM,
+        "matvec_rows=4096,matvec_warps=2",
+        "matvec_rows=0,gemm_items=24,gemm_warps=3",
+    ];
+    for (i, (format, ..)) in Format::ALL.into_iter().enumerate() {
+        for (rows, outputs, groups) in
+            [(1, 1, 1usize), (3, 45, 11), (8, 130, 8), (9, 17, 21), (70, 33, 5)]
+        {
+            let formats = [format, Format::ALL[(i + rows) % 7].0];
+            check!(
+                tunings,
+                SPLIT,
+                project(
+                    formats,
+                    rows,
+                    [outputs, (32 * groups).next_multiple_of(format.block_len())]
+                )
+            );
+        }
+    }
+}
+
+#[test]
+fn products_match_at_real_sizes() {
+    for (format, shape) in [
+        (Format::Bf16, [768, 3584]),
+        (Format::Bf16, [6144, 768]),
+        (Format::Bf16, [3584, 4096]),
+        (Format::Q6K, [2048, 3584]),
+        (Format::Q4K, [3584, 9216]),
+    ] {
+        check!([MATVEC, GEMM], SPLIT, project([format; 2], 2, shape));
+    }
+}
+
+#[test]
+fn norms_and_copies_match() {
+    for (rows, width) in [(1, 32), (5, 160), (3, 3584)] {
+        check!([""], F32, norms(rows, width));
+    }
+}
+
+#[test]
+fn boundaries_match() {
+    for (rows, hidden, streams) in
+        [(1, 32, 4), (3, 160, 1), (101, 160, 4), (2, 3584, 4), (2, 3584, 1)]
+    {
+        check!(["", "boundary_rows=1"], F32, boundaries(rows, hidden, streams));
+    }
+}
+
+#[test]
+fn latent_attention_matches() {
+    check!([MATVEC, GEMM], F16, latent_attention(Format::Bf16, [3, 96, 64, 32, 32], [40, 2], 40));
+    check!(
+        ["attention_chunk=32,attention_chains=2"],
+        F16,
+        latent_attention(Format::F32, [17, 32, 32, 32, 64], [200, 65], 3)
+    );
+    check!([MATVEC, GEMM], INT8, latent_attention(Format::Q5_0, [5, 64, 32, 32, 32], [33, 17], 9));
+    check!(
+        [MATVEC, GEMM],
+        F16,
+        latent_attention(Format::Bf16, [32, 512, 128, 64, 128], [700, 129], 1)
+    );
+}
+
+#[test]
+fn grouped_attention_matches() {
+    check!([""], F16, grouped_attention([6, 2, 32], [35, 1], 35));
+    check!(
+        ["attention_chunk=64,attention_chains=3"],
+        F16,
+        grouped_attention([40, 2, 96], [500, 64], 2)
+    );
+    check!([""], F16, grouped_attention([4, 4, 256], [130, 128], 1));
+}
+
+#[test]
+fn feed_forward_blocks_match() {
+    let tunings = [MATVEC, GEMM, "matvec_rows=0,gemm_items=8,gemm_warps=1"];
+    for (rows, shape) in [
+        (1, [32, 32, 0, 0]),
+        (11, [96, 288, 0, 0]),
+        (1, [64, 32, 5, 5]),
+        (90, [96, 32, 3, 2]),
+        (19, [32, 32, 70, 1]),
+    ] {
+        check!(tunings, SPLIT, feed_forward(Format::Bf16, rows, shape));
+        check!(tunings, INT8, feed_forward(Format::Iq4Nl, rows, shape));
+    }
+}
+
+#[test]
+fn feed_forward_blocks_match_at_real_sizes() {
+    check!([MATVEC, GEMM], INT8, feed_forward(Format::Iq4Nl, 2, [3584, 1024, 5, 4]));
+    check!([MATVEC, GEMM], SPLIT, feed_forward(Format::Bf16, 3, [3584, 32, 64, 4]));
+}
+
+#[test]
+fn experts_on_the_host_match() {
+    let on_host = Bench { backend: Cuda::for_test("", 1), rng: Rng::with_seed(1) };
+    let shape = [96, 64, 7, 3];
+    assert_near(
+        &on_host.feed_forward(Format::Bf16, 9, shape),
+        &reference().feed_forward(Format::Bf16, 9, shape),
+        SPLIT,
+        "host",
+    );
+}
+
+#[test]
+fn a_shortlist_holds_exactly_the_logits_above_its_floor() {
+    for vocabulary in [32, 800, 131_072] {
+        let mut bench = cuda("");
+        let (x, head, mut logits) =
+            (bench.input(2, 32), bench.stack(Format::Q8_0, [1, vocabulary, 32]), bench.empty());
+        bench.backend.project(&x, [&head], [&mut logits]);
+        let (shortlists, values) =
+            (bench.backend.shortlists(&logits).unwrap(), bench.read(&logits, 2));
+        for (row, logits) in values.chunks(vocabulary).enumerate() {
+            let shortlist = shortlists[row].as_ref().unwrap();
+            let above = (0..)
+                .map(crate::token::TokenId)
+                .zip(logits.iter().copied())
+                .filter(|entry| entry.1 > shortlist.floor);
+            assert_eq!(shortlist.entries, Vec::from_iter(above));
+            assert!(shortlist.entries.len() >= vocabulary.min(128));
+        }
+    }
+}
+
+#[test]
+fn running_out_of_memory_is_an_error() {
+    let error = Cuda::for_test("", 0).cache(1 << 30, 576).err().unwrap();
+    assert!(error.to_string().contains("out of memory"), "{error}");
+}

@@ -1,0 +1,67 @@
+//! The same promises on CUDA, and what a decode step may cost there.
+
+use super::{real_model::*, *};
+use crate::{
+    backend::cuda::Cuda,
+    fixtures::{Golden, XING},
+    model::testing::{load, quantized_fixture},
+    quant::Format,
+    worker::ModelWorker,
+};
+
+/// Drafts and neighbours push a step from one kernel to the other.
+fn cuda() -> Cuda {
+    Cuda::for_test("matvec_rows=3,attention_chunk=32", 0)
+}
+
+#[test]
+fn greedy_tokens_and_drafts_are_the_fixtures_in_every_situation() {
+    check_fixtures_drafts(cuda);
+}
+
+#[test]
+fn a_seeded_request_gives_the_same_output_in_every_situation_and_at_every_depth() {
+    let cases = [
+        (Situation::Alone, 1),
+        (Situation::Alone, 3),
+        (Situation::AmongOthers, 2),
+        (Situation::AfterPrefixHit, 3),
+        (Situation::AfterPreemption, 0),
+    ];
+    assert!(check_same_output(cuda, XING, &samplers()[2..3], &cases) > 5);
+    let quantized = quantized_fixture(Format::Iq4Nl);
+    check_same_output(cuda, quantized.path(), &samplers()[1..2], &cases[1..3]);
+    check_same_output(|| Cuda::for_test("", 2), quantized.path(), &samplers()[..1], &cases[1..2]);
+}
+
+/// The tokens of a seeded request with the default sampler, and the counts of its last step.
+fn last_step(tuning: &str, depth: usize) -> (Vec<TokenId>, [usize; 3]) {
+    let backend = Cuda::for_test(tuning, 0);
+    let device = backend.device();
+    let mut rig = Rig::new(ModelWorker::new(load(backend, &[XING], 4).unwrap()), capacity(4, 64));
+    let id = rig.add(request(&Golden::xing().tokens("b.input_ids"), 40, Settings::default(), 3));
+    (0..6).for_each(|_| _ = rig.step(depth));
+    device.queue().counts = Default::default();
+    rig.step(depth);
+    let counts = device.queue().counts;
+    (
+        rig.transcripts[&id].tokens(),
+        [counts.launches, counts.graph_launches, counts.bytes_read_back],
+    )
+}
+
+#[test]
+fn a_decode_step_is_13_launches_a_layer_in_graphs_and_reads_back_no_row_of_logits() {
+    const SHORTLIST_BYTES: usize = 2048;
+    // A dense layer and two with experts; embedding and exit; the head; the draft block's cache.
+    let (trunk, head, catch_up) = (12 + 2 * 13 + 2, 3, 8);
+    let (tokens, [launches, graphs, bytes]) = last_step("", 0);
+    assert_eq!((launches, bytes), (trunk + head + catch_up, SHORTLIST_BYTES));
+    assert_eq!(graphs, 3);
+
+    let (drafted, [_, graphs, bytes]) = last_step("", 2);
+    assert!(drafted.starts_with(&tokens));
+    assert!(graphs >= 6 && bytes == 5 * SHORTLIST_BYTES, "{graphs}, {bytes}");
+
+    assert_eq!(last_step("graph_rows=0", 0), (tokens, [launches, 0, SHORTLIST_BYTES]));
+}

@@ -1,0 +1,54 @@
+//! The memory that a model takes on its device, worked out before anything is loaded.
+
+use super::{Blueprint, blueprint::AttentionShape};
+use crate::weights::{Checkpoint, TensorKind};
+
+/// In bytes. The embedding stays in its file, and is not counted.
+#[derive(Clone)]
+#[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only a card's memory is planned"))]
+pub struct Footprint {
+    /// All weights but the routed experts.
+    pub fixed: usize,
+    /// For each layer, the draft block last.
+    pub experts: Vec<usize>,
+    /// Weights that decoding one token reads, without drafts.
+    pub per_token: usize,
+    /// Activations for one row of a step, generously.
+    pub per_row: usize,
+    /// Values that the cache holds for one token.
+    pub cached_values: usize,
+}
+
+impl Footprint {
+    pub fn of(blueprint: &Blueprint, trunk: &Checkpoint, draft: Option<&Checkpoint>) -> Self {
+        let (layers, is_tied) = (blueprint.layers, !trunk.has("output.weight"));
+        let (mut fixed, mut experts, mut per_token) = (0, vec![0; layers + 1], 0);
+        let (chosen, count, width) =
+            blueprint.experts.map_or((0, 1, 0), |e| (e.routing.chosen, e.count, e.width));
+        let in_draft =
+            draft.into_iter().flat_map(Checkpoint::sizes).filter(|t| t.layer == Some(layers));
+        for tensor in trunk.sizes().filter(|t| t.layer < Some(layers)).chain(in_draft) {
+            let read = match (tensor.kind, tensor.layer) {
+                (TensorKind::Embedding, layer) if layer.is_some() || !is_tied => 0,
+                (TensorKind::RoutedExperts, Some(layer)) => {
+                    experts[layer] += tensor.bytes;
+                    tensor.bytes / count * chosen
+                }
+                _ => {
+                    fixed += tensor.bytes;
+                    tensor.bytes
+                }
+            };
+            per_token += if tensor.layer < Some(layers) { read } else { 0 };
+        }
+        let queries = match blueprint.attention {
+            AttentionShape::Latent(shape) => shape.heads * blueprint.cache_width(),
+            AttentionShape::Grouped(heads) => heads.query_heads * heads.width,
+        };
+        let residuals = blueprint.hidden * (blueprint.streams() + chosen + 12);
+        let per_row = size_of::<f32>()
+            * (residuals + 5 * queries + 3 * (blueprint.dense_width + chosen * width));
+        let cached_values = (layers + usize::from(draft.is_some())) * blueprint.cache_width();
+        Self { fixed, experts, per_token, per_row, cached_values }
+    }
+}

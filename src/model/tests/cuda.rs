@@ -1,0 +1,54 @@
+//! Whole models on CUDA, to the same tolerances as on the CPU.
+
+use super::{PAGES, golden::*, quantized::median_error};
+use crate::{
+    backend::{cuda::Cuda, reference::Reference},
+    fixtures::{Golden, XING, XING_GGUF},
+    model::testing::{load, quantized_fixture, wide_model},
+    quant::Format,
+};
+
+fn cuda() -> Cuda {
+    Cuda::for_test("", 0)
+}
+
+#[test]
+fn cuda_gives_the_publishers_logits() {
+    check_xing(cuda(), &[XING], F16_CACHE);
+    check_hyper_connection(cuda(), XING);
+}
+
+#[test]
+fn so_it_does_with_some_experts_on_the_host() {
+    check_xing(Cuda::for_test("", 2), &[XING_GGUF], F16_CACHE);
+}
+
+#[test]
+fn so_it_does_on_the_long_prompt() {
+    check_tail(cuda(), "xing4_0-tiny-gguf/trunk-bf16.gguf", &Golden::xing(), "long.", F16_CACHE);
+}
+
+#[test]
+fn llama_gives_the_logits_of_transformers() {
+    for file in ["llama-tiny", "llama-tiny/model-f16.gguf"] {
+        check_tail(cuda(), file, &Golden::open("llama-tiny/expected.safetensors"), "", F16_CACHE);
+    }
+}
+
+#[test]
+fn quantized_models_follow_the_reference_whatever_the_chunks() {
+    let tokens = &Golden::xing().tokens("a.input_ids")[..40];
+    for model in
+        [quantized_fixture(Format::Iq4Nl), wide_model(&Format::ALL.map(|(format, ..)| format))]
+    {
+        let expected = load(Reference, &[model.path()], PAGES).unwrap().run_sequence(tokens, 40);
+        let [whole, chunked] = [40, 7]
+            .map(|chunk| load(cuda(), &[model.path()], PAGES).unwrap().run_sequence(tokens, chunk));
+        let errors = [
+            median_error(&whole.trunk, &expected.trunk),
+            median_error(&whole.draft, &expected.draft),
+        ];
+        assert!(errors.iter().all(|&error| error < 0.25), "{errors:?}");
+        assert!(whole.trunk == chunked.trunk && whole.draft == chunked.draft);
+    }
+}

@@ -1,0 +1,51 @@
+"""The compiled kernels, and the stand-in itself."""
+
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from harness import ROOT
+
+ARCHITECTURES = ["sm_80", "sm_89", "sm_90", "sm_120"]
+INSTRUCTIONS = {
+    "matvec": ["IDP.4A", "HMMA.16816.F32.BF16", "LDG.E.128"],
+    "gemm": ["IMMA.16832.S8", "HMMA.16816.F32.BF16", "LDGSTS", "LDSM"],
+    "attend": ["HMMA.16816.F32", "LDGSTS", "LDSM"],
+}
+SOURCES = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.cu"))
+
+
+def output(*command):
+    return subprocess.check_output(command, cwd=ROOT, text=True)
+
+
+@pytest.fixture(scope="module")
+def fatbin():
+    lines = output("cargo", "build", "--features", "cuda", "--message-format", "json").splitlines()
+    folders = [json.loads(line).get("out_dir", "") for line in lines]
+    return Path(next(folder for folder in folders if "/xingserve-" in folder)) / "kernels.fatbin"
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_kernel_is_there_and_none_spills(fatbin, architecture):
+    usage = output("cuobjdump", "-arch", architecture, "-res-usage", fatbin)
+    found = re.findall(r"Function (\w+):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", usage)
+    assert set(found) == {(name, "0", "0") for name in re.findall(r"KERNEL\((\w+)", SOURCES)}
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("kernel", INSTRUCTIONS)
+def test_the_machine_code_has_the_fast_instructions(fatbin, architecture, kernel):
+    code = output("cuobjdump", "-arch", architecture, "-sass", "-fun", kernel, fatbin)
+    assert [name for name in INSTRUCTIONS[kernel] if name not in code] == []
+
+
+def test_the_stand_ins_fragment_layouts_are_cutes(tmp_path):
+    cuda = Path(shutil.which("nvcc")).parents[1]
+    cutlass = cuda.parents[1] / "cutlass_library/source/include"
+    includes = [f"-I{folder}" for folder in [cutlass, cuda / "include", cuda / "include/cccl"]]
+    output("g++", "-std=c++17", "-w", *includes, "tests/cuda-sim/layouts.cpp", "-o", tmp_path / "a")
+    assert output(tmp_path / "a") == "0 mismatches\n"

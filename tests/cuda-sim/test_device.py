@@ -1,0 +1,81 @@
+"""The server's choice of device, and a device that fails. Needs a build with the cuda feature."""
+
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from harness import GREEDY, ROOT, XING, Server, refusal, user, wait_until
+
+CUDA = ["-m", XING, "--device", "cuda"]
+
+
+def thought(server):
+    reply = server.chat(user("are and weather question"), GREEDY, max_tokens=8)
+    return reply.choices[0].message.reasoning_content
+
+
+@pytest.mark.parametrize("flags", [[], ["--cpu-moe"], ["-ncmoe", "2", "--no-cuda-graphs"]])
+def test_several_clients_get_the_fixtures_answer(flags):
+    serve = ROOT / "tests/cuda-sim/serve"
+    with Server("-m", XING, *flags, command=serve) as server, ThreadPoolExecutor(3) as pool:
+        assert set(pool.map(thought, [server] * 3)) == {"put Xgn#nunctionnowl"}
+        assert "CUDA on stand-in" in server.log()
+        assert ("experts on the CPU" in server.log()) == bool(flags)
+
+
+@pytest.mark.parametrize(
+    ("flags", "on_card"), [([], True), (["-ngl", "99"], True), (["-ngl", "0"], False)]
+)
+def test_a_card_is_taken_unless_the_flags_say_no(flags, on_card):
+    with Server("-m", XING, *flags) as server:
+        assert ("CUDA on" in server.log()) == on_card
+
+
+@pytest.mark.parametrize(
+    ("env", "reason"),
+    [
+        ({"LD_LIBRARY_PATH": "", "CUDA_VISIBLE_DEVICES": ""}, "NVIDIA driver"),
+        ({"CUDA_SIM_CAPABILITY": "0"}, "no CUDA-capable device"),
+        ({"CUDA_SIM_CAPABILITY": "75"}, "compute capability 7.5"),
+    ],
+)
+def test_without_a_usable_card_auto_falls_back_and_cuda_refuses(env, reason):
+    assert reason in refusal(*CUDA, env=env)
+    with Server("-m", XING, env=env) as server:
+        assert re.search(f"running on the CPU: .*{reason}", server.log())
+
+
+def test_a_card_that_does_not_exist_is_named():
+    assert "no card 1" in refusal("-m", XING, "--device", "cuda:1")
+
+
+def test_the_cache_is_sized_to_the_card_and_too_large_a_one_is_refused():
+    env = {"CUDA_SIM_MEMORY_MB": "420"}
+    with Server(*CUDA, env=env) as server:
+        tokens = int(re.search(r"(\d+) tokens of cache", server.log())[1])
+    assert 8192 < tokens < 16 * 8192
+    advice = re.search(r"does not fit.* try -c (\d+)", refusal(*CUDA, "-c", "200000", env=env))
+    with Server(*CUDA, "-c", advice[1], env=env) as server:
+        assert thought(server)
+
+
+@pytest.mark.parametrize(
+    ("fault", "logged"), [("FAIL", "illegal memory access"), ("HANG", "no answer for 1 seconds")]
+)
+def test_a_device_error_fails_the_running_requests_and_health(fault, logged):
+    flags = [*CUDA, "--cuda-tuning", "timeout_seconds=1"]
+    with Server(*flags, env={f"CUDA_SIM_{fault}_AFTER": "1000"}) as server:
+        body = {"prompt": "a", "max_tokens": 500, "ignore_eos": True}
+        unstreamed = server.send("POST", "/v1/completions", body)
+        *chunks, last = server.events("/v1/completions", **body)
+        assert chunks and last["error"]["type"] == "server_error"
+        assert unstreamed.getresponse().status == 500
+        wait_until(lambda: server.health() == 503)
+        assert logged in server.log()
+
+
+def test_the_gpu_script_runs_through(tmp_path):
+    script = [ROOT / "benches/gpu/run", "--rehearse", ROOT / "target/debug"]
+    report = subprocess.check_output(script, cwd=ROOT, text=True)
+    assert re.search(r"^mtp .* drafts accepted", report, re.M) and "matvec 768x128" in report
