@@ -45,8 +45,8 @@ impl Card {
                 &format!(" with {} of experts on the CPU ({})", gigabytes(on_host), cpu.describe());
         }
         plan.run_on(Cuda::new(device, cpu, host_layers), &description, || {
-            let free = device.free_bytes()?;
-            Ok(Memory { total: free, free, spare: free.saturating_sub(working) })
+            let spare = device.free_bytes()?.saturating_sub(working);
+            Ok(Memory { total: spare, free: spare, spare })
         })
     }
 
@@ -72,6 +72,8 @@ fn check_fit(
     free: usize,
 ) -> Result<()> {
     let token_bytes = footprint.cached_values * Cuda::CACHE_VALUE_BYTES;
+    // The driver rounds each allocation up.
+    let working = working + (footprint.fixed + footprint.experts.iter().sum::<usize>()) / 64;
     let weights = |host_layers: usize| {
         footprint.fixed + footprint.experts[host_layers..].iter().sum::<usize>()
     };
@@ -117,9 +119,10 @@ mod tests {
         assert_eq!(check(0, 8192, 24), Ok(()));
         assert_eq!(
             check(0, 8192, 12).unwrap_err(),
-            "18.6 GB of weights, 0.4 GB for 8192 tokens of cache and 1.0 GB to work in, but 12.0 GB is free; try --n-cpu-moe 23, or --device cpu"
+            "18.6 GB of weights, 0.4 GB for 8192 tokens of cache and 1.3 GB to work in, \
+             but 12.0 GB is free; try --n-cpu-moe 23, or --device cpu"
         );
         assert!(check(23, 8192, 12).is_ok() && check(22, 8192, 12).is_err());
-        assert!(check(0, 200_000, 24).unwrap_err().contains("try -c 92160, or --n-cpu-moe"));
+        assert!(check(0, 200_000, 24).unwrap_err().contains("try -c 86016, or --n-cpu-moe"));
     }
 }

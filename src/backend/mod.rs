@@ -39,7 +39,7 @@ pub trait Memory: Sized + Send + 'static {
 
     fn load_table(&self, table: HostMatrix) -> Self::Table;
     fn load_vector(&self, values: Vec<f32>) -> Self::Vector;
-    /// Zeroes. The shape also sets how many values the buffer can hold without allocating.
+    /// The values are unspecified. The shape also sets how many values the buffer can hold without allocating.
     fn buffer(&self, rows: usize, width: usize) -> Self::Buffer;
     fn index(&self) -> Self::Index;
     fn write_index(&self, index: &mut Self::Index, values: &[u32]);

@@ -16,6 +16,14 @@ const COUNT_DECAY: f64 = 0.99;
 const ASSUMED_ACCEPTANCE: f64 = 0.7;
 /// The weight of a new time.
 const TIME_WEIGHT: f64 = 0.3;
+/// The first steps of a new shape also grow buffers and build graphs.
+const WARM_UP_STEPS: usize = 3;
+
+#[derive(Clone, Copy)]
+struct StepTime {
+    seconds: f64,
+    observed: usize,
+}
 
 /// Of the drafts at one depth whose predecessors were accepted.
 #[derive(Clone, Default)]
@@ -28,14 +36,14 @@ pub struct DepthPolicy {
     allowed: RangeInclusive<usize>,
     acceptance: Vec<Counts>,
     /// By number of sequences and depth.
-    step_seconds: HashMap<(usize, usize), f64>,
+    step_times: HashMap<(usize, usize), StepTime>,
     steps: usize,
 }
 
 impl DepthPolicy {
     pub fn new(allowed: RangeInclusive<usize>) -> Self {
         let acceptance = vec![Counts::default(); *allowed.end()];
-        Self { allowed, acceptance, step_seconds: HashMap::new(), steps: 0 }
+        Self { allowed, acceptance, step_times: HashMap::new(), steps: 0 }
     }
 
     fn expected_tokens(&self, depth: usize) -> f64 {
@@ -51,14 +59,15 @@ impl DepthPolicy {
         let (least, most) = (*self.allowed.start(), *self.allowed.end());
         let (mut best, mut best_rate) = (least, 0.0);
         for depth in least..=most {
-            let Some(seconds) = self.step_seconds.get(&(sequences, depth)) else {
+            let time = self.step_times.get(&(sequences, depth));
+            let Some(time) = time.filter(|time| time.observed >= WARM_UP_STEPS) else {
                 // Climb for as long as it helps.
                 if depth <= best + 1 {
                     return depth;
                 }
                 break;
             };
-            let rate = self.expected_tokens(depth) / seconds;
+            let rate = self.expected_tokens(depth) / time.seconds;
             if rate > best_rate {
                 (best, best_rate) = (depth, rate);
             }
@@ -82,9 +91,13 @@ impl DepthPolicy {
         let depth = outcomes.first().map_or(0, |outcome| outcome.drafts.len());
         if let Some(time) = time.filter(|_| outcomes.iter().all(|o| o.drafts.len() == depth)) {
             let seconds = time.as_secs_f64();
-            let average = self.step_seconds.entry((outcomes.len(), depth)).or_insert(seconds);
+            let known = self
+                .step_times
+                .entry((outcomes.len(), depth))
+                .or_insert(StepTime { seconds, observed: 0 });
             // Noise only ever slows a step, so a faster one is believed at once.
-            *average = seconds.min(*average + TIME_WEIGHT * (seconds - *average));
+            known.seconds = seconds.min(known.seconds + TIME_WEIGHT * (seconds - known.seconds));
+            known.observed += 1;
         }
     }
 }

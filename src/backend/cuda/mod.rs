@@ -39,8 +39,8 @@ use super::{
 };
 use crate::{quant::Format, weights::HostMatrix};
 
-/// Device memory that is neither weights, cache nor activations: attention's partial results, graphs,
-/// and the rounding of each allocation.
+/// Device memory that is neither weights, cache nor activations: attention's partial results,
+/// logits and graphs.
 pub const OVERHEAD_BYTES: usize = PARTIALS_BYTES + (256 << 20);
 
 pub enum Experts {

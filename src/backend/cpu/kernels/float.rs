@@ -18,6 +18,7 @@ pub struct Float<L>(PhantomData<L>);
 
 impl<L: FloatLayout> Tile for Float<L> {
     type Activation = f32;
+    const TAKES_TWO_PANELS: bool = true;
 
     fn max_rows<S: Simd>() -> usize {
         S::FLOAT_TILE_ROWS

@@ -20,6 +20,7 @@ pub struct Quantized<L>(PhantomData<L>);
 
 impl<L: QuantizedLayout> Tile for Quantized<L> {
     type Activation = Q8Block;
+    const TAKES_TWO_PANELS: bool = false;
 
     fn max_rows<S: Simd>() -> usize {
         8

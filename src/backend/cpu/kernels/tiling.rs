@@ -30,6 +30,9 @@ pub struct Input<'a> {
 pub trait Tile {
     /// What a row of activations is made of.
     type Activation;
+    /// Whether registers hold the sums of two panels. If not, a second panel only makes the
+    /// compiler spill the activations that the two would share.
+    const TAKES_TWO_PANELS: bool;
 
     fn max_rows<S: Simd>() -> usize;
     fn row<'a>(input: &Input<'a>, row: usize, columns: usize) -> &'a [Self::Activation];
@@ -79,11 +82,19 @@ impl<S: Simd> Product<'_, S> {
             first += match wanted.min(T::max_rows::<S>()) {
                 1 => self.sweep::<T, 4, 1>(first),
                 2 => self.sweep::<T, 4, 2>(first),
-                3 => self.sweep::<T, 2, 3>(first),
-                4 => self.sweep::<T, 2, 4>(first),
-                5 | 6 => self.sweep::<T, 2, 6>(first),
-                _ => self.sweep::<T, 2, 8>(first),
+                3 => self.sweep_tall::<T, 3>(first),
+                4 => self.sweep_tall::<T, 4>(first),
+                5 | 6 => self.sweep_tall::<T, 6>(first),
+                _ => self.sweep_tall::<T, 8>(first),
             };
+        }
+    }
+
+    fn sweep_tall<T: Tile, const ROWS: usize>(&mut self, first_row: usize) -> usize {
+        if T::TAKES_TWO_PANELS {
+            self.sweep::<T, 2, ROWS>(first_row)
+        } else {
+            self.sweep::<T, 1, ROWS>(first_row)
         }
     }
 
