@@ -1,9 +1,9 @@
 // The paged f16 cache, and attention over it on tensor cores.
 //
-// A row's history is cut into chunks, which are dealt in turn to a fixed number of chains. A block
-// runs one chain for 16 heads with a running softmax, and `merge_chains` joins the chains. The cuts
-// depend on positions alone, so decoding and prefill give a row the same result. Heads are the
-// matrix rows: each tile of the cache is read once, for all of them and for both products.
+// A row's history is cut into chunks, which are dealt in turn to a fixed number of chains. Each chain
+// is run in tiles with a running softmax, and the chains are then merged in order. With few rows, each
+// chain has a block and `merge_chains` follows; with many, one block does it all, in the same order.
+// Heads are the matrix rows: a tile of the cache is read once for 16 of them, and for both products.
 #include "block.cuh"
 
 DEVICE uint16_t* cache_row(const Paging& paging, int row, int position) {
@@ -12,8 +12,8 @@ DEVICE uint16_t* cache_row(const Paging& paging, int row, int position) {
 }
 
 // Value `column` of consecutive heads, after RoPE.
-DEVICE float rotated(const Rotation& r, const float* heads, size_t column, int position) {
-    const int i = int(column % r.head_width) - (r.head_width - r.width), half = r.width / 2;
+DEVICE float rotated(const Rotation& r, const float* heads, int column, int position) {
+    const int i = column % r.head_width - (r.head_width - r.width), half = r.width / 2;
     if (i < 0) return heads[column];
     const bool is_first = r.pairs_adjacent ? i % 2 == 0 : i < half;
     const int distance = r.pairs_adjacent ? 1 : half;
@@ -45,6 +45,22 @@ DEVICE float* partial(const AttendArguments& a, int slab_row, int head, int chai
     return a.partials + ((size_t(slab_row) * a.heads + head) * a.live_chains + chain) * (a.value_width + 2);
 }
 
+// The softmax over the chains that have been merged so far.
+struct Merged {
+    float largest = -INFINITY, total = 0.0f;
+
+    // Returns the factors for the sums so far and for the chain's.
+    METHOD float2 add(float chain_largest, float chain_total) {
+        const float both = fmaxf(largest, chain_largest);
+        const float2 factors = {expf(largest - both), expf(chain_largest - both)};
+        largest = both;
+        total = join(total, chain_total, factors);
+        return factors;
+    }
+
+    DEVICE float join(float so_far, float chain, float2 factors) { return fmaf(factors.y, chain, factors.x * so_far); }
+};
+
 // Shared memory: queries [16][columns]; two tiles [32][columns]; scores [16][32].
 struct Attend {
     static constexpr int WARPS = ATTEND_THREADS / WARP, STRIPS = ATTEND_MAX_VALUE / 16 / WARPS;
@@ -56,44 +72,47 @@ struct Attend {
     METHOD float* scores() const { return reinterpret_cast<float*>(tile(1) + ATTEND_TOKENS * step); }
     METHOD bool is_seen(int position) const { return position >= a.paging.first_position && position < end; }
 
-    METHOD int tile_position(int index) const {
-        const int tokens = index * ATTEND_TOKENS;
-        return (tokens / a.chunk_tokens * a.chains + blockIdx.x) * a.chunk_tokens + tokens % a.chunk_tokens;
+    // Where the chain goes on after the tile at `position`.
+    METHOD int following(int position) const {
+        position += ATTEND_TOKENS;
+        return position % a.chunk_tokens ? position : position + (a.chains - 1) * a.chunk_tokens;
     }
 
+    // Rows beyond the last head repeat it.
     METHOD void load_queries(int first_head, int heads) const {
         const Rotation& r = a.rotation;
-        const int plain = a.key_width - r.width;
-        for (int h = warp(); h < MMA_ROWS; h += WARPS) {
-            const size_t head = size_t(row) * a.heads + first_head + h;
-            const auto value = [&](int column) {
-                if (h >= heads) return 0.0f;
-                if (column < plain) return a.absorbed[head * plain + column];
-                return rotated(r, a.queries + head * r.head_width, r.head_width - a.key_width + column, end - 1);
-            };
-            for (int i = 2 * lane(); i < a.key_width; i += 2 * WARP) {
-                *reinterpret_cast<uint32_t*>(queries() + h * step + i) = pack_halves(value(i), value(i + 1));
-            }
-        }
+        const int plain = a.key_width - r.width, quads = plain / 4;
+        const auto head = [&](int h) { return size_t(row) * a.heads + first_head + min(h, heads - 1); };
+        const auto load = [&](int i) { return quad_at(a.absorbed + head(i / quads) * plain, i % quads); };
+        in_batches<8>(threadIdx.x, ATTEND_THREADS, MMA_ROWS * quads, load, [&](int i, float4 q) {
+            reinterpret_cast<uint2*>(queries() + i / quads * step)[i % quads] = {pack_halves(q.x, q.y), pack_halves(q.z, q.w)};
+        });
+        const auto rotate = [&](int i) {
+            const float* query = a.queries + head(2 * i / r.width) * r.head_width;
+            const int column = r.head_width - r.width + 2 * i % r.width;
+            return pack_halves(rotated(r, query, column, end - 1), rotated(r, query, column + 1, end - 1));
+        };
+        in_batches<4>(threadIdx.x, ATTEND_THREADS, MMA_ROWS * r.width / 2, rotate, [&](int i, uint32_t pair) {
+            *reinterpret_cast<uint32_t*>(queries() + 2 * i / r.width * step + plain + 2 * i % r.width) = pair;
+        });
     }
 
     // Rows that are not seen become zeroes: their weight is zero, but they might hold NaN.
-    METHOD void start_tile(int index) const {
-        for (int token = warp(); token < ATTEND_TOKENS; token += WARPS) {
-            const int position = tile_position(index) + token;
-            const uint16_t* from = is_seen(position) ? cache_row(a.paging, row, position) : nullptr;
+    METHOD void start_tile(int index, int position) const {
+        const auto find = [&](int token) { return cache_row(a.paging, row, min(position + token, end - 1)); };
+        in_batches<ATTEND_TOKENS / WARPS>(warp(), WARPS, ATTEND_TOKENS, find, [&](int token, const uint16_t* from) {
             for (int column = 8 * lane(); column < step - ATTEND_ROW_PADDING; column += 8 * WARP) {
                 uint16_t* to = tile(index) + token * step + column;
                 const int source = column < a.key_width ? cached_head * a.key_width + column
                                                         : a.value_column + cached_head * a.value_width + column - a.key_width;
-                if (from) copy_async(to, from + source);
+                if (is_seen(position + token)) copy_async(to, from + source);
                 else *reinterpret_cast<uint4*>(to) = {};
             }
-        }
+        });
     }
 
     // Each warp scores eight tokens.
-    METHOD void score_tile(int index) const {
+    METHOD void score_tile(int index, int position) const {
         float sums[2][4] = {};
         for (int column = 0; column < a.key_width; column += 32) {
             uint32_t keys[4], query[4];
@@ -107,7 +126,7 @@ struct Attend {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             const int token = 8 * warp() + lane() % 4 * 2 + i % 2;
-            const float score = is_seen(tile_position(index) + token) ? (sums[0][i] + sums[1][i]) * a.scale : -INFINITY;
+            const float score = is_seen(position + token) ? (sums[0][i] + sums[1][i]) * a.scale : -INFINITY;
             scores()[(lane() / 4 + i / 2 * 8) * ATTEND_SCORE_STEP + token] = score;
         }
     }
@@ -152,7 +171,7 @@ struct Attend {
     }
 };
 
-// Grid: chains, tiles of 16 heads, rows of the slab.
+// Grid: the chains or 1, tiles of 16 heads, rows of the slab.
 KERNEL(attend, ATTEND_THREADS, AttendArguments) {
     const int row = a.first_row + blockIdx.z, group = a.heads / a.cached_heads, head_tiles = divide_up(group, MMA_ROWS);
     const int cached_head = blockIdx.y / head_tiles, skipped = blockIdx.y % head_tiles * MMA_ROWS;
@@ -160,31 +179,49 @@ KERNEL(attend, ATTEND_THREADS, AttendArguments) {
     const int value_start = a.value_column > 0 ? a.key_width : 0;
     const int step = max(a.key_width, value_start + a.value_width) + ATTEND_ROW_PADDING;
     const Attend block = {a, row, a.paging.positions[row] + 1, cached_head, value_start, step};
-    if (block.tile_position(0) >= block.end) return;
+    const int chains = min(a.chains, divide_up(block.end, a.chunk_tokens));
+    if (int(blockIdx.x) >= chains) return;
 
-    float maxima[2] = {-INFINITY, -INFINITY}, totals[2] = {}, sums[Attend::STRIPS][2][4] = {};
-    block.start_tile(0);
+    Merged merged[2];
+    float results[Attend::STRIPS][2][4] = {};
+    block.start_tile(0, blockIdx.x * a.chunk_tokens);
     block.load_queries(first_head, heads);
-    for (int index = 0; block.tile_position(index) < block.end; index++) {
-        wait_for_copies();
-        __syncthreads();
-        if (block.tile_position(index + 1) < block.end) block.start_tile(index + 1);
-        block.score_tile(index);
-        __syncthreads();
-        block.add_tile(index, maxima, totals, sums);
+    for (int chain = blockIdx.x, index = 0; chain < chains; chain += gridDim.x) {
+        float maxima[2] = {-INFINITY, -INFINITY}, totals[2] = {}, sums[Attend::STRIPS][2][4] = {};
+        for (int position = chain * a.chunk_tokens; position < block.end; position = block.following(position), index++) {
+            const int next_chain = chain + gridDim.x;
+            const bool goes_on = block.following(position) < block.end;
+            wait_for_copies();
+            __syncthreads();
+            if (goes_on || next_chain < chains) block.start_tile(index + 1, goes_on ? block.following(position) : next_chain * a.chunk_tokens);
+            block.score_tile(index, position);
+            __syncthreads();
+            block.add_tile(index, maxima, totals, sums);
+        }
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const float2 factors = merged[half].add(maxima[half], sum_lanes(totals[half], 1, 4));
+#pragma unroll
+            for (int i = 0; i < Attend::STRIPS * 4; i++) {
+                float& result = results[i / 4][i / 2 % 2][2 * half + i % 2];
+                result = Merged::join(result, sums[i / 4][i / 2 % 2][2 * half + i % 2], factors);
+            }
+        }
     }
 
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        const float total = sum_lanes(totals[half], 1, 4);
-        const int head = lane() / 4 + 8 * half;
-        if (head >= heads) continue;
-        float2* out = reinterpret_cast<float2*>(partial(a, blockIdx.z, first_head + head, blockIdx.x));
-        if (warp() == 0 && lane() % 4 == 0) out[a.value_width / 2] = {maxima[half], total};
+        const int head = first_head + lane() / 4 + 8 * half;
+        if (head >= first_head + heads) continue;
+        const bool is_whole = gridDim.x == 1;
+        float2* out = reinterpret_cast<float2*>(is_whole ? a.out + (size_t(row) * a.heads + head) * a.value_width : partial(a, blockIdx.z, head, blockIdx.x));
+        if (!is_whole && warp() == 0 && lane() % 4 == 0) out[a.value_width / 2] = {merged[half].largest, merged[half].total};
+        const float factor = is_whole ? 1.0f / merged[half].total : 1.0f;
 #pragma unroll
         for (int i = 0; i < Attend::STRIPS * 2; i++) {
             const int column = (i / 2 * Attend::WARPS + warp()) * 16 + i % 2 * 8 + lane() % 4 * 2;
-            if (column < a.value_width) out[column / 2] = {sums[i / 2][i % 2][2 * half], sums[i / 2][i % 2][2 * half + 1]};
+            const float* pair = &results[i / 2][i % 2][2 * half];
+            if (column < a.value_width) out[column / 2] = {pair[0] * factor, pair[1] * factor};
         }
     }
 }
@@ -198,13 +235,11 @@ KERNEL(merge_chains, ATTEND_MAX_VALUE, AttendArguments) {
         softmax[chain] = *reinterpret_cast<const float2*>(partial(a, blockIdx.y, blockIdx.x, chain) + a.value_width);
     }
     __syncthreads();
-    float largest = -INFINITY, total = 0.0f, sum = 0.0f;
-    for (int chain = 0; chain < chains; chain++) largest = fmaxf(largest, softmax[chain].x);
-#pragma unroll 8
-    for (int chain = 0; chain < chains; chain++) {
-        const float weight = expf(softmax[chain].x - largest);
-        total = fmaf(weight, softmax[chain].y, total);
-        sum = fmaf(weight, partial(a, blockIdx.y, blockIdx.x, chain)[threadIdx.x], sum);
-    }
-    a.out[(row * a.heads + blockIdx.x) * a.value_width + threadIdx.x] = sum / total;
+    Merged merged;
+    float sum = 0.0f;
+    const auto load = [&](int chain) { return partial(a, blockIdx.y, blockIdx.x, chain)[threadIdx.x]; };
+    in_batches<16>(0, 1, chains, load, [&](int chain, float value) {
+        sum = Merged::join(sum, value, merged.add(softmax[chain].x, softmax[chain].y));
+    });
+    a.out[(row * a.heads + blockIdx.x) * a.value_width + threadIdx.x] = sum * (1.0f / merged.total);
 }

@@ -54,16 +54,41 @@ DEVICE bool is_last_block(int* counter, int blocks) {
     return result;
 }
 
+// Calls `use(i, load(i))` for this thread's share of `count`. A block alone on its row waits out each
+// round trip to memory, so a batch of loads is started before the first is used.
+template <int BATCH, class Load, class Use> DEVICE void in_batches(int self, int threads, int count, Load load, Use use) {
+    for (int first = self; first < count; first += BATCH * threads) {
+        decltype(load(0)) values[BATCH];
+#pragma unroll
+        for (int b = 0; b < BATCH; b++) values[b] = load(min(first + b * threads, count - 1));
+#pragma unroll
+        for (int b = 0; b < BATCH; b++) {
+            if (first + b * threads < count) use(first + b * threads, values[b]);
+        }
+    }
+}
+
+template <int N> struct Quads {
+    float4 at[N];
+};
+
+DEVICE float4 quad_at(const float* values, int i) { return reinterpret_cast<const float4*>(values)[i]; }
+
 DEVICE float inverse_rms(const NormPart& part, const float* x) {
     float squares = 0.0f;
-    for (int i = threadIdx.x; i < part.width; i += blockDim.x) squares = fmaf(x[i], x[i], squares);
+    in_batches<8>(threadIdx.x, ROW_THREADS, part.width / 4, [&](int i) { return quad_at(x, i); }, [&](int, float4 q) {
+        squares = fmaf(q.w, q.w, fmaf(q.z, q.z, fmaf(q.y, q.y, fmaf(q.x, q.x, squares))));
+    });
     return 1.0f / sqrtf(sum_block(squares) / part.width + part.epsilon);
 }
 
 DEVICE void norm_row(const NormPart& part, size_t row) {
     const float* x = part.x + row * part.x_row_step;
+    float4* out = reinterpret_cast<float4*>(part.out + row * part.out_row_step);
     const float scale = inverse_rms(part, x);
-    for (int i = threadIdx.x; i < part.width; i += blockDim.x) {
-        part.out[row * part.out_row_step + i] = x[i] * (scale * part.weight[i]);
-    }
+    const auto load = [&](int i) { return Quads<2>{{quad_at(x, i), quad_at(part.weight, i)}}; };
+    in_batches<8>(threadIdx.x, ROW_THREADS, part.width / 4, load, [&](int i, const Quads<2>& q) {
+        const float4 v = q.at[0], w = q.at[1];
+        out[i] = {v.x * (scale * w.x), v.y * (scale * w.y), v.z * (scale * w.z), v.w * (scale * w.w)};
+    });
 }

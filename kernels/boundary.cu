@@ -21,7 +21,8 @@ struct Boundary {
 #pragma unroll
         for (int s = 0; s < STREAMS; s++) x[s] = before[s] = s < a.stream_count ? stream(row, s)[column] : 0.0f;
         if (!a.update) return;
-        for (int part = 0; part < a.update_parts; part++) update += a.update[(row * a.update_parts + part) * hidden + column];
+        const auto load = [&](int part) { return a.update[(row * a.update_parts + part) * hidden + column]; };
+        in_batches<5>(0, 1, a.update_parts, load, [&](int, float part) { update += part; });
         if (a.stream_count == 1) {
             stream(row, 0)[column] = x[0] + update;
             return;
@@ -31,8 +32,9 @@ struct Boundary {
             x[to] = mixing(row)[to] * update;
 #pragma unroll
             for (int from = 0; from < STREAMS; from++) x[to] = fmaf(mixing(row)[STREAMS * (1 + to) + from], before[from], x[to]);
-            stream(row, to)[column] = x[to];
         }
+#pragma unroll
+        for (int to = 0; to < STREAMS; to++) stream(row, to)[column] = x[to];
     }
 
     METHOD void project(size_t row, const float (&weights)[GATES][STREAMS], const float (&x)[STREAMS]) const {
@@ -58,8 +60,8 @@ struct Boundary {
     METHOD float gate_logit(size_t row) const {
         const int i = min(lane(), GATES), gate = min(i, GATES - 1);
         float sum = 0.0f;
-#pragma unroll 8
-        for (size_t slice = 0; slice < gridDim.x; slice++) sum += __ldcg(&a.partials[(row * gridDim.x + slice) * SUMS + i]);
+        const auto load = [&](int slice) { return __ldcg(&a.partials[(row * gridDim.x + slice) * SUMS + i]); };
+        in_batches<32>(0, 1, gridDim.x, load, [&](int, float partial) { sum += partial; });
         const float squares = __shfl_sync(~0u, sum, GATES);
         const float normed = sum / sqrtf(squares / (STREAMS * hidden) + a.norm.epsilon);
         return a.scale[min(gate / STREAMS, 2)] * normed + a.base[gate];
@@ -82,23 +84,27 @@ struct Boundary {
         const float logit = a.projection ? gate_logit(row) : 0.0f;
         float pre[STREAMS];
 #pragma unroll
-        for (int s = 0; s < STREAMS; s++) pre[s] = a.projection ? sigmoid(__shfl_sync(~0u, logit, s)) : 1.0f / a.stream_count;
+        for (int s = 0; s < STREAMS; s++) pre[s] = a.projection ? sigmoid(__shfl_sync(~0u, logit, s)) : float(s < a.stream_count) / a.stream_count;
         if (warp() == 0) {
             if (a.projection) write_mixing(row, logit);
             return;
         }
         float4* out = reinterpret_cast<float4*>(const_cast<float*>(a.norm.x) + row * hidden);
-#pragma unroll 4
-        for (int i = threadIdx.x - WARP; i < hidden / 4; i += ROW_THREADS - WARP) {
+        const auto load = [&](int i) {
+            Quads<STREAMS> x;
+#pragma unroll
+            for (int s = 0; s < STREAMS; s++) x.at[s] = __ldcg(reinterpret_cast<const float4*>(stream(row, min(s, a.stream_count - 1))) + i);
+            return x;
+        };
+        in_batches<5>(threadIdx.x - WARP, ROW_THREADS - WARP, hidden / 4, load, [&](int i, const Quads<STREAMS>& quads) {
             float4 sum = {};
 #pragma unroll
             for (int s = 0; s < STREAMS; s++) {
-                if (s >= a.stream_count) break;
-                const float4 x = __ldcg(reinterpret_cast<const float4*>(stream(row, s)) + i);
+                const float4 x = quads.at[s];
                 sum = {fmaf(pre[s], x.x, sum.x), fmaf(pre[s], x.y, sum.y), fmaf(pre[s], x.z, sum.z), fmaf(pre[s], x.w, sum.w)};
             }
             out[i] = sum;
-        }
+        });
     }
 };
 

@@ -1,30 +1,28 @@
 // Routing in one launch, in f32: the router's logits, each row's experts, and the items sorted by
 // expert into tiles for `matvec` or `gemm`.
 //
-// A block works out one expert's logit for eight rows. The last block of those rows chooses their
+// A block works out some experts' logits for eight rows. The last block of those rows chooses their
 // experts, and the last of all sorts. The order within an expert varies, and changes no result.
 //
-// Grid: experts, runs of rows. Shared memory: a word per expert, and at least one per thread.
+// Grid: shares of the experts, runs of rows. Shared memory: a word per expert, and at least one per thread.
 #include "block.cuh"
 
-DEVICE void router_logits(const RouteArguments& a, int first_row, int rows) {
-    const float4* weights = reinterpret_cast<const float4*>(a.router + size_t(blockIdx.x) * a.hidden);
+DEVICE void router_logits(const RouteArguments& a, int expert, int first_row, int rows) {
+    const float4* weights = reinterpret_cast<const float4*>(a.router + size_t(expert) * a.hidden);
     float sums[ROUTE_ROWS] = {};
-#pragma unroll 4
-    for (int i = threadIdx.x; i < a.hidden / 4; i += ROW_THREADS) {
-        const float4 w = __ldg(weights + i);
+    in_batches<8>(threadIdx.x, ROW_THREADS, a.hidden / 4, [&](int i) { return __ldg(weights + i); }, [&](int i, float4 w) {
 #pragma unroll
         for (int r = 0; r < ROUTE_ROWS; r++) {
             if (r >= rows) break;
-            const float4 x = reinterpret_cast<const float4*>(a.x + size_t(first_row + r) * a.hidden)[i];
+            const float4 x = quad_at(a.x + size_t(first_row + r) * a.hidden, i);
             sums[r] = fmaf(w.w, x.w, fmaf(w.z, x.z, fmaf(w.y, x.y, fmaf(w.x, x.x, sums[r]))));
         }
-    }
+    });
 #pragma unroll
     for (int r = 0; r < ROUTE_ROWS; r++) {
         if (r >= rows) break;
         const float logit = sum_block(sums[r]);
-        if (threadIdx.x == 0) a.logits[(first_row + r) * a.expert_count + blockIdx.x] = logit;
+        if (threadIdx.x == 0) a.logits[(first_row + r) * a.expert_count + expert] = logit;
     }
 }
 
@@ -93,7 +91,7 @@ DEVICE void sort_by_expert(const RouteArguments& a) {
 
 KERNEL(route, ROW_THREADS, RouteArguments) {
     const int first_row = blockIdx.y * ROUTE_ROWS, rows = min(ROUTE_ROWS, a.rows - first_row);
-    router_logits(a, first_row, rows);
+    for (int expert = blockIdx.x; expert < a.expert_count; expert += gridDim.x) router_logits(a, expert, first_row, rows);
     if (!is_last_block(&a.counters[1 + blockIdx.y], gridDim.x)) return;
     for (int r = warp(); r < rows; r += warps()) choose_experts(a, first_row + r);
     if (is_last_block(&a.counters[0], gridDim.y)) sort_by_expert(a);

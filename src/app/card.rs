@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     backend::{
-        Backend, Profile,
+        Profile,
         cuda::{Cuda, Device, OVERHEAD_BYTES, Tuning},
     },
     model::Footprint,
@@ -71,7 +71,7 @@ fn check_fit(
     working: usize,
     free: usize,
 ) -> Result<()> {
-    let token_bytes = footprint.cached_values * Cuda::CACHE_VALUE_BYTES;
+    let token_bytes = footprint.cache_per_token;
     // The driver rounds each allocation up.
     let working = working + (footprint.fixed + footprint.experts.iter().sum::<usize>()) / 64;
     let weights = |host_layers: usize| {
@@ -123,6 +123,6 @@ mod tests {
              but 12.0 GB is free; try --n-cpu-moe 23, or --device cpu"
         );
         assert!(check(23, 8192, 12).is_ok() && check(22, 8192, 12).is_err());
-        assert!(check(0, 200_000, 24).unwrap_err().contains("try -c 86016, or --n-cpu-moe"));
+        assert!(check(0, 200_000, 24).unwrap_err().contains("try -c 84992, or --n-cpu-moe"));
     }
 }

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::{llama, rope::RopeShape, xing4_0};
 use crate::{
-    backend::{GroupedHeads, HyperRule, Needs, Routing},
+    backend::{GroupedHeads, HyperRule, Needs, PAGE_TOKENS, Routing},
     weights::Checkpoint,
 };
 
@@ -89,6 +89,13 @@ impl Blueprint {
             AttentionShape::Latent(shape) => shape.latent + shape.position,
             AttentionShape::Grouped(heads) => 2 * heads.cached_heads * heads.width,
         }
+    }
+
+    /// A page has rows in every layer, and keeps a hidden state for the draft block.
+    pub(super) fn page_bytes(&self, has_draft: bool, value_bytes: usize) -> usize {
+        let (layers, last_hidden) =
+            if has_draft { (self.layers + 1, self.hidden) } else { (self.layers, 0) };
+        layers * PAGE_TOKENS * self.cache_width() * value_bytes + last_hidden * size_of::<f32>()
     }
 
     pub(super) fn needs(&self) -> Needs {

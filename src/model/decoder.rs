@@ -11,7 +11,7 @@ use super::{
     mtp::{DraftBlock, Drafter},
 };
 use crate::{
-    backend::{Backend, Batch, Entry, PAGE_TOKENS, Rope},
+    backend::{Backend, Batch, Entry, Rope},
     token::Shortlist,
     weights::{Checkpoint, HostMatrix},
 };
@@ -70,10 +70,7 @@ impl<B: Backend> Weights<B> {
     }
 
     pub fn page_bytes(&self) -> usize {
-        let layers = self.blueprint.layers + usize::from(self.draft.is_some());
-        let last_hidden =
-            if self.draft.is_some() { self.blueprint.hidden * size_of::<f32>() } else { 0 };
-        layers * PAGE_TOKENS * self.blueprint.cache_width() * B::CACHE_VALUE_BYTES + last_hidden
+        self.blueprint.page_bytes(self.draft.is_some(), B::CACHE_VALUE_BYTES)
     }
 
     pub fn with_cache(self, pages: usize) -> Result<Decoder<B>> {

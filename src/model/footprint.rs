@@ -1,7 +1,10 @@
 //! The memory that a model takes on its device, worked out before anything is loaded.
 
 use super::{Blueprint, blueprint::AttentionShape};
-use crate::weights::{Checkpoint, TensorKind};
+use crate::{
+    backend::PAGE_TOKENS,
+    weights::{Checkpoint, TensorKind},
+};
 
 /// In bytes. The embedding stays in its file, and is not counted.
 #[derive(Clone)]
@@ -15,8 +18,8 @@ pub struct Footprint {
     pub per_token: usize,
     /// Activations for one row of a step, generously.
     pub per_row: usize,
-    /// Values that the cache holds for one token.
-    pub cached_values: usize,
+    /// Of a 16-bit cache.
+    pub cache_per_token: usize,
 }
 
 impl Footprint {
@@ -48,7 +51,7 @@ impl Footprint {
         let residuals = blueprint.hidden * (blueprint.streams() + chosen + 12);
         let per_row = size_of::<f32>()
             * (residuals + 5 * queries + 3 * (blueprint.dense_width + chosen * width));
-        let cached_values = (layers + usize::from(draft.is_some())) * blueprint.cache_width();
-        Self { fixed, experts, per_token, per_row, cached_values }
+        let cache_per_token = blueprint.page_bytes(draft.is_some(), 2).div_ceil(PAGE_TOKENS);
+        Self { fixed, experts, per_token, per_row, cache_per_token }
     }
 }

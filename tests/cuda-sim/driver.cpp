@@ -114,11 +114,9 @@ API cuGetErrorString(Result error, const char** text) {
 }
 
 API cuDevicePrimaryCtxRetain(void** out, int) { return *out = &mutex, SUCCESS; }
-API cuDevicePrimaryCtxRelease_v2(int) { return SUCCESS; }
 API cuCtxSetCurrent(void* current) { return context = current, SUCCESS; }
 
 API cuModuleLoadData(void** module, const void*) { return guarded([&] { return *module = &kernels(), SUCCESS; }); }
-API cuModuleUnload(void*) { return SUCCESS; }
 
 API cuModuleGetFunction(sim::Kernel** function, void*, const char* name) {
     return guarded([&] { return kernels().count(name) ? (*function = &kernels().at(name), SUCCESS) : NOT_FOUND; });

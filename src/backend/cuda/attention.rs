@@ -127,8 +127,8 @@ impl Attention {
         let (rows, tuning) = (queries.rows, &self.device.tuning);
         let longest = batch.positions.values.iter().max().map_or(0, |&last| last as usize + 1);
         let needed = longest.div_ceil(tuning.attention_chunk);
-        let live_chains =
-            needed.next_power_of_two().max(FEWEST_LIVE_CHAINS).min(tuning.attention_chains);
+        let split = needed.next_power_of_two().max(FEWEST_LIVE_CHAINS).min(tuning.attention_chains);
+        let live_chains = if rows <= tuning.attention_split_rows { split } else { 1 };
         let row_bytes = count * live_chains * (value_width + 2) * size_of::<f32>();
         let slab_rows = (PARTIALS_BYTES / row_bytes).clamp(1, rows.min(u16::MAX.into()));
         let arguments = AttendArguments {
@@ -136,7 +136,11 @@ impl Attention {
             rotation: rotation(rope, queries.width / count),
             absorbed: heads.absorbed.map_or(0, Buffer::address),
             queries: queries.address(),
-            partials: self.partials.reserve(slab_rows * row_bytes),
+            partials: if live_chains > 1 {
+                self.partials.reserve(slab_rows * row_bytes)
+            } else {
+                0
+            },
             out: out.reshape(rows, count * value_width),
             first_row: 0,
             heads: count as u32,
@@ -167,10 +171,12 @@ impl Attention {
             );
             let merge =
                 Launch::new(Kernel::MergeChains, [count, rows, 1], value_width, 8 * live_chains);
-            // SAFETY: the widths passed `check_needs`, no history has more than the live chains, and
+            // A single chain needs no merging.
+            // SAFETY: the widths passed `check_needs`, no split history has more than the live chains, and
             // the batch's tables name pages of the cache.
             [attend, merge]
                 .into_iter()
+                .take(live_chains)
                 .for_each(|launch| unsafe { self.device.queue().push(launch, &arguments) });
         }
     }

@@ -4,6 +4,7 @@
 //! return errors, and none is lost.
 
 use std::{
+    collections::BTreeMap,
     ffi::CString,
     hint,
     sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
@@ -33,15 +34,20 @@ const OLDEST_CAPABILITY: i32 = 8;
 /// All that consumer cards allow a block.
 const MAX_SHARED_BYTES: i32 = 99 << 10;
 
+/// Beyond these, the driver itself may wait for the card, and it has no time limit.
+const MAX_PENDING_LAUNCHES: usize = 640;
+const MAX_BUFFERED_COPY_BYTES: usize = 64 << 10;
+
 pub fn describe_error(error: DriverError) -> anyhow::Error {
     let text = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
     anyhow!("{text} ({:?})", error.0)
 }
 
-/// Valid for as long as their `Device`.
+/// The stream is valid for as long as its `Device`. The rest lasts as long as the process, since a
+/// context takes up to a second to make.
+#[derive(Clone)]
 pub struct Handles {
     context: sys::CUcontext,
-    module: sys::CUmodule,
     pub stream: sys::CUstream,
     pub functions: Vec<sys::CUfunction>,
 }
@@ -51,12 +57,13 @@ pub struct Device {
     /// The card's nominal figure, in bytes per second.
     pub bandwidth: f64,
     pub tuning: Tuning,
-    ordinal: sys::CUdevice,
     handles: Handles,
     queue: Mutex<Queue>,
     error: OnceLock<String>,
 }
 
+// SAFETY: a handle is only a name; see below for its use.
+unsafe impl Send for Handles {}
 // SAFETY: the driver's handles may be used from any thread that has made the context current, as
 // `call` does, and the queue's lock keeps such uses apart.
 unsafe impl Send for Device {}
@@ -95,7 +102,6 @@ impl Device {
             error: OnceLock::new(),
             name,
             tuning,
-            ordinal,
         }))
     }
 
@@ -136,7 +142,15 @@ impl Device {
             }
             hint::spin_loop();
         }
+        self.queue().pending = 0;
         self.check()
+    }
+
+    /// Keeps a long pass from filling the driver's queue. A failure sticks.
+    pub fn pace(&self) {
+        if self.queue().pending > MAX_PENDING_LAUNCHES {
+            let _ = self.wait();
+        }
     }
 
     pub fn free_bytes(&self) -> Result<usize> {
@@ -147,6 +161,19 @@ impl Device {
 
 impl Handles {
     fn new(device: sys::CUdevice) -> Result<Self, DriverError> {
+        static LOADED: Mutex<BTreeMap<sys::CUdevice, Handles>> = Mutex::new(BTreeMap::new());
+        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+        let shared = loaded.get(&device).cloned().map_or_else(|| Self::load(device), Ok)?;
+        loaded.insert(device, shared.clone());
+        // SAFETY: the context is never released.
+        unsafe { result::ctx::set_current(shared.context) }?;
+        Ok(Self {
+            stream: result::stream::create(result::stream::StreamKind::NonBlocking)?,
+            ..shared
+        })
+    }
+
+    fn load(device: sys::CUdevice) -> Result<Self, DriverError> {
         // SAFETY: each handle is used straight after the call that made it, and the image is a
         // whole fatbin.
         unsafe {
@@ -164,12 +191,7 @@ impl Handles {
                     .map(|()| function)
             };
             let functions = Kernel::ALL.into_iter().map(function).collect::<Result<_, _>>()?;
-            Ok(Self {
-                context,
-                module,
-                functions,
-                stream: result::stream::create(result::stream::StreamKind::NonBlocking)?,
-            })
+            Ok(Self { context, functions, stream: result::stream::null() })
         }
     }
 }
@@ -179,12 +201,8 @@ impl Drop for Device {
         // A card that has failed or hung is left to the driver: any call might block.
         if self.wait().is_ok() {
             *self.queue() = Queue::default();
-            // SAFETY: nothing is running, and no allocation is left, as each keeps its device alive.
-            unsafe {
-                let _ = result::stream::destroy(self.handles.stream);
-                let _ = result::module::unload(self.handles.module);
-                let _ = result::primary_ctx::release(self.ordinal);
-            }
+            // SAFETY: the stream is ours, and nothing is running on it.
+            let _ = unsafe { result::stream::destroy(self.handles.stream) };
         }
     }
 }
@@ -238,6 +256,9 @@ impl Allocation {
     }
 
     pub fn write<T: Pod>(&mut self, values: &[T]) {
+        if size_of_val(values) > MAX_BUFFERED_COPY_BYTES {
+            let _ = self.device.wait();
+        }
         if !values.is_empty() {
             self.reserve(size_of_val(values));
             // SAFETY: there is room, and the driver has read pageable memory by the time it returns.

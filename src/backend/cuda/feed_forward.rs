@@ -135,7 +135,9 @@ impl FeedForward {
         // Each expert may have one tile that is not full.
         let tile_count =
             items.min(router.outputs + items.saturating_sub(router.outputs) / tile_items);
-        let grid = [router.outputs, x.rows.div_ceil(ROUTE_ROWS), 1];
+        // With many rows, a block takes several experts and finds its rows in the cache.
+        let runs = x.rows.div_ceil(ROUTE_ROWS);
+        let grid = [router.outputs.div_ceil(runs.div_ceil(8).min(8)), runs, 1];
         let a = RouteArguments {
             x: x.address(),
             router: router.memory.address(),

@@ -15,7 +15,8 @@ use super::{Tuning, driver::Handles};
 use crate::backend::Profile;
 
 const FEWEST_GRAPH_LAUNCHES: usize = 3;
-const MAX_LISTS: usize = 512;
+/// Bounds the graphs' memory: about 60 passes of Xing4.0.
+const MAX_REMEMBERED_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Copy)]
 pub enum Kernel {
@@ -128,6 +129,8 @@ pub struct Queue {
     pub rows: usize,
     /// The most recently used last.
     seen: Vec<(Vec<u64>, Option<Graph>)>,
+    /// Launches since the last wait.
+    pub pending: usize,
     pub counts: Counts,
     /// While present, launches are timed one by one.
     pub profile: Option<Profile>,
@@ -155,6 +158,7 @@ impl Queue {
             self.words.extend_from_slice(bytemuck::cast_slice(&[launch]));
             self.words.extend_from_slice(bytemuck::cast_slice(std::slice::from_ref(arguments)));
             self.counts.launches += 1;
+            self.pending += 1;
         }
     }
 
@@ -175,12 +179,20 @@ impl Queue {
 
     fn send_as_graph(&mut self, handles: &Handles) -> Result<(), DriverError> {
         let Some(index) = self.seen.iter().rposition(|(words, _)| *words == self.words) else {
-            self.seen.drain(..self.seen.len().saturating_sub(MAX_LISTS));
+            while self.seen.iter().map(|(words, _)| size_of_val(&words[..])).sum::<usize>()
+                > MAX_REMEMBERED_BYTES
+            {
+                self.seen.remove(0);
+            }
             self.seen.push((self.words.clone(), None));
             return start_all(&self.words, handles);
         };
         let (words, graph) = self.seen.remove(index);
-        let graph = graph.map_or_else(|| Graph::capture(&words, handles), Ok)?;
+        let Some(graph) = graph.or_else(|| Graph::capture(&words, handles).ok()) else {
+            // Probably out of memory, which the other graphs hold.
+            self.seen.clear();
+            return start_all(&words, handles);
+        };
         // SAFETY: the graph is the launches in the queue.
         unsafe { result::graph::launch(graph.0, handles.stream) }?;
         self.seen.push((words, Some(graph)));
@@ -221,18 +233,15 @@ fn time_each(words: &[u64], handles: &Handles, profile: &mut Profile) -> Result<
     if words.is_empty() {
         return Ok(());
     }
-    let mark = || {
-        let event = result::event::create(sys::CUevent_flags::CU_EVENT_DEFAULT)?;
-        // SAFETY: both handles are valid.
-        unsafe { result::event::record(event, handles.stream) }.map(|()| event)
-    };
-    let mut events = vec![mark()?];
-    for (launch, arguments) in launches(words) {
-        launch.start(arguments, handles)?;
-        events.push(mark()?);
-    }
-    // SAFETY: the events were recorded above, and are destroyed last.
+    let new_event = |_| result::event::create(sys::CUevent_flags::CU_EVENT_DEFAULT);
+    let events: Vec<_> = (0..=launches(words).count()).map(new_event).collect::<Result<_, _>>()?;
+    // SAFETY: each event is recorded before it is read, and destroyed last.
     unsafe {
+        result::event::record(events[0], handles.stream)?;
+        for ((launch, arguments), &after) in launches(words).zip(&events[1..]) {
+            launch.start(arguments, handles)?;
+            result::event::record(after, handles.stream)?;
+        }
         result::event::synchronize(events[events.len() - 1])?;
         for ((launch, _), pair) in launches(words).zip(events.windows(2)) {
             let total = profile.entry(launch.label()).or_default();

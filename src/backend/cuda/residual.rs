@@ -52,6 +52,7 @@ impl Cuda {
         entry: &Entry<Self>,
         out: &mut Buffer,
     ) {
+        self.device.pace();
         let Residual { streams, mixing, collapsed } = residual;
         let (rows, hidden) = (streams.rows, entry.norm.weight.len);
         let stream_count = streams.width / hidden;

@@ -300,8 +300,9 @@ fn assert_near(actual: &[f32], expected: &[f32], share: f32, what: impl std::fmt
     );
 }
 
+/// The kernels for few rows, and for many.
 const MATVEC: &str = "matvec_rows=4096";
-const GEMM: &str = "matvec_rows=0";
+const GEMM: &str = "matvec_rows=0,attention_split_rows=0";
 
 /// Runs an op on the reference, and on the card under each tuning, where it must give the same bits.
 macro_rules! check {
@@ -372,7 +373,10 @@ fn boundaries_match() {
 fn latent_attention_matches() {
     check!([MATVEC, GEMM], F16, latent_attention(Format::Bf16, [3, 96, 64, 32, 32], [40, 2], 40));
     check!(
-        ["attention_chunk=32,attention_chains=2"],
+        [
+            "attention_chunk=32,attention_chains=2",
+            "attention_chunk=32,attention_chains=2,attention_split_rows=0"
+        ],
         F16,
         latent_attention(Format::F32, [17, 32, 32, 32, 64], [200, 65], 3)
     );
@@ -388,7 +392,10 @@ fn latent_attention_matches() {
 fn grouped_attention_matches() {
     check!([""], F16, grouped_attention([6, 2, 32], [35, 1], 35));
     check!(
-        ["attention_chunk=64,attention_chains=3"],
+        [
+            "attention_chunk=64,attention_chains=3",
+            "attention_chunk=64,attention_chains=3,attention_split_rows=0"
+        ],
         F16,
         grouped_attention([40, 2, 96], [500, 64], 2)
     );

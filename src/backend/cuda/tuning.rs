@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::arguments::{ATTEND_TOKENS, GEMM_MAX_ITEMS, GEMM_MAX_WARPS, MATVEC_MAX_WARPS};
 
-/// Only the two attention settings change results, in their last bits.
+/// Only `attention_chunk` and `attention_chains` change results, in their last bits.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Tuning {
     /// Passes of up to this many rows become graphs.
@@ -18,6 +18,8 @@ pub struct Tuning {
     pub gemm_items: usize,
     pub gemm_warps: usize,
     pub boundary_rows: usize,
+    /// With up to this many rows, each chain of a history gets its own block.
+    pub attention_split_rows: usize,
     /// A history is cut into chunks of this many tokens, and dealt to this many chains.
     pub attention_chunk: usize,
     pub attention_chains: usize,
@@ -34,6 +36,7 @@ impl Default for Tuning {
             gemm_items: GEMM_MAX_ITEMS,
             gemm_warps: GEMM_MAX_WARPS,
             boundary_rows: 8,
+            attention_split_rows: 128,
             attention_chunk: 128,
             attention_chains: 64,
             timeout_seconds: 120,
@@ -57,6 +60,7 @@ impl FromStr for Tuning {
                 "gemm_items" => (&mut t.gemm_items, 8..=GEMM_MAX_ITEMS, 8),
                 "gemm_warps" => (&mut t.gemm_warps, 1..=GEMM_MAX_WARPS, 1),
                 "boundary_rows" => (&mut t.boundary_rows, 1..=64, 1),
+                "attention_split_rows" => (&mut t.attention_split_rows, 0..=4096, 1),
                 "attention_chunk" => (&mut t.attention_chunk, ATTEND_TOKENS..=4096, ATTEND_TOKENS),
                 "attention_chains" => (&mut t.attention_chains, 1..=256, 1),
                 "timeout_seconds" => (&mut t.timeout_seconds, 1..=86_400, 1),

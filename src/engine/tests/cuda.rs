@@ -11,7 +11,7 @@ use crate::{
 
 /// Drafts and neighbours push a step from one kernel to the other.
 fn cuda() -> Cuda {
-    Cuda::for_test("matvec_rows=3,attention_chunk=32", 0)
+    Cuda::for_test("matvec_rows=3,attention_split_rows=3,attention_chunk=32", 0)
 }
 
 #[test]
