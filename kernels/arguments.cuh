@@ -47,12 +47,12 @@ struct Product {
     const char* weights;
     uint64_t matrix_bytes;
     const float* x;
-    const float* up;         // if set, the input is silu(x) * up
-    const char* records;     // the input as `prepare` wrote it, for `gemm`
+    const float* up;      // if set, the input is silu(x) * up
+    const char* records;  // the input as `prepare` wrote it, for `gemm`
     float* out;
-    const float* factors;    // if set, one for each item's output
-    const ExpertTile* tiles; // if set, items go to these matrices; else part p goes to matrix p
-    const int* order;        // items, as row * parts + part
+    const float* factors;     // if set, one for each item's output
+    const ExpertTile* tiles;  // if set, items go to these matrices; else part p goes to matrix p
+    const int* order;         // items, as row * parts + part
     int format;
     int outputs;
     int inputs;
@@ -64,7 +64,7 @@ struct Product {
     int out_part_step;
     int output_tiles;
     int tile_items;
-    int end_block;           // blocks before this one belong to this product or an earlier one
+    int end_block;  // blocks before this one belong to this product or an earlier one
 };
 
 struct Products {
@@ -145,7 +145,7 @@ struct AttendArguments {
     int cached_heads;
     int key_width;
     int value_width;
-    int value_column;       // 0 where a value is the start of its key
+    int value_column;  // 0 where a value is the start of its key
     int chunk_tokens;
     int chains;
     int live_chains;
@@ -157,14 +157,14 @@ constexpr int GATES = (2 + STREAMS) * STREAMS;
 constexpr int BOUNDARY_SHARED_BYTES = (GATES + 1) * (ROW_THREADS + 1) * 4;
 
 struct BoundaryArguments {
-    NormPart norm;            // from the collapsed streams to the output
+    NormPart norm;  // from the collapsed streams to the output
     float* streams;
     float* mixing;
     const float* update;      // [rows, update_parts, hidden]
     const float* projection;  // [GATES, STREAMS, hidden]; without it, the streams' mean is read
     const float* base;
     const float* scale;
-    float* partials;          // [rows, slices, GATES + 1]
+    float* partials;  // [rows, slices, GATES + 1]
     int* counters;
     int rows;
     int block_rows;

@@ -12,10 +12,14 @@ DEVICE int warps() { return blockDim.x / WARP; }
 DEVICE int divide_up(int a, int b) { return (a + b - 1) / b; }
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 
-template <class T> DEVICE T exchange(T x, int distance) { return __shfl_xor_sync(~0u, x, distance); }
+template <class T>
+DEVICE T exchange(T x, int distance) {
+    return __shfl_xor_sync(~0u, x, distance);
+}
 
 // Over the lanes that differ only in the bits from `first` up to, but not including, `end`.
-template <class T> DEVICE T sum_lanes(T x, int first = 1, int end = WARP) {
+template <class T>
+DEVICE T sum_lanes(T x, int first = 1, int end = WARP) {
     for (int distance = first; distance < end; distance *= 2) x += exchange(x, distance);
     return x;
 }
@@ -54,9 +58,10 @@ DEVICE bool is_last_block(int* counter, int blocks) {
     return result;
 }
 
-// Calls `use(i, load(i))` for this thread's share of `count`. A block alone on its row waits out each
-// round trip to memory, so a batch of loads is started before the first is used.
-template <int BATCH, class Load, class Use> DEVICE void in_batches(int self, int threads, int count, Load load, Use use) {
+// Calls `use(i, load(i))` for this thread's share of `count`. A block alone on its row waits out
+// each round trip to memory, so a batch of loads is started before the first is used.
+template <int BATCH, class Load, class Use>
+DEVICE void in_batches(int self, int threads, int count, Load load, Use use) {
     for (int first = self; first < count; first += BATCH * threads) {
         decltype(load(0)) values[BATCH];
 #pragma unroll
@@ -68,17 +73,22 @@ template <int BATCH, class Load, class Use> DEVICE void in_batches(int self, int
     }
 }
 
-template <int N> struct Quads {
+template <int N>
+struct Quads {
     float4 at[N];
 };
 
-DEVICE float4 quad_at(const float* values, int i) { return reinterpret_cast<const float4*>(values)[i]; }
+DEVICE float4 quad_at(const float* values, int i) {
+    return reinterpret_cast<const float4*>(values)[i];
+}
 
 DEVICE float inverse_rms(const NormPart& part, const float* x) {
     float squares = 0.0f;
-    in_batches<8>(threadIdx.x, ROW_THREADS, part.width / 4, [&](int i) { return quad_at(x, i); }, [&](int, float4 q) {
-        squares = fmaf(q.w, q.w, fmaf(q.z, q.z, fmaf(q.y, q.y, fmaf(q.x, q.x, squares))));
-    });
+    in_batches<8>(
+        threadIdx.x, ROW_THREADS, part.width / 4, [&](int i) { return quad_at(x, i); },
+        [&](int, float4 q) {
+            squares = fmaf(q.w, q.w, fmaf(q.z, q.z, fmaf(q.y, q.y, fmaf(q.x, q.x, squares))));
+        });
     return 1.0f / sqrtf(sum_block(squares) / part.width + part.epsilon);
 }
 
@@ -89,6 +99,7 @@ DEVICE void norm_row(const NormPart& part, size_t row) {
     const auto load = [&](int i) { return Quads<2>{{quad_at(x, i), quad_at(part.weight, i)}}; };
     in_batches<8>(threadIdx.x, ROW_THREADS, part.width / 4, load, [&](int i, const Quads<2>& q) {
         const float4 v = q.at[0], w = q.at[1];
-        out[i] = {v.x * (scale * w.x), v.y * (scale * w.y), v.z * (scale * w.z), v.w * (scale * w.w)};
+        out[i] = {v.x * (scale * w.x), v.y * (scale * w.y), v.z * (scale * w.z),
+                  v.w * (scale * w.w)};
     });
 }

@@ -13,15 +13,22 @@ struct Boundary {
     const BoundaryArguments& a;
     int hidden;
 
-    METHOD float* stream(size_t row, int s) const { return a.streams + (row * a.stream_count + s) * hidden; }
-    METHOD float* mixing(size_t row) const { return a.mixing + row * (STREAMS + STREAMS * STREAMS); }
+    METHOD float* stream(size_t row, int s) const {
+        return a.streams + (row * a.stream_count + s) * hidden;
+    }
+    METHOD float* mixing(size_t row) const {
+        return a.mixing + row * (STREAMS + STREAMS * STREAMS);
+    }
 
     METHOD void write_back(size_t row, int column, float (&x)[STREAMS]) const {
         float before[STREAMS] = {}, update = 0.0f;
 #pragma unroll
-        for (int s = 0; s < STREAMS; s++) x[s] = before[s] = s < a.stream_count ? stream(row, s)[column] : 0.0f;
+        for (int s = 0; s < STREAMS; s++)
+            x[s] = before[s] = s < a.stream_count ? stream(row, s)[column] : 0.0f;
         if (!a.update) return;
-        const auto load = [&](int part) { return a.update[(row * a.update_parts + part) * hidden + column]; };
+        const auto load = [&](int part) {
+            return a.update[(row * a.update_parts + part) * hidden + column];
+        };
         in_batches<5>(0, 1, a.update_parts, load, [&](int, float part) { update += part; });
         if (a.stream_count == 1) {
             stream(row, 0)[column] = x[0] + update;
@@ -31,36 +38,43 @@ struct Boundary {
         for (int to = 0; to < STREAMS; to++) {
             x[to] = mixing(row)[to] * update;
 #pragma unroll
-            for (int from = 0; from < STREAMS; from++) x[to] = fmaf(mixing(row)[STREAMS * (1 + to) + from], before[from], x[to]);
+            for (int from = 0; from < STREAMS; from++)
+                x[to] = fmaf(mixing(row)[STREAMS * (1 + to) + from], before[from], x[to]);
         }
 #pragma unroll
         for (int to = 0; to < STREAMS; to++) stream(row, to)[column] = x[to];
     }
 
-    METHOD void project(size_t row, const float (&weights)[GATES][STREAMS], const float (&x)[STREAMS]) const {
+    METHOD void project(size_t row, const float (&weights)[GATES][STREAMS],
+                        const float (&x)[STREAMS]) const {
         float* terms = reinterpret_cast<float*>(shared_memory());
         __syncthreads();
 #pragma unroll
         for (int i = 0; i < SUMS; i++) {
             float term = 0.0f;
 #pragma unroll
-            for (int s = 0; s < STREAMS; s++) term = fmaf(i < GATES ? weights[i % GATES][s] : x[s], x[s], term);
+            for (int s = 0; s < STREAMS; s++)
+                term = fmaf(i < GATES ? weights[i % GATES][s] : x[s], x[s], term);
             terms[i * (ROW_THREADS + 1) + threadIdx.x] = term;
         }
         __syncthreads();
         // Four threads to a sum.
         const int i = threadIdx.x / 4;
         float sum = 0.0f;
-        for (int t = threadIdx.x % 4; i < SUMS && t < ROW_THREADS; t += 4) sum += terms[i * (ROW_THREADS + 1) + t];
+        for (int t = threadIdx.x % 4; i < SUMS && t < ROW_THREADS; t += 4)
+            sum += terms[i * (ROW_THREADS + 1) + t];
         sum = sum_lanes(sum, 1, 4);
-        if (i < SUMS && threadIdx.x % 4 == 0) a.partials[(row * gridDim.x + blockIdx.x) * SUMS + i] = sum;
+        if (i < SUMS && threadIdx.x % 4 == 0)
+            a.partials[(row * gridDim.x + blockIdx.x) * SUMS + i] = sum;
     }
 
     // Lane i of every warp gets the logit of gate i.
     METHOD float gate_logit(size_t row) const {
         const int i = min(lane(), GATES), gate = min(i, GATES - 1);
         float sum = 0.0f;
-        const auto load = [&](int slice) { return __ldcg(&a.partials[(row * gridDim.x + slice) * SUMS + i]); };
+        const auto load = [&](int slice) {
+            return __ldcg(&a.partials[(row * gridDim.x + slice) * SUMS + i]);
+        };
         in_batches<32>(0, 1, gridDim.x, load, [&](int, float partial) { sum += partial; });
         const float squares = __shfl_sync(~0u, sum, GATES);
         const float normed = sum / sqrtf(squares / (STREAMS * hidden) + a.norm.epsilon);
@@ -84,7 +98,9 @@ struct Boundary {
         const float logit = a.projection ? gate_logit(row) : 0.0f;
         float pre[STREAMS];
 #pragma unroll
-        for (int s = 0; s < STREAMS; s++) pre[s] = a.projection ? sigmoid(__shfl_sync(~0u, logit, s)) : float(s < a.stream_count) / a.stream_count;
+        for (int s = 0; s < STREAMS; s++)
+            pre[s] = a.projection ? sigmoid(__shfl_sync(~0u, logit, s))
+                                  : float(s < a.stream_count) / a.stream_count;
         if (warp() == 0) {
             if (a.projection) write_mixing(row, logit);
             return;
@@ -93,30 +109,36 @@ struct Boundary {
         const auto load = [&](int i) {
             Quads<STREAMS> x;
 #pragma unroll
-            for (int s = 0; s < STREAMS; s++) x.at[s] = __ldcg(reinterpret_cast<const float4*>(stream(row, min(s, a.stream_count - 1))) + i);
+            for (int s = 0; s < STREAMS; s++)
+                x.at[s] = __ldcg(
+                    reinterpret_cast<const float4*>(stream(row, min(s, a.stream_count - 1))) + i);
             return x;
         };
-        in_batches<5>(threadIdx.x - WARP, ROW_THREADS - WARP, hidden / 4, load, [&](int i, const Quads<STREAMS>& quads) {
-            float4 sum = {};
+        in_batches<5>(threadIdx.x - WARP, ROW_THREADS - WARP, hidden / 4, load,
+                      [&](int i, const Quads<STREAMS>& quads) {
+                          float4 sum = {};
 #pragma unroll
-            for (int s = 0; s < STREAMS; s++) {
-                const float4 x = quads.at[s];
-                sum = {fmaf(pre[s], x.x, sum.x), fmaf(pre[s], x.y, sum.y), fmaf(pre[s], x.z, sum.z), fmaf(pre[s], x.w, sum.w)};
-            }
-            out[i] = sum;
-        });
+                          for (int s = 0; s < STREAMS; s++) {
+                              const float4 x = quads.at[s];
+                              sum = {fmaf(pre[s], x.x, sum.x), fmaf(pre[s], x.y, sum.y),
+                                     fmaf(pre[s], x.z, sum.z), fmaf(pre[s], x.w, sum.w)};
+                          }
+                          out[i] = sum;
+                      });
     }
 };
 
 KERNEL(boundary, ROW_THREADS, BoundaryArguments) {
     const Boundary block = {a, a.norm.width};
     const int column = blockIdx.x * ROW_THREADS + threadIdx.x;
-    const int first_row = blockIdx.y * a.block_rows, end_row = min(a.rows, first_row + a.block_rows);
+    const int first_row = blockIdx.y * a.block_rows,
+              end_row = min(a.rows, first_row + a.block_rows);
     const bool exists = column < block.hidden;
     float weights[GATES][STREAMS];
 #pragma unroll
     for (int i = 0; i < GATES * STREAMS; i++) {
-        weights[i / STREAMS][i % STREAMS] = a.projection && exists ? __ldg(&a.projection[i * block.hidden + column]) : 0.0f;
+        weights[i / STREAMS][i % STREAMS] =
+            a.projection && exists ? __ldg(&a.projection[i * block.hidden + column]) : 0.0f;
     }
     for (int row = first_row; row < end_row; row++) {
         float x[STREAMS] = {};

@@ -28,10 +28,14 @@ DEVICE uint32_t iq4_nl_levels(uint32_t codes) {
 }
 
 // One group of one row. Loading is apart from unpacking, so that many loads can be in flight.
-template <int FORMAT> struct QuantizedGroup {
+template <int FORMAT>
+struct QuantizedGroup {
     static constexpr bool IS_K = FORMAT == FORMAT_Q4_K || FORMAT == FORMAT_Q6_K;
     static constexpr int BLOCK_GROUPS = IS_K ? 8 : 1;
-    static constexpr int WORDS = FORMAT == FORMAT_Q8_0 ? 8 : FORMAT == FORMAT_Q6_K ? 6 : FORMAT == FORMAT_Q5_0 ? 5 : 4;
+    static constexpr int WORDS = FORMAT == FORMAT_Q8_0   ? 8
+                                 : FORMAT == FORMAT_Q6_K ? 6
+                                 : FORMAT == FORMAT_Q5_0 ? 5
+                                                         : 4;
     static constexpr int SCALE_AT = 4 * WORDS * BLOCK_GROUPS + (IS_K ? 16 : 0);
     static constexpr int BLOCK_BYTES = SCALE_AT + (FORMAT == FORMAT_Q4_K ? 4 : 2);
 
@@ -39,12 +43,14 @@ template <int FORMAT> struct QuantizedGroup {
     uint16_t halves[2];
     int8_t bytes[2];
 
-    template <class T> DEVICE T field(const char* block, int row, int offset) {
+    template <class T>
+    DEVICE T field(const char* block, int row, int offset) {
         return __ldg(reinterpret_cast<const T*>(block + offset * PANEL) + row % PANEL);
     }
 
     METHOD void load(const char* matrix, int inputs, int row, int group) {
-        const size_t index = size_t(row / PANEL) * (inputs / GROUP / BLOCK_GROUPS) + group / BLOCK_GROUPS;
+        const size_t index =
+            size_t(row / PANEL) * (inputs / GROUP / BLOCK_GROUPS) + group / BLOCK_GROUPS;
         const char* block = matrix + index * BLOCK_BYTES * PANEL;
         const int g = group % BLOCK_GROUPS;
 #pragma unroll
@@ -53,7 +59,8 @@ template <int FORMAT> struct QuantizedGroup {
         if (FORMAT == FORMAT_Q4_K) halves[1] = field<uint16_t>(block, row, SCALE_AT + 2);
 #pragma unroll
         for (int i = 0; i < (IS_K ? 2 : 0); i++) {
-            bytes[i] = field<int8_t>(block, row, SCALE_AT - 16 + (FORMAT == FORMAT_Q4_K ? g + 8 * i : 2 * g + i));
+            bytes[i] = field<int8_t>(
+                block, row, SCALE_AT - 16 + (FORMAT == FORMAT_Q4_K ? g + 8 * i : 2 * g + i));
         }
     }
 
@@ -63,12 +70,16 @@ template <int FORMAT> struct QuantizedGroup {
         } else if constexpr (FORMAT == FORMAT_Q6_K) {
             const int at = i / 4 * 3;
             if (i % 4 < 3) return centre(words[at + i % 4] & 63 * LOW_BITS, 32);
-            return centre((words[at] >> 6 & 3 * LOW_BITS) | (words[at + 1] >> 4 & 12 * LOW_BITS) | (words[at + 2] >> 2 & 48 * LOW_BITS), 32);
+            return centre((words[at] >> 6 & 3 * LOW_BITS) | (words[at + 1] >> 4 & 12 * LOW_BITS) |
+                              (words[at + 2] >> 2 & 48 * LOW_BITS),
+                          32);
         } else if constexpr (FORMAT == FORMAT_IQ4_NL) {
-            return __byte_perm(iq4_nl_levels(words[i / 2]), iq4_nl_levels(words[i / 2] >> 16), i % 2 ? 0x7531 : 0x6420);
+            return __byte_perm(iq4_nl_levels(words[i / 2]), iq4_nl_levels(words[i / 2] >> 16),
+                               i % 2 ? 0x7531 : 0x6420);
         } else {
             const uint32_t nibbles = words[i / 2] >> (i % 2 * 4) & 15 * LOW_BITS;
-            if (FORMAT == FORMAT_Q5_0) return centre(nibbles | (words[WORDS - 1] >> i & LOW_BITS) << 4, 16);
+            if (FORMAT == FORMAT_Q5_0)
+                return centre(nibbles | (words[WORDS - 1] >> i & LOW_BITS) << 4, 16);
             return FORMAT == FORMAT_Q4_0 ? centre(nibbles, 8) : nibbles;
         }
     }
@@ -79,7 +90,8 @@ template <int FORMAT> struct QuantizedGroup {
         for (int i = 0; i < 8; i++) out.quads[i] = quad(i);
         const float scale = half_to_float(halves[0]);
         out.factors = {IS_K ? scale * bytes[0] : scale, 0.0f};
-        if (IS_K) out.factors.y = (FORMAT == FORMAT_Q4_K ? half_to_float(halves[1]) : scale) * bytes[1];
+        if (IS_K)
+            out.factors.y = (FORMAT == FORMAT_Q4_K ? half_to_float(halves[1]) : scale) * bytes[1];
         return out;
     }
 };

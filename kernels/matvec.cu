@@ -1,8 +1,8 @@
 // Matrix products for up to eight items a block, bound by reading the weights.
 //
 // Each warp takes one segment of the columns and asks for its weights before it touches them, so
-// that nearly the whole matrix is in flight at once. It reads plain f32 activations and converts its
-// own segment of them, which saves a launch.
+// that nearly the whole matrix is in flight at once. It reads plain f32 activations and converts
+// its own segment of them, which saves a launch.
 //
 // Shared memory: totals [item][output]; the same for each warp's segment; each warp's int8 records.
 #include "products.cuh"
@@ -13,7 +13,8 @@ struct Matvec {
     }
 
     // `sum_segment` must fill `segment_sums(warp())` for the first `OUTPUTS` of each item.
-    template <int OUTPUTS, class F> DEVICE void run(const Work& work, F sum_segment) {
+    template <int OUTPUTS, class F>
+    DEVICE void run(const Work& work, F sum_segment) {
         float* totals = reinterpret_cast<float*>(shared_memory());
         const int segments = divide_up(work.product.inputs, SEGMENT);
         for (int first = 0; first < segments; first += warps()) {
@@ -29,13 +30,15 @@ struct Matvec {
                 float total = first > 0 ? totals[at] : 0.0f;
                 for (int w = 0; w < done; w++) total += segment_sums(w)[at];
                 totals[at] = total;
-                if (first + done == segments) work.write(i / OUTPUTS, work.output_tile * OUTPUTS + i % OUTPUTS, total);
+                if (first + done == segments)
+                    work.write(i / OUTPUTS, work.output_tile * OUTPUTS + i % OUTPUTS, total);
             }
         }
     }
 
     // 16 outputs by 8 items is exactly one tensor-core tile.
-    template <int FORMAT> DEVICE void floats(const Work& work) {
+    template <int FORMAT>
+    DEVICE void floats(const Work& work) {
         constexpr int BATCH = FORMAT == FORMAT_F32 ? 2 : 4;
         const size_t x_offset = work.x_offset(min(lane() / 4, work.count - 1)) + lane() % 4 * 8;
         run<MMA_ROWS>(work, [&](int first_group, int groups) {
@@ -44,24 +47,30 @@ struct Matvec {
                 FloatGroup<FORMAT> weights[BATCH];
 #pragma unroll
                 for (int g = 0; g < BATCH; g++) {
-                    weights[g].load(work, work.output_tile * MMA_ROWS, first_group + min(first + g, groups - 1));
+                    weights[g].load(work, work.output_tile * MMA_ROWS,
+                                    first_group + min(first + g, groups - 1));
                 }
 #pragma unroll
                 for (int g = 0; g < BATCH; g++) {
                     if (first + g >= groups) break;
-                    const Eight x = load_input(work.product.x, work.product.up, x_offset + (first_group + first + g) * GROUP);
+                    const Eight x = load_input(work.product.x, work.product.up,
+                                               x_offset + (first_group + first + g) * GROUP);
                     add_group<FORMAT>(sums, weights[g].row(0), weights[g].row(1), split(x));
                 }
             }
 #pragma unroll
-            for (int i = 0; i < 4; i++) segment_sums(warp())[(lane() % 4 * 2 + i % 2) * PANEL + lane() / 4 + i / 2 * 8] = sums[i];
+            for (int i = 0; i < 4; i++)
+                segment_sums(warp())[(lane() % 4 * 2 + i % 2) * PANEL + lane() / 4 + i / 2 * 8] =
+                    sums[i];
         });
     }
 
     // A lane is an output, so no sum crosses lanes, and all lanes read the same activations.
-    template <int FORMAT> DEVICE void quantized(const Work& work) {
+    template <int FORMAT>
+    DEVICE void quantized(const Work& work) {
         const Product& p = work.product;
-        char* staging = shared_memory() + (1 + warps()) * MATVEC_SUMS_BYTES + warp() * MATVEC_STAGING_BYTES;
+        char* staging =
+            shared_memory() + (1 + warps()) * MATVEC_SUMS_BYTES + warp() * MATVEC_STAGING_BYTES;
         Int8Record* records = reinterpret_cast<Int8Record*>(staging);
         run<PANEL>(work, [&](int first_group, int groups) {
             // As many as the registers hold.
@@ -70,13 +79,15 @@ struct Matvec {
             const auto load_weights = [&](int first) {
 #pragma unroll
                 for (int g = 0; g < BATCH; g++) {
-                    weights[g].load(work.matrix, p.inputs, work.output_tile * PANEL + lane(), first_group + min(first + g, groups - 1));
+                    weights[g].load(work.matrix, p.inputs, work.output_tile * PANEL + lane(),
+                                    first_group + min(first + g, groups - 1));
                 }
             };
             load_weights(0);
             const int own = min(lane() / 4, groups - 1);
             for (int i = 0; i < work.count; i++) {
-                const Eight x = load_input(p.x, p.up, work.x_offset(i) + (first_group + own) * GROUP + lane() % 4 * 8);
+                const Eight x = load_input(
+                    p.x, p.up, work.x_offset(i) + (first_group + own) * GROUP + lane() % 4 * 8);
                 quantize(x, &records[i * SEGMENT_GROUPS + lane() / 4]);
             }
             __syncwarp();
@@ -97,13 +108,15 @@ struct Matvec {
                         const int half = FORMAT == FORMAT_Q6_K ? q / 4 : 0;
                         dots[half] = __dp4a(int(w.quads[q]), int(x.quads[q]), dots[half]);
                     }
-                    sums[i] = add_group<FORMAT>(sums[i], float(dots[0]), float(dots[1]), w.factors, x.factors);
+                    sums[i] = add_group<FORMAT>(sums[i], float(dots[0]), float(dots[1]), w.factors,
+                                                x.factors);
                 }
             }
 #pragma unroll
-            for (int i = 0; i < MATVEC_ITEMS; i++) segment_sums(warp())[i * PANEL + lane()] = sums[i];
+            for (int i = 0; i < MATVEC_ITEMS; i++)
+                segment_sums(warp())[i * PANEL + lane()] = sums[i];
         });
     }
 };
 
-KERNEL(matvec, MATVEC_MAX_WARPS * WARP, Products) { dispatch<Matvec>(a); }
+KERNEL(matvec, MATVEC_MAX_WARPS* WARP, Products) { dispatch<Matvec>(a); }

@@ -25,14 +25,16 @@ struct Work {
 
     METHOD size_t x_offset(int i) const {
         const int at = item(i);
-        return size_t(at / product.parts) * product.x_row_step + at % product.parts * product.x_part_step;
+        return size_t(at / product.parts) * product.x_row_step +
+               at % product.parts * product.x_part_step;
     }
 
     METHOD void write(int i, int output, float sum) const {
         const Product& p = product;
         if (i >= count || output >= p.outputs) return;
         const int at = item(i);
-        const size_t offset = size_t(at / p.parts) * p.out_row_step + at % p.parts * p.out_part_step;
+        const size_t offset =
+            size_t(at / p.parts) * p.out_row_step + at % p.parts * p.out_part_step;
         p.out[offset + output] = p.factors ? sum * p.factors[at] : sum;
     }
 };
@@ -44,13 +46,16 @@ DEVICE Work find_work(const Products& products) {
     const int block = blockIdx.x - (index > 0 ? products.list[index - 1].end_block : 0);
     // Blocks that read the same weights are neighbours, and find them in the cache.
     const int row_tiles = p.tiles ? 1 : divide_up(p.rows, p.tile_items);
-    const int output_tile = block / row_tiles % p.output_tiles, outer = block / row_tiles / p.output_tiles;
+    const int output_tile = block / row_tiles % p.output_tiles,
+              outer = block / row_tiles / p.output_tiles;
     if (p.tiles) {
         const ExpertTile tile = p.tiles[outer];
-        return {p, p.weights + tile.expert * p.matrix_bytes, output_tile, 0, tile.first, tile.count};
+        return {p,         p.weights + tile.expert * p.matrix_bytes, output_tile, 0, tile.first,
+                tile.count};
     }
     const int first = block % row_tiles * p.tile_items;
-    return {p, p.weights + outer * p.matrix_bytes, output_tile, outer, first, min(p.tile_items, p.rows - first)};
+    return {p,     p.weights + outer * p.matrix_bytes, output_tile, outer,
+            first, min(p.tile_items, p.rows - first)};
 }
 
 // A quarter of a group of activations. Four neighbouring lanes hold a group.
@@ -59,7 +64,8 @@ struct Eight {
 };
 
 DEVICE Eight load_eight(const float* from) {
-    const float4 a = reinterpret_cast<const float4*>(from)[0], b = reinterpret_cast<const float4*>(from)[1];
+    const float4 a = reinterpret_cast<const float4*>(from)[0],
+                 b = reinterpret_cast<const float4*>(from)[1];
     return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
 }
 
@@ -95,7 +101,8 @@ DEVICE void quantize(const Eight& x, Int8Record* record) {
 }
 
 // `low` and `high` are the dot products over the group's halves; only Q6_K needs them apart.
-template <int FORMAT> DEVICE float add_group(float sum, float low, float high, float2 weight, float2 x) {
+template <int FORMAT>
+DEVICE float add_group(float sum, float low, float high, float2 weight, float2 x) {
     sum = fmaf(low, weight.x * x.x, sum);
     if (FORMAT == FORMAT_Q6_K) sum = fmaf(high, weight.y * x.x, sum);
     if (FORMAT == FORMAT_Q4_K) sum = fmaf(weight.y, x.y, sum);
@@ -113,7 +120,8 @@ DEVICE Split split(const Eight& x) {
     for (int i = 0; i < 4; i++) {
         const float first = x.values[2 * i], second = x.values[2 * i + 1];
         out.high[i] = pack_bfloats(first, second);
-        out.low[i] = pack_bfloats(first - __uint_as_float(out.high[i] << 16), second - __uint_as_float(out.high[i] & 0xffff0000));
+        out.low[i] = pack_bfloats(first - __uint_as_float(out.high[i] << 16),
+                                  second - __uint_as_float(out.high[i] & 0xffff0000));
     }
     return out;
 }
@@ -121,7 +129,8 @@ DEVICE Split split(const Eight& x) {
 // A lane's share of one group of 16 rows of float weights: eight columns of rows g and g + 8, read
 // straight from a row-major matrix with 16-byte loads. The tensor cores take those columns in
 // another order, but they take the activations' in that order too.
-template <int FORMAT> struct FloatGroup {
+template <int FORMAT>
+struct FloatGroup {
     static constexpr int LOADS = FORMAT == FORMAT_F32 ? 2 : 1;
     uint4 raw[2][LOADS];
 
@@ -131,7 +140,9 @@ template <int FORMAT> struct FloatGroup {
             const size_t row = min(first_output + 8 * half + lane() / 4, work.product.outputs - 1);
             const size_t eighth = (row * work.product.inputs + group * GROUP) / 8 + lane() % 4;
 #pragma unroll
-            for (int i = 0; i < LOADS; i++) raw[half][i] = __ldg(reinterpret_cast<const uint4*>(work.matrix) + eighth * LOADS + i);
+            for (int i = 0; i < LOADS; i++)
+                raw[half][i] =
+                    __ldg(reinterpret_cast<const uint4*>(work.matrix) + eighth * LOADS + i);
         }
     }
 
@@ -141,14 +152,17 @@ template <int FORMAT> struct FloatGroup {
         Eight values;
 #pragma unroll
         for (int i = 0; i < 8; i++) {
-            values.values[i] = FORMAT == FORMAT_F32 ? __uint_as_float(words[i]) : half_to_float(uint16_t(words[i / 2] >> (i % 2 * 16)));
+            values.values[i] = FORMAT == FORMAT_F32
+                                   ? __uint_as_float(words[i])
+                                   : half_to_float(uint16_t(words[i / 2] >> (i % 2 * 16)));
         }
         return FORMAT == FORMAT_BF16 ? Split{{a.x, a.y, a.z, a.w}, {}} : split(values);
     }
 };
 
 // `top` and `bottom` are the lane's two rows of weights; `x` is its item's.
-template <int FORMAT> DEVICE void add_group(float (&sums)[4], const Split& top, const Split& bottom, const Split& x) {
+template <int FORMAT>
+DEVICE void add_group(float (&sums)[4], const Split& top, const Split& bottom, const Split& x) {
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
         const uint32_t high[4] = {top.high[i], bottom.high[i], top.high[i + 1], bottom.high[i + 1]};
@@ -160,7 +174,8 @@ template <int FORMAT> DEVICE void add_group(float (&sums)[4], const Split& top, 
 }
 
 // Calls `Kernel::floats<FORMAT>` or `Kernel::quantized<FORMAT>`. One launch can so mix formats.
-template <class Kernel> DEVICE void dispatch(const Products& products) {
+template <class Kernel>
+DEVICE void dispatch(const Products& products) {
     const Work work = find_work(products);
     if (work.count == 0) return;
     switch (work.product.format) {

@@ -10,8 +10,9 @@
 
 // Every kernel takes one struct, called `a`, and uses only dynamic shared memory. The bound of one
 // block stops ptxas from spilling to fit more.
-#define KERNEL(name, max_threads, Arguments) \
-    extern "C" __global__ void __launch_bounds__(max_threads, 1) name(const __grid_constant__ Arguments a)
+#define KERNEL(name, max_threads, Arguments)                     \
+    extern "C" __global__ void __launch_bounds__(max_threads, 1) \
+        name(const __grid_constant__ Arguments a)
 
 DEVICE char* shared_memory() {
     extern __shared__ __align__(16) char memory[];
@@ -40,14 +41,15 @@ DEVICE uint32_t pack_bfloats(float low, float high) {
     return pair;
 }
 
-// c[16][8] += a[16][K] * b[8][K]ᵀ, where K is 32 bytes. With g = lane / 4 and t = lane % 4, a lane has
+// c[16][8] += a[16][K] * b[8][K]ᵀ, where K is 32 bytes. With g = lane / 4 and t = lane % 4, a lane
+// has
 //   a[0], a[1]: word t of rows g and g + 8;   a[2], a[3]: word t + 4 of the same rows
 //   b0, b1: words t and t + 4 of row g
 //   c[0], c[1]: columns 2t and 2t + 1 of row g;   c[2], c[3]: the same of row g + 8
-#define MMA(shape_and_types, sum)                                                              \
-    asm volatile("mma.sync.aligned." shape_and_types                                           \
-                 " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"            \
-                 : sum(c[0]), sum(c[1]), sum(c[2]), sum(c[3])                                  \
+#define MMA(shape_and_types, sum)                                                   \
+    asm volatile("mma.sync.aligned." shape_and_types                                \
+                 " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+                 : sum(c[0]), sum(c[1]), sum(c[2]), sum(c[3])                       \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 DEVICE void mma_bf16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
@@ -64,10 +66,10 @@ DEVICE void mma_s8(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1
 
 // Four 8 x 8 matrices of 16-bit values from shared memory. Lane 8m + r names row r of matrix m, and
 // each lane gets word t of row g of every matrix, or of its transpose.
-#define LDMATRIX(modifier)                                                                     \
+#define LDMATRIX(modifier)                                                                      \
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-                 : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])                      \
-                 : "r"(shared_address(row))                                                    \
+                 : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])                       \
+                 : "r"(shared_address(row))                                                     \
                  : "memory")
 
 DEVICE void load_matrices(uint32_t (&out)[4], const void* row) { LDMATRIX(""); }

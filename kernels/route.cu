@@ -4,20 +4,23 @@
 // A block works out some experts' logits for eight rows. The last block of those rows chooses their
 // experts, and the last of all sorts. The order within an expert varies, and changes no result.
 //
-// Grid: shares of the experts, runs of rows. Shared memory: a word per expert, and at least one per thread.
+// Grid: shares of the experts, runs of rows. Shared memory: a word per expert, and at least one per
+// thread.
 #include "block.cuh"
 
 DEVICE void router_logits(const RouteArguments& a, int expert, int first_row, int rows) {
     const float4* weights = reinterpret_cast<const float4*>(a.router + size_t(expert) * a.hidden);
     float sums[ROUTE_ROWS] = {};
-    in_batches<8>(threadIdx.x, ROW_THREADS, a.hidden / 4, [&](int i) { return __ldg(weights + i); }, [&](int i, float4 w) {
+    in_batches<8>(
+        threadIdx.x, ROW_THREADS, a.hidden / 4, [&](int i) { return __ldg(weights + i); },
+        [&](int i, float4 w) {
 #pragma unroll
-        for (int r = 0; r < ROUTE_ROWS; r++) {
-            if (r >= rows) break;
-            const float4 x = quad_at(a.x + size_t(first_row + r) * a.hidden, i);
-            sums[r] = fmaf(w.w, x.w, fmaf(w.z, x.z, fmaf(w.y, x.y, fmaf(w.x, x.x, sums[r]))));
-        }
-    });
+            for (int r = 0; r < ROUTE_ROWS; r++) {
+                if (r >= rows) break;
+                const float4 x = quad_at(a.x + size_t(first_row + r) * a.hidden, i);
+                sums[r] = fmaf(w.w, x.w, fmaf(w.z, x.z, fmaf(w.y, x.y, fmaf(w.x, x.x, sums[r]))));
+            }
+        });
 #pragma unroll
     for (int r = 0; r < ROUTE_ROWS; r++) {
         if (r >= rows) break;
@@ -42,7 +45,8 @@ DEVICE void choose_experts(const RouteArguments& a, int row) {
         for (int distance = 1; distance < WARP; distance *= 2) {
             const float other_best = exchange(best, distance);
             const int other = exchange(expert, distance);
-            if (other_best > best || (other_best == best && other < expert)) best = other_best, expert = other;
+            if (other_best > best || (other_best == best && other < expert))
+                best = other_best, expert = other;
         }
         if (expert % WARP == lane()) taken |= 1u << (expert / WARP);
         if (j == lane()) own_expert = expert;
@@ -69,16 +73,20 @@ DEVICE void sort_by_expert(const RouteArguments& a) {
     const int items = a.rows * a.chosen;
     for (int e = threadIdx.x; e < a.expert_count; e += ROW_THREADS) places[e] = 0;
     __syncthreads();
-    for (int i = threadIdx.x; i < items; i += ROW_THREADS) atomicAdd(&places[__ldcg(a.experts + i)], 1);
+    for (int i = threadIdx.x; i < items; i += ROW_THREADS)
+        atomicAdd(&places[__ldcg(a.experts + i)], 1);
     __syncthreads();
     if (warp() == 0) {
         int items_before = 0, tiles_before = 0;
         for (int e = lane(); e - lane() < a.expert_count; e += WARP) {
-            const int count = e < a.expert_count ? places[e] : 0, tiles = divide_up(count, a.tile_items);
-            const int end = items_before + running_sum(count), end_tile = tiles_before + running_sum(tiles);
+            const int count = e < a.expert_count ? places[e] : 0,
+                      tiles = divide_up(count, a.tile_items);
+            const int end = items_before + running_sum(count),
+                      end_tile = tiles_before + running_sum(tiles);
             if (e < a.expert_count) places[e] = end - count;
             for (int t = 0; t < tiles; t++) {
-                a.tiles[end_tile - tiles + t] = {e, end - count + t * a.tile_items, min(a.tile_items, count - t * a.tile_items)};
+                a.tiles[end_tile - tiles + t] = {e, end - count + t * a.tile_items,
+                                                 min(a.tile_items, count - t * a.tile_items)};
             }
             items_before = __shfl_sync(~0u, end, WARP - 1);
             tiles_before = __shfl_sync(~0u, end_tile, WARP - 1);
@@ -86,12 +94,14 @@ DEVICE void sort_by_expert(const RouteArguments& a) {
         for (int t = tiles_before + lane(); t < a.tile_count; t += WARP) a.tiles[t] = {};
     }
     __syncthreads();
-    for (int i = threadIdx.x; i < items; i += ROW_THREADS) a.order[atomicAdd(&places[__ldcg(a.experts + i)], 1)] = i;
+    for (int i = threadIdx.x; i < items; i += ROW_THREADS)
+        a.order[atomicAdd(&places[__ldcg(a.experts + i)], 1)] = i;
 }
 
 KERNEL(route, ROW_THREADS, RouteArguments) {
     const int first_row = blockIdx.y * ROUTE_ROWS, rows = min(ROUTE_ROWS, a.rows - first_row);
-    for (int expert = blockIdx.x; expert < a.expert_count; expert += gridDim.x) router_logits(a, expert, first_row, rows);
+    for (int expert = blockIdx.x; expert < a.expert_count; expert += gridDim.x)
+        router_logits(a, expert, first_row, rows);
     if (!is_last_block(&a.counters[1 + blockIdx.y], gridDim.x)) return;
     for (int r = warp(); r < rows; r += warps()) choose_experts(a, first_row + r);
     if (is_last_block(&a.counters[0], gridDim.y)) sort_by_expert(a);

@@ -16,17 +16,20 @@ KERNEL(shortlist, SHORTLIST_THREADS, ShortlistArguments) {
 
     float best = -INFINITY;
 #pragma unroll 16
-    for (int token = self; token < vocabulary; token += SHORTLIST_THREADS) best = fmaxf(best, logits[token]);
+    for (int token = self; token < vocabulary; token += SHORTLIST_THREADS)
+        best = fmaxf(best, logits[token]);
     bests[self] = best;
     __syncthreads();
     int rank = 0;
-    for (int other = 0; other < SHORTLIST_THREADS; other++) rank += bests[other] > best || (bests[other] == best && other < self);
+    for (int other = 0; other < SHORTLIST_THREADS; other++)
+        rank += bests[other] > best || (bests[other] == best && other < self);
     if (rank == SHORTLIST_RANK) *floor = best, *count = 0;
     __syncthreads();
 
     const float line = *floor;
 #pragma unroll 16
-    for (int token = best > line ? self : vocabulary; token < vocabulary; token += SHORTLIST_THREADS) {
+    for (int token = best > line ? self : vocabulary; token < vocabulary;
+         token += SHORTLIST_THREADS) {
         const float logit = __ldg(logits + token);
         const int at = logit > line ? atomicAdd(count, 1) : SHORTLIST_CAPACITY;
         if (at < SHORTLIST_CAPACITY) out.entries[at] = {token, logit};

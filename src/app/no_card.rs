@@ -1,4 +1,4 @@
-//! Stands in for `card.rs` in a build without the `cuda` feature.
+//! Takes the place of `card.rs` in a build without the `cuda` feature.
 
 use anyhow::{Result, bail};
 

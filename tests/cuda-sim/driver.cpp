@@ -63,7 +63,8 @@ size_t capacity() { return setting("CUDA_SIM_MEMORY_MB", 4096) << 20; }
 int capability() { return setting("CUDA_SIM_CAPABILITY", 80); }
 
 // Runs a call that needs a working context, and that a capture does not allow.
-template <class F> Result guarded(F call) {
+template <class F>
+Result guarded(F call) {
     std::lock_guard lock(mutex);
     if (!context) return INVALID_CONTEXT;
     if (capture) return CAPTURE_UNSUPPORTED;
@@ -72,15 +73,19 @@ template <class F> Result guarded(F call) {
 
 Result run(const Launch& launch) {
     launches++;
-    sim::run_grid(*launch.kernel, launch.grid, launch.threads, launch.shared_bytes, launch.arguments.data());
+    sim::run_grid(*launch.kernel, launch.grid, launch.threads, launch.shared_bytes,
+                  launch.arguments.data());
     return SUCCESS;
 }
 
 // Runs `access` if the range lies inside one allocation.
-template <class F> Result on_device(char* start, size_t bytes, F access) {
+template <class F>
+Result on_device(char* start, size_t bytes, F access) {
     return guarded([&] {
         auto after = allocations.upper_bound(start);
-        if (after == allocations.begin() || start + bytes > std::prev(after)->first + std::prev(after)->second) return INVALID_VALUE;
+        if (after == allocations.begin() ||
+            start + bytes > std::prev(after)->first + std::prev(after)->second)
+            return INVALID_VALUE;
         return access(), SUCCESS;
     });
 }
@@ -89,19 +94,26 @@ template <class F> Result on_device(char* start, size_t bytes, F access) {
 
 namespace sim {
 bool register_kernel(Kernel kernel) { return kernels().emplace(kernel.name, kernel).second; }
-}
+}  // namespace sim
 
 #define API extern "C" __attribute__((visibility("default"))) Result
 
 API cuInit(unsigned) { return capability() ? SUCCESS : NO_DEVICE; }
 API cuDriverGetVersion(int* version) { return *version = 13000, SUCCESS; }
 API cuDeviceGetCount(int* count) { return *count = 1, SUCCESS; }
-API cuDeviceGet(int* device, int ordinal) { return *device = 0, ordinal == 0 ? SUCCESS : INVALID_DEVICE; }
-API cuDeviceGetName(char* name, int size, int) { return strncpy(name, "stand-in (not a GPU)", size), SUCCESS; }
+API cuDeviceGet(int* device, int ordinal) {
+    return *device = 0, ordinal == 0 ? SUCCESS : INVALID_DEVICE;
+}
+API cuDeviceGetName(char* name, int size, int) {
+    return strncpy(name, "stand-in (not a GPU)", size), SUCCESS;
+}
 
 API cuDeviceGetAttribute(int* value, int attribute, int) {
     enum { MEMORY_CLOCK_KHZ = 36, BUS_BITS = 37, MAJOR = 75, MINOR = 76 };
-    const std::map<int, int> values = {{MEMORY_CLOCK_KHZ, 1000000}, {BUS_BITS, 64}, {MAJOR, capability() / 10}, {MINOR, capability() % 10}};
+    const std::map<int, int> values = {{MEMORY_CLOCK_KHZ, 1000000},
+                                       {BUS_BITS, 64},
+                                       {MAJOR, capability() / 10},
+                                       {MINOR, capability() % 10}};
     return values.count(attribute) ? (*value = values.at(attribute), SUCCESS) : INVALID_VALUE;
 }
 
@@ -116,10 +128,14 @@ API cuGetErrorString(Result error, const char** text) {
 API cuDevicePrimaryCtxRetain(void** out, int) { return *out = &mutex, SUCCESS; }
 API cuCtxSetCurrent(void* current) { return context = current, SUCCESS; }
 
-API cuModuleLoadData(void** module, const void*) { return guarded([&] { return *module = &kernels(), SUCCESS; }); }
+API cuModuleLoadData(void** module, const void*) {
+    return guarded([&] { return *module = &kernels(), SUCCESS; });
+}
 
 API cuModuleGetFunction(sim::Kernel** function, void*, const char* name) {
-    return guarded([&] { return kernels().count(name) ? (*function = &kernels().at(name), SUCCESS) : NOT_FOUND; });
+    return guarded([&] {
+        return kernels().count(name) ? (*function = &kernels().at(name), SUCCESS) : NOT_FOUND;
+    });
 }
 
 API cuFuncSetAttribute(sim::Kernel* function, int attribute, unsigned value) {
@@ -150,27 +166,50 @@ API cuMemFree_v2(char* memory) {
     });
 }
 
-API cuMemsetD8Async(char* to, unsigned char byte, size_t bytes, void*) { return on_device(to, bytes, [&] { memset(to, byte, bytes); }); }
-API cuMemcpyHtoDAsync_v2(char* to, const void* from, size_t bytes, void*) { return on_device(to, bytes, [&] { memcpy(to, from, bytes); }); }
-API cuMemcpyDtoHAsync_v2(void* to, char* from, size_t bytes, void*) { return on_device(from, bytes, [&] { memcpy(to, from, bytes); }); }
+API cuMemsetD8Async(char* to, unsigned char byte, size_t bytes, void*) {
+    return on_device(to, bytes, [&] { memset(to, byte, bytes); });
+}
+API cuMemcpyHtoDAsync_v2(char* to, const void* from, size_t bytes, void*) {
+    return on_device(to, bytes, [&] { memcpy(to, from, bytes); });
+}
+API cuMemcpyDtoHAsync_v2(void* to, char* from, size_t bytes, void*) {
+    return on_device(from, bytes, [&] { memcpy(to, from, bytes); });
+}
 
-API cuStreamCreate(void** stream, unsigned) { return guarded([&] { return *stream = &mutex, SUCCESS; }); }
+API cuStreamCreate(void** stream, unsigned) {
+    return guarded([&] { return *stream = &mutex, SUCCESS; });
+}
 API cuStreamDestroy_v2(void*) { return SUCCESS; }
-API cuStreamQuery(void*) { return guarded([] { return launches > setting("CUDA_SIM_HANG_AFTER", SIZE_MAX) ? NOT_READY : SUCCESS; }); }
+API cuStreamQuery(void*) {
+    return guarded(
+        [] { return launches > setting("CUDA_SIM_HANG_AFTER", SIZE_MAX) ? NOT_READY : SUCCESS; });
+}
 
-API cuLaunchKernel(const sim::Kernel* kernel, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
-                   unsigned threads_z, unsigned shared_bytes, void*, char** arguments, void**) {
+API cuLaunchKernel(const sim::Kernel* kernel, unsigned x, unsigned y, unsigned z, unsigned threads,
+                   unsigned threads_y, unsigned threads_z, unsigned shared_bytes, void*,
+                   char** arguments, void**) {
     const bool grid_fits = x > 0 && y > 0 && z > 0 && y < 65536 && z < 65536;
-    const bool block_fits = threads > 0 && threads <= kernel->max_threads && threads % sim::WARP_SIZE == 0 && threads_y * threads_z == 1;
+    const bool block_fits = threads > 0 && threads <= kernel->max_threads &&
+                            threads % sim::WARP_SIZE == 0 && threads_y * threads_z == 1;
     if (!grid_fits || !block_fits || shared_bytes > kernel->max_shared_bytes) return INVALID_VALUE;
-    const Launch launch = {kernel, {x, y, z}, threads, shared_bytes, {arguments[0], arguments[0] + kernel->argument_bytes}};
+    const Launch launch = {kernel,
+                           {x, y, z},
+                           threads,
+                           shared_bytes,
+                           {arguments[0], arguments[0] + kernel->argument_bytes}};
     if (capture) return capture->push_back(launch), SUCCESS;
     return guarded([&] { return run(launch); });
 }
 
-API cuStreamBeginCapture_v2(void*, int) { return guarded([] { return capture = new Graph, SUCCESS; }); }
-API cuStreamEndCapture(void*, Graph** graph) { return *graph = capture, capture = nullptr, *graph ? SUCCESS : INVALID_VALUE; }
-API cuGraphInstantiateWithFlags(Graph** executable, const Graph* graph, unsigned long long) { return *executable = new Graph(*graph), SUCCESS; }
+API cuStreamBeginCapture_v2(void*, int) {
+    return guarded([] { return capture = new Graph, SUCCESS; });
+}
+API cuStreamEndCapture(void*, Graph** graph) {
+    return *graph = capture, capture = nullptr, *graph ? SUCCESS : INVALID_VALUE;
+}
+API cuGraphInstantiateWithFlags(Graph** executable, const Graph* graph, unsigned long long) {
+    return *executable = new Graph(*graph), SUCCESS;
+}
 API cuGraphDestroy(Graph* graph) { return delete graph, SUCCESS; }
 API cuGraphExecDestroy(Graph* graph) { return delete graph, SUCCESS; }
 
@@ -183,7 +222,9 @@ API cuGraphLaunch(const Graph* graph, void*) {
 
 API cuEventCreate(Event** event, unsigned) { return *event = new Event, SUCCESS; }
 API cuEventDestroy_v2(Event* event) { return delete event, SUCCESS; }
-API cuEventRecord(Event* event, void*) { return guarded([&] { return *event = Event::clock::now(), SUCCESS; }); }
+API cuEventRecord(Event* event, void*) {
+    return guarded([&] { return *event = Event::clock::now(), SUCCESS; });
+}
 
 API cuEventElapsedTime(float* milliseconds, const Event* start, const Event* end) {
     return *milliseconds = std::chrono::duration<float, std::milli>(*end - *start).count(), SUCCESS;

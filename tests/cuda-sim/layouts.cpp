@@ -1,4 +1,5 @@
-// Holds the stand-in's fragment layouts to CuTe's, or the kernels and the stand-in could share a mistake.
+// Holds the stand-in's fragment layouts to CuTe's, or the kernels and the stand-in could share a
+// mistake.
 #include <cstdio>
 #include <cute/tensor.hpp>
 #include <cute/atom/copy_traits_sm75.hpp>
@@ -11,16 +12,19 @@ using namespace cute;
 static int mismatches;
 
 // CuTe maps (lane, value) to a column-major index into the tile.
-template <class Layout> void check(fragment::Place (*place)(int, int), int registers, int per_word, int rows) {
+template <class Layout>
+void check(fragment::Place (*place)(int, int), int registers, int per_word, int rows) {
     for (int lane = 0; lane < 32; lane++) {
         for (int value = 0; value < registers * per_word; value++) {
             const fragment::Place ours = place(lane, value / per_word);
-            mismatches += Layout{}(lane, value) != ours.row + rows * (ours.word * per_word + value % per_word);
+            mismatches += Layout{}(lane, value) !=
+                          ours.row + rows * (ours.word * per_word + value % per_word);
         }
     }
 }
 
-template <class Operation> void check_mma(int per_word) {
+template <class Operation>
+void check_mma(int per_word) {
     using Traits = MMA_Traits<Operation>;
     check<typename Traits::ALayout>(fragment::a, 4, per_word, 16);
     check<typename Traits::BLayout>(fragment::b, 2, per_word, 8);
@@ -28,12 +32,14 @@ template <class Operation> void check_mma(int per_word) {
 }
 
 // Both sides map (lane, bit) to a bit of the four matrices.
-template <class Operation> void check_ldmatrix(bool transposed) {
+template <class Operation>
+void check_ldmatrix(bool transposed) {
     using Traits = Copy_Traits<Operation>;
     for (int lane = 0; lane < 32; lane++) {
         for (int half = 0; half < 8; half++) {
             const fragment::Place ours = fragment::loaded(transposed, lane, half / 2, half % 2);
-            mismatches += typename Traits::DstLayout{}(lane, 16 * half) != typename Traits::SrcLayout{}(ours.row, 16 * ours.word);
+            mismatches += typename Traits::DstLayout{}(lane, 16 * half) !=
+                          typename Traits::SrcLayout{}(ours.row, 16 * ours.word);
         }
     }
 }

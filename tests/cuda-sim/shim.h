@@ -18,10 +18,12 @@ bool register_kernel(Kernel kernel);
 
 #define DEVICE static inline
 #define METHOD inline
-#define KERNEL(name, max_threads, Arguments)                                                  \
-    static void kernel_##name(const Arguments& a);                                            \
-    static const bool has_##name = sim::register_kernel(                                      \
-        {#name, max_threads, sizeof(Arguments), [](const void* a) { kernel_##name(*static_cast<const Arguments*>(a)); }}); \
+#define KERNEL(name, max_threads, Arguments)                                             \
+    static void kernel_##name(const Arguments& a);                                       \
+    static const bool has_##name =                                                       \
+        sim::register_kernel({#name, max_threads, sizeof(Arguments), [](const void* a) { \
+                                  kernel_##name(*static_cast<const Arguments*>(a));      \
+                              }});                                                       \
     static void kernel_##name([[maybe_unused]] const Arguments& a)
 
 #define threadIdx sim::thread_index
@@ -30,26 +32,44 @@ bool register_kernel(Kernel kernel);
 #define gridDim sim::grid_size
 using sim::shared_memory;
 
-struct alignas(8) float2 { float x, y; };
-struct alignas(8) uint2 { uint32_t x, y; };
-struct alignas(16) float4 { float x, y, z, w; };
-struct alignas(16) uint4 { uint32_t x, y, z, w; };
+struct alignas(8) float2 {
+    float x, y;
+};
+struct alignas(8) uint2 {
+    uint32_t x, y;
+};
+struct alignas(16) float4 {
+    float x, y, z, w;
+};
+struct alignas(16) uint4 {
+    uint32_t x, y, z, w;
+};
 
 inline int min(int a, int b) { return std::min(a, b); }
 inline int max(int a, int b) { return std::max(a, b); }
-template <class T> T __ldg(const T* pointer) { return *pointer; }
-template <class T> T __ldcg(const T* pointer) { return *pointer; }
+template <class T>
+T __ldg(const T* pointer) {
+    return *pointer;
+}
+template <class T>
+T __ldcg(const T* pointer) {
+    return *pointer;
+}
 inline int atomicAdd(int* counter, int n) { return (*counter += n) - n; }
 inline void __threadfence() {}
 inline void __syncthreads() { sim::block_barrier(); }
-inline void __syncwarp() { sim::warp_operation([](void* const*) {}, nullptr); }
+inline void __syncwarp() {
+    sim::warp_operation([](void* const*) {}, nullptr);
+}
 inline void copy_async(void* to, const void* from) { sim::start_copy(to, from); }
 inline void wait_for_copies() { sim::finish_copies(); }
 
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 inline int __float2int_rn(float x) { return std::isnan(x) ? 0 : int(std::nearbyint(x)); }
 inline float half_to_float(uint16_t bits) { return _cvtsh_ss(bits); }
-inline uint32_t pack_halves(float low, float high) { return _cvtss_sh(low, 0) | uint32_t(_cvtss_sh(high, 0)) << 16; }
+inline uint32_t pack_halves(float low, float high) {
+    return _cvtss_sh(low, 0) | uint32_t(_cvtss_sh(high, 0)) << 16;
+}
 
 inline uint32_t pack_bfloats(float low, float high) {
     const auto round = [](float x) -> uint32_t {
@@ -75,39 +95,62 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
     return out;
 }
 
-template <class T> T __shfl_sync(unsigned mask, T x, int source) {
-    struct Lane { T own; int source; T result; } self = {x, source & 31, {}};
+template <class T>
+T __shfl_sync(unsigned mask, T x, int source) {
+    struct Lane {
+        T own;
+        int source;
+        T result;
+    } self = {x, source & 31, {}};
     if (mask != ~0u) sim::fail("a shuffle over part of a warp");
-    sim::warp_operation([](void* const* all) {
-        const auto lanes = reinterpret_cast<Lane* const*>(all);
-        for (int i = 0; i < 32; i++) lanes[i]->result = lanes[lanes[i]->source]->own;
-    }, &self);
+    sim::warp_operation(
+        [](void* const* all) {
+            const auto lanes = reinterpret_cast<Lane* const*>(all);
+            for (int i = 0; i < 32; i++) lanes[i]->result = lanes[lanes[i]->source]->own;
+        },
+        &self);
     return self.result;
 }
 
-template <class T> T __shfl_xor_sync(unsigned mask, T x, int distance) { return __shfl_sync(mask, x, threadIdx.x ^ distance); }
+template <class T>
+T __shfl_xor_sync(unsigned mask, T x, int distance) {
+    return __shfl_sync(mask, x, threadIdx.x ^ distance);
+}
 
 template <class Sum, class Element, Sum (*widen)(Element)>
 void mma(Sum (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-    struct Lane { Sum* c; const uint32_t* a; uint32_t b[2]; } self = {c, a, {b0, b1}};
-    sim::warp_operation([](void* const* all) __attribute__((no_sanitize("undefined"))) {
-        constexpr int PER_WORD = 4 / sizeof(Element), K = 8 * PER_WORD;
-        const auto lanes = reinterpret_cast<Lane* const*>(all);
-        Element left[16][K], right[8][K];
-        for (int l = 0; l < 32; l++) {
-            for (int i = 0; i < 4; i++) memcpy(&left[fragment::a(l, i).row][fragment::a(l, i).word * PER_WORD], &lanes[l]->a[i], 4);
-            for (int i = 0; i < 2; i++) memcpy(&right[fragment::b(l, i).row][fragment::b(l, i).word * PER_WORD], &lanes[l]->b[i], 4);
-        }
-        Sum columns[K][8], sums[16][8] = {};
-        for (int n = 0; n < 8; n++) for (int k = 0; k < K; k++) columns[k][n] = widen(right[n][k]);
-        for (int k = 0; k < K; k++) {
-            for (int m = 0; m < 16; m++) {
-                const Sum factor = widen(left[m][k]);
-                for (int n = 0; n < 8; n++) sums[m][n] += factor * columns[k][n];
+    struct Lane {
+        Sum* c;
+        const uint32_t* a;
+        uint32_t b[2];
+    } self = {c, a, {b0, b1}};
+    sim::warp_operation(
+        [](void* const* all) __attribute__((no_sanitize("undefined"))) {
+            constexpr int PER_WORD = 4 / sizeof(Element), K = 8 * PER_WORD;
+            const auto lanes = reinterpret_cast<Lane* const*>(all);
+            Element left[16][K], right[8][K];
+            for (int l = 0; l < 32; l++) {
+                for (int i = 0; i < 4; i++)
+                    memcpy(&left[fragment::a(l, i).row][fragment::a(l, i).word * PER_WORD],
+                           &lanes[l]->a[i], 4);
+                for (int i = 0; i < 2; i++)
+                    memcpy(&right[fragment::b(l, i).row][fragment::b(l, i).word * PER_WORD],
+                           &lanes[l]->b[i], 4);
             }
-        }
-        for (int l = 0; l < 32; l++) for (int i = 0; i < 4; i++) lanes[l]->c[i] += sums[fragment::c(l, i).row][fragment::c(l, i).word];
-    }, &self);
+            Sum columns[K][8], sums[16][8] = {};
+            for (int n = 0; n < 8; n++)
+                for (int k = 0; k < K; k++) columns[k][n] = widen(right[n][k]);
+            for (int k = 0; k < K; k++) {
+                for (int m = 0; m < 16; m++) {
+                    const Sum factor = widen(left[m][k]);
+                    for (int n = 0; n < 8; n++) sums[m][n] += factor * columns[k][n];
+                }
+            }
+            for (int l = 0; l < 32; l++)
+                for (int i = 0; i < 4; i++)
+                    lanes[l]->c[i] += sums[fragment::c(l, i).row][fragment::c(l, i).word];
+        },
+        &self);
 }
 
 inline float bfloat_to_float(uint16_t bits) { return __uint_as_float(uint32_t(bits) << 16); }
@@ -116,18 +159,26 @@ constexpr auto mma_bf16 = mma<float, uint16_t, bfloat_to_float>;
 constexpr auto mma_f16 = mma<float, uint16_t, half_to_float>;
 constexpr auto mma_s8 = mma<int, int8_t, byte_to_int>;
 
-template <bool TRANSPOSED> void ldmatrix(uint32_t (&out)[4], const void* row) {
-    struct Lane { uint32_t* out; const uint16_t* row; } self = {out, static_cast<const uint16_t*>(row)};
+template <bool TRANSPOSED>
+void ldmatrix(uint32_t (&out)[4], const void* row) {
+    struct Lane {
+        uint32_t* out;
+        const uint16_t* row;
+    } self = {out, static_cast<const uint16_t*>(row)};
     if (uintptr_t(row) % 16) sim::fail("a misaligned ldmatrix row");
-    sim::warp_operation([](void* const* all) __attribute__((no_sanitize("undefined"))) {
-        const auto lanes = reinterpret_cast<Lane* const*>(all);
-        for (int l = 0; l < 32; l++) {
-            for (int i = 0; i < 4; i++) {
-                const auto low = fragment::loaded(TRANSPOSED, l, i, 0), high = fragment::loaded(TRANSPOSED, l, i, 1);
-                lanes[l]->out[i] = lanes[low.row]->row[low.word] | uint32_t(lanes[high.row]->row[high.word]) << 16;
+    sim::warp_operation(
+        [](void* const* all) __attribute__((no_sanitize("undefined"))) {
+            const auto lanes = reinterpret_cast<Lane* const*>(all);
+            for (int l = 0; l < 32; l++) {
+                for (int i = 0; i < 4; i++) {
+                    const auto low = fragment::loaded(TRANSPOSED, l, i, 0),
+                               high = fragment::loaded(TRANSPOSED, l, i, 1);
+                    lanes[l]->out[i] = lanes[low.row]->row[low.word] |
+                                       uint32_t(lanes[high.row]->row[high.word]) << 16;
+                }
             }
-        }
-    }, &self);
+        },
+        &self);
 }
 
 constexpr auto load_matrices = ldmatrix<false>;

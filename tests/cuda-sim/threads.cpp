@@ -60,7 +60,8 @@ void pause(State state) {
 
 void thread_main() {
     running->entry(running_arguments);
-    if (!threads[thread_index.x].copies.empty()) fail("a thread ended without waiting for its copies");
+    if (!threads[thread_index.x].copies.empty())
+        fail("a thread ended without waiting for its copies");
     pause(State::done);
 }
 
@@ -94,7 +95,8 @@ void run_warp(unsigned first) {
         }
         if (waiting == 0) return;
         for (int i = 0; i < WARP_SIZE; i++) {
-            if (waiting < WARP_SIZE || lanes[i].operation != lanes[0].operation) fail("a warp diverged at a warp-wide operation");
+            if (waiting < WARP_SIZE || lanes[i].operation != lanes[0].operation)
+                fail("a warp diverged at a warp-wide operation");
         }
         lanes[0].operation(brought + first);
     }
@@ -114,20 +116,24 @@ void run_block() {
 }  // namespace
 
 void fail(const char* problem) {
-    fprintf(stderr, "cuda-sim: %s, in %s, block (%u, %u, %u), thread %u\n", problem, running ? running->name : "the host",
-            block_index.x, block_index.y, block_index.z, thread_index.x);
+    fprintf(stderr, "cuda-sim: %s, in %s, block (%u, %u, %u), thread %u\n", problem,
+            running ? running->name : "the host", block_index.x, block_index.y, block_index.z,
+            thread_index.x);
     abort();
 }
 
-void run_grid(const Kernel& kernel, Dim3 grid, unsigned count, size_t shared_bytes, const void* arguments) {
-    [[maybe_unused]] static const auto previous = signal(SIGSEGV, [](int) { fail("an access out of bounds"); });
+void run_grid(const Kernel& kernel, Dim3 grid, unsigned count, size_t shared_bytes,
+              const void* arguments) {
+    [[maybe_unused]] static const auto previous =
+        signal(SIGSEGV, [](int) { fail("an access out of bounds"); });
     running = &kernel, running_arguments = arguments;
     grid_size = grid, block_size = {count, 1, 1};
     shared = allocate_guarded(shared_size = shared_bytes);
     const size_t blocks = size_t(grid.x) * grid.y * grid.z;
     for (size_t i = 0; i < blocks; i++) {
         const size_t block = ordered(i, blocks);
-        block_index = {unsigned(block % grid.x), unsigned(block / grid.x % grid.y), unsigned(block / grid.x / grid.y)};
+        block_index = {unsigned(block % grid.x), unsigned(block / grid.x % grid.y),
+                       unsigned(block / grid.x / grid.y)};
         run_block();
     }
     free_guarded(shared, shared_size);
@@ -157,9 +163,11 @@ void finish_copies() {
 
 char* allocate_guarded(size_t bytes) {
     const size_t usable = round_up(bytes, PAGE);
-    void* mapping = mmap(nullptr, usable + 2 * GUARD, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void* mapping =
+        mmap(nullptr, usable + 2 * GUARD, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     char* start = static_cast<char*>(mapping) + GUARD;
-    if (mapping == MAP_FAILED || mprotect(start, usable, PROT_READ | PROT_WRITE)) fail("the host is out of memory");
+    if (mapping == MAP_FAILED || mprotect(start, usable, PROT_READ | PROT_WRITE))
+        fail("the host is out of memory");
     memset(start, 0xff, usable);
     return start + usable - round_up(bytes, 16);
 }

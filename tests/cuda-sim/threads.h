@@ -21,7 +21,8 @@ struct Kernel {
 
 // Runs blocks one after another. Within a block, each warp runs as far ahead as barriers let it.
 // CUDA_SIM_ORDER=reverse turns the order of blocks, warps and lanes around.
-void run_grid(const Kernel& kernel, Dim3 grid, unsigned threads, size_t shared_bytes, const void* arguments);
+void run_grid(const Kernel& kernel, Dim3 grid, unsigned threads, size_t shared_bytes,
+              const void* arguments);
 
 [[noreturn]] void fail(const char* problem);
 
