@@ -14,6 +14,8 @@ const TRIAL_INTERVAL: usize = 24;
 /// returns to the assumed one, and drafting gets another chance.
 const COUNT_DECAY: f64 = 0.99;
 const ASSUMED_ACCEPTANCE: f64 = 0.7;
+/// The assumption counts as this many drafts, so that a few early misses do not end drafting.
+const ASSUMED_DRAFTS: f64 = 4.0;
 /// The weight of a new time.
 const TIME_WEIGHT: f64 = 0.3;
 /// The first steps of a new shape also grow buffers and build graphs.
@@ -47,8 +49,10 @@ impl DepthPolicy {
     }
 
     fn expected_tokens(&self, depth: usize) -> f64 {
-        let chance =
-            |counts: &Counts| (counts.accepted + ASSUMED_ACCEPTANCE) / (counts.tested + 1.0);
+        let chance = |counts: &Counts| {
+            (counts.accepted + ASSUMED_DRAFTS * ASSUMED_ACCEPTANCE)
+                / (counts.tested + ASSUMED_DRAFTS)
+        };
         self.acceptance[..depth]
             .iter()
             .rev()
@@ -107,17 +111,21 @@ mod tests {
     use super::*;
     use crate::{sampling::Sampled, token::TokenId};
 
-    /// The depth of most of the last steps, when each draft adds `cost` to a step of length 1.
+    /// Each draft adds `cost` to a step of length 1.
+    fn observe(policy: &mut DepthPolicy, depth: usize, accepted: usize, cost: f64) {
+        let sampled = vec![Sampled { token: TokenId(0), logprobs: None }; accepted + 1];
+        let outcome = Outcome { drafts: vec![TokenId(0); depth], sampled, ..Outcome::default() };
+        policy.observe(&[outcome], Some(Duration::from_secs_f64(1.0 + cost * depth as f64)));
+    }
+
+    /// The depth of most of the last steps.
     fn settles_at(policy: &mut DepthPolicy, acceptance: f64, cost: f64) -> usize {
         let mut rng = fastrand::Rng::with_seed(3);
         let mut depths = Vec::new();
         for _ in 0..1500 {
             let depth = policy.choose(1);
             let accepted = (0..depth).take_while(|_| rng.f64() < acceptance).count();
-            let sampled = vec![Sampled { token: TokenId(0), logprobs: None }; accepted + 1];
-            let outcome =
-                Outcome { drafts: vec![TokenId(0); depth], sampled, ..Outcome::default() };
-            policy.observe(&[outcome], Some(Duration::from_secs_f64(1.0 + cost * depth as f64)));
+            observe(policy, depth, accepted, cost);
             depths.push(depth);
         }
         depths[1000..].sort();
@@ -131,6 +139,16 @@ mod tests {
         assert_eq!(settles_at(&mut policy, 0.95, 0.3), 3);
         assert_eq!(settles_at(&mut policy, 0.6, 0.4), 1);
         assert_eq!(settles_at(&mut policy, 0.8, 1.2), 0);
+    }
+
+    #[test]
+    fn a_few_early_misses_do_not_end_drafting() {
+        let mut policy = DepthPolicy::new(0..=1);
+        for _ in 0..2 * WARM_UP_STEPS {
+            let depth = policy.choose(1);
+            observe(&mut policy, depth, 0, 0.3);
+        }
+        assert_eq!(policy.choose(1), 1);
     }
 
     #[test]
