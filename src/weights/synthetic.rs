@@ -109,7 +109,8 @@ impl Checkpoint {
             };
             tensors.extend(parts.iter().copied().flatten().map(named));
         };
-        let embedding = (2.0 * layers as f32).sqrt() / (4.0 * BRANCH_GAIN);
+        // Layers that share their weights push the same way, so their outputs add up in full.
+        let embedding = layers as f32 / (4.0 * BRANCH_GAIN);
         let ends = vec![
             make.random("token_embd", Iq4Nl, &[VOCABULARY, HIDDEN], embedding),
             constant("output_norm", HIDDEN, 8.0),
