@@ -8,7 +8,7 @@ use clap::Parser;
 use super::{
     flags::Flags,
     machine::gigabytes,
-    start::{Model, Started, start},
+    start::{Meter, Model, Started, cpu, start},
 };
 use crate::{
     backend::Profile,
@@ -81,7 +81,10 @@ pub fn run(mut bench: BenchFlags) -> Result<()> {
     };
     let started = start(&bench.flags, &model)?;
     println!("{}: {}\n", model.typed, started.summary);
-    let bandwidth = started.card.as_ref().map(|card| card.bandwidth());
+    let bandwidth = match &started.meter {
+        Some(Meter::Card(card)) => card.bandwidth(),
+        _ => cpu(&bench.flags)?.measure_bandwidth()?,
+    };
     let mut rng = fastrand::Rng::with_seed(0);
     let mut time = |workload| measure(&started, model.blueprint.vocabulary, workload, &mut rng);
 
@@ -95,10 +98,11 @@ pub fn run(mut bench: BenchFlags) -> Result<()> {
     let rate = prefill.prompt_tokens as f64 / (span.end - span.start).as_secs_f64();
     println!("prefill {rate:>10.1} tokens/s  a prompt of {}", prefill.prompt_tokens);
     let (rate, bytes) = (warm(decode)?.decode_rate(), started.footprint.per_token);
-    let share = bandwidth.map_or_else(String::new, |limit| {
-        format!(", {:.0}% of {}/s", 100.0 * rate * bytes as f64 / limit, gigabytes(limit as usize))
-    });
-    println!("decode  {rate:>10.1} tokens/s  {} a token{share}", gigabytes(bytes));
+    let (share, limit) = (100.0 * rate * bytes as f64 / bandwidth, gigabytes(bandwidth as usize));
+    println!(
+        "decode  {rate:>10.1} tokens/s  {} a token, {share:.0}% of {limit}/s",
+        gigabytes(bytes)
+    );
     if started.can_draft {
         let mtp = warm(Workload { speculate: true, ..decode })?;
         println!(
@@ -111,13 +115,18 @@ pub fn run(mut bench: BenchFlags) -> Result<()> {
     let batch = Workload { streams, ..decode };
     println!("batch   {:>10.1} tokens/s  {streams} streams, no drafts", warm(batch)?.decode_rate());
 
-    if let (Some(card), Some(bandwidth)) = (&started.card, bandwidth) {
+    if let Some(meter) = &started.meter {
         let one_token_in =
             |workload| Workload { prompt_tokens: 1, tokens: tokens.min(16), ..workload };
         for (name, workload) in
             [("prefill", prefill), ("decode", one_token_in(decode)), ("batch", one_token_in(batch))]
         {
-            print_profile(name, card.profile(|| time(workload).map(drop))?, bandwidth);
+            let work = || time(workload).map(drop);
+            let profile = match meter {
+                Meter::Card(card) => card.profile(work),
+                Meter::Host(stopwatch) => stopwatch.profile(work),
+            };
+            print_profile(name, profile?, bandwidth);
         }
     }
     Ok(())

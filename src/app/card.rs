@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use super::{
     flags::{Flags, positive},
     machine::{FEWEST_AUTOMATIC_TOKENS, Memory, gigabytes},
-    start::{Plan, Started},
+    start::{Plan, Started, cpu},
 };
 use crate::{
     backend::{
@@ -38,7 +38,7 @@ impl Card {
         let on_host: usize = footprint.experts[..host_layers].iter().sum();
         plan.check_host_memory(on_host)?;
 
-        let cpu = plan.cpu()?;
+        let cpu = cpu(flags)?;
         let mut description = format!("CUDA on {}", device.name);
         if on_host > 0 {
             description +=

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     backend::{
         Backend, PAGE_TOKENS,
-        cpu::{Cpu, InstructionSet},
+        cpu::{Cpu, InstructionSet, Stopwatch},
         reference::Reference,
     },
     engine::{Capacity, Engine},
@@ -57,11 +57,17 @@ impl Model {
     }
 }
 
+/// What can time a device's ops.
+pub enum Meter {
+    Card(Card),
+    Host(Stopwatch),
+}
+
 pub struct Started {
     pub engine: Engine,
     pub capacity: Capacity,
     pub footprint: Footprint,
-    pub card: Option<Card>,
+    pub meter: Option<Meter>,
     pub can_draft: bool,
     pub summary: String,
 }
@@ -107,7 +113,7 @@ pub fn start(flags: &Flags, model: &Model) -> Result<Started> {
     if wants_drafts && flags.spec_type.is_some() && draft.is_none() {
         tracing::warn!("{} has no draft block, so speculation is off", model.typed);
     }
-    Ok(Started { card: card.ok().flatten(), ..started })
+    Ok(Started { meter: card.ok().flatten().map(Meter::Card).or(started.meter), ..started })
 }
 
 fn start_on_host(plan: &Plan) -> Result<Started> {
@@ -115,22 +121,22 @@ fn start_on_host(plan: &Plan) -> Result<Started> {
     if plan.flags.cpu_kernels == Kernels::Reference {
         return plan.run_on(Reference, "reference kernels", Memory::measure);
     }
-    let cpu = plan.cpu()?;
-    let device = cpu.describe();
-    plan.run_on(cpu, &device, Memory::measure)
+    let cpu = cpu(plan.flags)?;
+    let (device, meter) = (cpu.describe(), Some(Meter::Host(cpu.stopwatch())));
+    Ok(Started { meter, ..plan.run_on(cpu, &device, Memory::measure)? })
+}
+
+pub fn cpu(flags: &Flags) -> Result<Cpu> {
+    let instructions = match flags.cpu_kernels {
+        Kernels::Auto | Kernels::Reference => None,
+        Kernels::Avx512 => Some(InstructionSet::Avx512),
+        Kernels::Avx2 => Some(InstructionSet::Avx2),
+        Kernels::Portable => Some(InstructionSet::Portable),
+    };
+    Cpu::new(positive(flags.threads).unwrap_or_else(default_threads), instructions)
 }
 
 impl Plan<'_> {
-    pub fn cpu(&self) -> Result<Cpu> {
-        let instructions = match self.flags.cpu_kernels {
-            Kernels::Auto | Kernels::Reference => None,
-            Kernels::Avx512 => Some(InstructionSet::Avx512),
-            Kernels::Avx2 => Some(InstructionSet::Avx2),
-            Kernels::Portable => Some(InstructionSet::Portable),
-        };
-        Cpu::new(positive(self.flags.threads).unwrap_or_else(default_threads), instructions)
-    }
-
     pub fn check_host_memory(&self, weights: usize) -> Result<()> {
         let (typed, memory) = (&self.model.typed, Memory::measure()?.total);
         ensure!(
@@ -181,7 +187,7 @@ impl Plan<'_> {
             engine,
             capacity,
             footprint: self.footprint.clone(),
-            card: None,
+            meter: None,
             can_draft: self.draft.is_some(),
             summary,
         })

@@ -62,6 +62,7 @@ impl Machine {
         cache: &Cache,
         out: &mut Rows,
     ) {
+        let _lap = self.stopwatch.lap("attention");
         let Sharing { cached_heads, group, columns, scale } = sharing;
         let (key_len, value_len) = (columns(0).0.len(), columns(0).1.len());
         out.reshape(queries.rows(), cached_heads * group * value_len);

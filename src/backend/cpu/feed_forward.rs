@@ -45,7 +45,9 @@ impl Inner {
         let Self { gate, up } = self;
         machine.project_groups(x, order, bounds, [&glu.gate, &glu.up], [gate, up]);
         let kernels = &machine.kernels;
+        let lap = machine.stopwatch.lap("swiglu");
         machine.pool.each_row([gate.into()], |row, [gate]| kernels.swiglu(gate, up.row(row)));
+        drop(lap);
         machine.project_groups(gate, None, bounds, [&glu.down], [out]);
     }
 }
@@ -93,6 +95,7 @@ impl FeedForward {
             experts,
             &mut self.expert_outputs,
         );
+        let _lap = machine.stopwatch.lap("sum experts");
         machine.pool.each_row([out.into()], |row, [out]| {
             for i in row * chosen..(row + 1) * chosen {
                 add_scaled(

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::{
     kernels::{Input, Kernels, Packed, Q8Block},
     pool::Pool,
+    stopwatch::Stopwatch,
     window::Window,
 };
 use crate::backend::host::Rows;
@@ -20,6 +21,7 @@ const TASK_PANELS_MULTIPLE: usize = 4;
 pub struct Machine {
     pub pool: Pool,
     pub kernels: Box<dyn Kernels>,
+    pub stopwatch: Stopwatch,
     tasks: Vec<Task>,
     blocks: Vec<Q8Block>,
     /// `0, 1, 2, ...`
@@ -52,7 +54,14 @@ struct Product<'a> {
 
 impl Machine {
     pub fn new(pool: Pool, kernels: Box<dyn Kernels>) -> Self {
-        Self { pool, kernels, tasks: Vec::new(), blocks: Vec::new(), row_numbers: Vec::new() }
+        Self {
+            pool,
+            kernels,
+            stopwatch: Stopwatch::default(),
+            tasks: Vec::new(),
+            blocks: Vec::new(),
+            row_numbers: Vec::new(),
+        }
     }
 
     /// Each matrix times every row.
@@ -130,7 +139,7 @@ impl Machine {
         count: usize,
         product: impl Fn(usize) -> Product<'a> + Sync,
     ) {
-        let Self { pool, kernels, tasks, blocks, row_numbers } = self;
+        let Self { pool, kernels, stopwatch, tasks, blocks, row_numbers } = self;
         row_numbers.extend(row_numbers.len() as u32..x.rows() as u32);
         let rows_of = |product: &Product<'a>| match &product.rows {
             Pick::Range(range) => &row_numbers[range.clone()],
@@ -157,6 +166,7 @@ impl Machine {
             }
         }
         if needs_int8 {
+            let _lap = stopwatch.lap("quantize");
             let row_blocks = x.width() / Q8Block::LEN;
             let len = x.rows() * row_blocks;
             blocks.resize(len.max(blocks.len()), Q8Block::default());
@@ -164,6 +174,16 @@ impl Machine {
             pool.each_row([window], |row, [blocks]| kernels.quantize(x.row(row), blocks));
         }
 
+        let _lap = stopwatch.weighed_lap(|| {
+            let Packed { format, count, outputs, inputs, .. } = *product(0).matrix;
+            let stack = if count > 1 { format!("{count}x") } else { String::new() };
+            let bytes = |task: &Task| {
+                task.outputs.len().div_ceil(kernels.lanes())
+                    * product(task.product).matrix.panel_bytes
+            };
+            let first_readers = tasks.iter().filter(|task| task.rows.start == 0);
+            (format!("{format:?} {stack}{outputs}x{inputs}"), first_readers.map(bytes).sum())
+        });
         pool.run(tasks.len(), |task| {
             let Task { outputs, rows, .. } = &tasks[task];
             let product = product(tasks[task].product);

@@ -4,22 +4,27 @@
 //! grows to fit the largest step and is then reused.
 
 mod attention;
+mod bandwidth;
 mod feed_forward;
 mod kernels;
 mod matmul;
 mod pool;
 mod simd;
+mod stopwatch;
 mod window;
 
 use anyhow::{Context, Result};
 use half::f16;
 
-pub use self::kernels::{InstructionSet, Packed};
 use self::{
     attention::{Cache, Sharing},
     feed_forward::FeedForward,
     matmul::Machine,
     pool::Pool,
+};
+pub use self::{
+    kernels::{InstructionSet, Packed},
+    stopwatch::Stopwatch,
 };
 use super::{
     Backend, Batch, Entry, Glu, GroupedHeads, LatentHeads, Mixture, Norm, Residual, Rope,
@@ -64,6 +69,10 @@ impl Cpu {
         )
     }
 
+    pub fn stopwatch(&self) -> Stopwatch {
+        self.machine.stopwatch.clone()
+    }
+
     /// Adds each row's weighted `choices` of experts to the end of its row of `out`.
     #[cfg(feature = "cuda")]
     pub(super) fn add_experts(
@@ -79,6 +88,7 @@ impl Cpu {
     }
 
     fn rotate(&mut self, x: &mut Rows, head_width: usize, rope: &Rope<Self>, batch: &Batch<Self>) {
+        let _lap = self.machine.stopwatch.lap("rope");
         self.machine.pool.each_row([x.into()], |row, [heads]| {
             rope.rotate(heads, head_width, batch.positions[row] as usize);
         });
@@ -128,6 +138,7 @@ impl Backend for Cpu {
         residual.shape_for(entry, out);
         let Residual { streams, mixing, collapsed } = residual;
         if let Some(update) = update {
+            let _lap = self.machine.stopwatch.lap("write back");
             self.machine.pool.each_row([streams.into()], |row, [streams]| {
                 write_back(streams, mixing.row(row), update.row(row));
             });
@@ -135,6 +146,7 @@ impl Backend for Cpu {
         if let Some(hyper) = &entry.hyper {
             self.machine.project(streams, [&hyper.projection], [&mut self.gate_logits]);
         }
+        let _lap = self.machine.stopwatch.lap("mix and norm");
         let gates = entry.hyper.as_ref().map(|hyper| Gates::of(hyper, &entry.norm));
         let outs = [mixing.into(), collapsed.into(), out.into()];
         self.machine.pool.each_row(outs, |row, [mixing, collapsed, out]| {
@@ -156,6 +168,7 @@ impl Backend for Cpu {
         batch: &Batch<Self>,
         cache: &mut Cache,
     ) {
+        let _lap = self.machine.stopwatch.lap("store");
         self.machine.pool.each_row([latent.into()], |row, [latent]| {
             norm.apply_in_place(&mut latent[..norm.weight.len()]);
             rope.rotate(latent, latent.len(), batch.positions[row] as usize);

@@ -16,7 +16,7 @@ use anyhow::{Result, anyhow};
 pub use self::{
     attention::{CachedHead, MAX_HEADS},
     elementwise::Q8Block,
-    packed::{Packed, Panels},
+    packed::{Packed, Panels, huge_pages},
     tiling::Input,
 };
 use super::{
@@ -63,6 +63,8 @@ pub trait Kernels: Send + Sync {
     fn quantize(&self, x: &[f32], out: &mut [Q8Block]);
     /// `gate = silu(gate) * up`
     fn swiglu(&self, gate: &mut [f32], up: &[f32]);
+    /// Reads a byte of each cache line as a product with one row would, and does nothing else.
+    fn touch(&self, bytes: &[u8]) -> u8;
 }
 
 impl<S: Simd> Kernels for S {
@@ -97,5 +99,17 @@ impl<S: Simd> Kernels for S {
             #[inline(always)]
             || elementwise::swiglu(gate, up),
         );
+    }
+
+    fn touch(&self, bytes: &[u8]) -> u8 {
+        const STREAMS: usize = 4;
+        let (stream_bytes, mut sum) = (bytes.len() / STREAMS, 0);
+        for at in (0..stream_bytes).step_by(64) {
+            for byte in (0..STREAMS).map(|stream| &bytes[stream * stream_bytes + at]) {
+                self.prefetch(std::ptr::from_ref(byte).wrapping_add(1024));
+                sum |= byte;
+            }
+        }
+        sum
     }
 }

@@ -31,6 +31,14 @@ pub struct Panels<'a> {
     pub(super) bytes: &'a [u8],
 }
 
+/// Decoding reads all the weights for every token, and small pages would keep missing the TLB.
+pub fn huge_pages(size: usize) -> Result<MmapMut> {
+    let bytes = MmapMut::map_anon(size).context("no memory is left for the weights")?;
+    #[cfg(target_os = "linux")]
+    let _ = bytes.advise(memmap2::Advice::HugePage);
+    Ok(bytes)
+}
+
 impl Packed {
     pub fn new(stack: &[HostMatrix], lanes: usize) -> Result<Self> {
         match stack[0].format {
@@ -56,11 +64,7 @@ impl Packed {
         let (panels, panel_bytes) =
             (outputs.div_ceil(lanes), inputs / L::COLUMNS * L::BYTES * lanes);
         let size = stack.len() * panels * panel_bytes;
-        let mut bytes = MmapMut::map_anon(size).context("no memory is left for the weights")?;
-        // Decoding reads all of it for every token; small pages would keep missing the TLB.
-        #[cfg(target_os = "linux")]
-        let _ = bytes.advise(memmap2::Advice::HugePage);
-
+        let mut bytes = huge_pages(size)?;
         bytes.par_chunks_mut(panel_bytes).enumerate().for_each(|(index, panel)| {
             let (matrix, first_row) = (&stack[index / panels], index % panels * lanes);
             for (lane, row) in (first_row..outputs).take(lanes).enumerate() {
