@@ -36,8 +36,10 @@ struct QuantizedGroup {
                                  : FORMAT == FORMAT_Q6_K ? 6
                                  : FORMAT == FORMAT_Q5_0 ? 5
                                                          : 4;
-    static constexpr int SCALE_AT = 4 * WORDS * BLOCK_GROUPS + (IS_K ? 16 : 0);
-    static constexpr int BLOCK_BYTES = SCALE_AT + (FORMAT == FORMAT_Q4_K ? 4 : 2);
+    static constexpr int SCALE_BYTES = (IS_K ? 16 : 0) + (FORMAT == FORMAT_Q4_K ? 4 : 2);
+    static constexpr int WORDS_AT = IS_K ? SCALE_BYTES : 0;
+    static constexpr int SCALE_AT = IS_K ? 16 : 4 * WORDS;
+    static constexpr int BLOCK_BYTES = 4 * WORDS * BLOCK_GROUPS + SCALE_BYTES;
 
     uint32_t words[WORDS];
     uint16_t halves[2];
@@ -54,13 +56,13 @@ struct QuantizedGroup {
         const char* block = matrix + index * BLOCK_BYTES * PANEL;
         const int g = group % BLOCK_GROUPS;
 #pragma unroll
-        for (int i = 0; i < WORDS; i++) words[i] = field<uint32_t>(block, row, 4 * (WORDS * g + i));
+        for (int i = 0; i < WORDS; i++) words[i] = field<uint32_t>(block, row, WORDS_AT + 4 * (WORDS * g + i));
         halves[0] = field<uint16_t>(block, row, SCALE_AT);
         if (FORMAT == FORMAT_Q4_K) halves[1] = field<uint16_t>(block, row, SCALE_AT + 2);
 #pragma unroll
         for (int i = 0; i < (IS_K ? 2 : 0); i++) {
             bytes[i] = field<int8_t>(
-                block, row, SCALE_AT - 16 + (FORMAT == FORMAT_Q4_K ? g + 8 * i : 2 * g + i));
+                block, row, FORMAT == FORMAT_Q4_K ? g + 8 * i : 2 * g + i);
         }
     }
 

@@ -19,10 +19,33 @@ pub struct Shortlist {
 }
 
 impl Shortlist {
-    #[cfg(any(test, feature = "cuda"))]
     pub fn new(mut entries: Vec<(TokenId, f32)>, floor: f32) -> Option<Self> {
         entries.sort_unstable_by_key(|&(token, _)| token);
         (!entries.is_empty()).then_some(Self { entries, floor })
+    }
+
+    /// One quick pass finds the peak of each of many runs, and the lesser peaks make the floor.
+    pub fn of(logits: &[f32]) -> Option<Self> {
+        const RUNS: usize = 1024;
+        const PEAKS_KEPT: usize = 100;
+        let higher = |a: f32, b: f32| if b > a { b } else { a };
+        let peak = |run: &[f32]| {
+            let mut peaks = [f32::NEG_INFINITY; 8];
+            let (vectors, rest) = run.as_chunks::<8>();
+            for vector in vectors {
+                peaks.iter_mut().zip(vector).for_each(|(peak, &x)| *peak = higher(*peak, x));
+            }
+            peaks.iter().chain(rest).copied().fold(f32::NEG_INFINITY, higher)
+        };
+        let run_len = logits.len().div_ceil(RUNS);
+        let peaks = Vec::from_iter(logits.chunks(run_len).map(peak));
+        let kept = PEAKS_KEPT.min(peaks.len() - 1);
+        let floor = *peaks.clone().select_nth_unstable_by(kept, |a, b| b.total_cmp(a)).1;
+        let runs = logits.chunks(run_len).zip((0..).step_by(run_len)).zip(peaks);
+        let entries = (runs.filter(|&(_, peak)| peak > floor))
+            .flat_map(|((run, first), _)| (first..).map(TokenId).zip(run.iter().copied()))
+            .filter(|&(_, logit)| logit > floor);
+        Self::new(entries.collect(), floor)
     }
 
     /// The first of the largest.
@@ -31,5 +54,23 @@ impl Shortlist {
             .iter()
             .fold(self.entries[0], |best, &entry| if entry.1 > best.1 { entry } else { best })
             .0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shortlist_has_every_logit_above_its_floor() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for len in [2, 99, 768, 5000, 131_072] {
+            let logits = Vec::from_iter((0..len).map(|_| rng.u16(..20_000).into()));
+            let Shortlist { entries, floor } = Shortlist::of(&logits).unwrap();
+            let all = (0..).map(TokenId).zip(logits);
+            assert_eq!(entries, Vec::from_iter(all.filter(|&(_, logit)| logit > floor)));
+            assert!((80.min(len - 1)..150).contains(&entries.len()), "{len}");
+        }
+        assert!(Shortlist::of(&[f32::NAN; 9]).is_none() && Shortlist::of(&[1.0; 9]).is_none());
     }
 }

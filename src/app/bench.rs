@@ -1,12 +1,12 @@
 //! `xingserve bench`: a model's speed on this machine, through the real engine but without HTTP.
 
-use std::{num::NonZeroU16, ops::Range, sync::Arc, time::Instant};
+use std::{cell::RefCell, num::NonZeroU16, ops::Range, sync::Arc, time::Instant};
 
 use anyhow::{Context, Result, anyhow};
 use clap::Parser;
 
 use super::{
-    flags::Flags,
+    flags::{Flags, Speculation},
     machine::gigabytes,
     start::{Meter, Model, Started, cpu, start},
 };
@@ -76,59 +76,73 @@ pub fn run(mut bench: BenchFlags) -> Result<()> {
         Some(layers) => Model::new(
             Checkpoint::synthetic(layers.get().into()),
             format!("synthetic Xing4.0 of {layers} layers"),
+            &bench.flags,
         )?,
         None => Model::open(&bench.flags)?,
     };
+    // Random prompts make a model repeat itself, which would flatter prompt lookup.
+    if bench.flags.spec_type.is_empty() {
+        let has_mtp = bench.flags.spec_draft_model.is_some()
+            || model.blueprint.has_draft_block(&model.checkpoint);
+        bench.flags.spec_type =
+            vec![if has_mtp { Speculation::DraftMtp } else { Speculation::None }];
+    }
     let started = start(&bench.flags, &model)?;
     println!("{}: {}\n", model.typed, started.summary);
     let bandwidth = match &started.meter {
         Some(Meter::Card(card)) => card.bandwidth(),
         _ => cpu(&bench.flags)?.measure_bandwidth()?,
     };
-    let mut rng = fastrand::Rng::with_seed(0);
-    let mut time = |workload| measure(&started, model.blueprint.vocabulary, workload, &mut rng);
+    let rng = RefCell::new(fastrand::Rng::with_seed(0));
+    let time =
+        |workload| measure(&started, model.blueprint.vocabulary, workload, &mut rng.borrow_mut());
+    // The first time, buffers grow and graphs are built.
+    let warm = |workload: Workload| {
+        time(Workload { tokens: workload.tokens.min(16), ..workload }).and_then(|_| time(workload))
+    };
+    let profile = |workload| {
+        let work = || time(workload).map(drop);
+        match &started.meter {
+            Some(Meter::Card(card)) => card.profile(work),
+            Some(Meter::Host(stopwatch)) => stopwatch.profile(work),
+            None => Ok(Profile::default()),
+        }
+    };
+    let few_steps = |workload| Workload { prompt_tokens: 1, tokens: tokens.min(16), ..workload };
 
     let decode = Workload { streams: 1, prompt_tokens: SHORT_PROMPT, tokens, speculate: false };
     let prefill = Workload { prompt_tokens: bench.prompt_tokens.get().into(), tokens: 1, ..decode };
-    // The first time, buffers grow and graphs are built.
-    let mut warm = |workload: Workload| {
-        time(Workload { tokens: workload.tokens.min(16), ..workload }).and_then(|_| time(workload))
-    };
     let span = warm(prefill)?.prefill;
     let rate = prefill.prompt_tokens as f64 / (span.end - span.start).as_secs_f64();
     println!("prefill {rate:>10.1} tokens/s  a prompt of {}", prefill.prompt_tokens);
-    let (rate, bytes) = (warm(decode)?.decode_rate(), started.footprint.per_token);
-    let (share, limit) = (100.0 * rate * bytes as f64 / bandwidth, gigabytes(bandwidth as usize));
+
+    let (rate, decode_profile) = (warm(decode)?.decode_rate(), profile(few_steps(decode))?);
+    let read: usize = decode_profile.values().map(|spent| spent.weight_bytes).sum();
+    let bytes = read as f64 / few_steps(decode).tokens as f64;
+    let (share, limit) = (100.0 * rate * bytes / bandwidth, gigabytes(bandwidth as usize));
     println!(
-        "decode  {rate:>10.1} tokens/s  {} a token, {share:.0}% of {limit}/s",
-        gigabytes(bytes)
+        "decode  {rate:>10.1} tokens/s  {:.2} GB a token, {share:.0}% of {limit}/s",
+        bytes / 1e9
     );
-    if started.can_draft {
+
+    if started.has_mtp {
         let mtp = warm(Workload { speculate: true, ..decode })?;
-        println!(
-            "mtp     {:>10.1} tokens/s  {} of {} drafts accepted",
-            mtp.decode_rate(),
-            mtp.accepted_drafts,
-            mtp.drafts
-        );
+        let (rate, Timing { drafts, accepted_drafts, .. }) = (mtp.decode_rate(), mtp);
+        println!("mtp     {rate:>10.1} tokens/s  {accepted_drafts} of {drafts} drafts accepted");
     }
     let batch = Workload { streams, ..decode };
     println!("batch   {:>10.1} tokens/s  {streams} streams, no drafts", warm(batch)?.decode_rate());
 
-    if let Some(meter) = &started.meter {
-        let one_token_in =
-            |workload| Workload { prompt_tokens: 1, tokens: tokens.min(16), ..workload };
-        for (name, workload) in
-            [("prefill", prefill), ("decode", one_token_in(decode)), ("batch", one_token_in(batch))]
-        {
-            let work = || time(workload).map(drop);
-            let profile = match meter {
-                Meter::Card(card) => card.profile(work),
-                Meter::Host(stopwatch) => stopwatch.profile(work),
-            };
-            print_profile(name, profile?, bandwidth);
-        }
+    print_profile("prefill", profile(prefill)?, bandwidth);
+    print_profile("decode", decode_profile, bandwidth);
+    if started.has_mtp {
+        print_profile(
+            "mtp",
+            profile(Workload { speculate: true, ..few_steps(decode) })?,
+            bandwidth,
+        );
     }
+    print_profile("batch", profile(few_steps(batch))?, bandwidth);
     Ok(())
 }
 

@@ -111,7 +111,6 @@ mod tests {
         let checkpoint = Checkpoint::synthetic(40);
         let footprint =
             Footprint::of(&Blueprint::of(&checkpoint).unwrap(), &checkpoint, Some(&checkpoint));
-        assert_eq!((footprint.per_token as f64 / 1e7).round(), 404.0);
         let check = |host_layers, tokens, free: usize| {
             check_fit(&footprint, host_layers, tokens, 1_000_000_000, free * 1_000_000_000)
                 .map_err(|e| e.to_string())

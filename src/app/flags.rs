@@ -31,6 +31,15 @@ pub struct Flags {
     /// Use the cached download without asking the hub
     #[arg(long, env = "HF_HUB_OFFLINE", value_parser = switch, help_heading = "Model")]
     pub offline: bool,
+    /// Round 16-bit weights to this format as they are loaded: less memory and faster, but less exact
+    #[arg(
+        long,
+        env = "XINGSERVE_QUANTIZE",
+        value_enum,
+        ignore_case = true,
+        help_heading = "Model"
+    )]
+    pub quantize: Option<Quantization>,
     /// The name to report; a comma-separated list adds aliases
     #[arg(
         short,
@@ -93,9 +102,13 @@ pub struct Flags {
     /// A step computes at most this many tokens, and at most --ubatch-size
     #[arg(short, long, env = "LLAMA_ARG_BATCH", default_value = "2048", help_heading = "Engine")]
     pub batch_size: NonZeroU32,
-    /// (-ub) Lower it for smoother streams while long prompts are read
+    /// (-ub)
     #[arg(long, env = "LLAMA_ARG_UBATCH", default_value = "512", help_heading = "Engine")]
     pub ubatch_size: NonZeroU32,
+    /// Most prompt tokens in a step that streams are waiting for: fewer shorten their pauses, and
+    /// slow the prompt [default: 128 on the CPU; no limit on a card]
+    #[arg(long, env = "XINGSERVE_SHARED_UBATCH", help_heading = "Engine")]
+    pub shared_ubatch_size: Option<NonZeroU32>,
     /// Reuse cached prefixes, as is the default; --no-cache-prompt turns it off
     #[arg(long, env = "LLAMA_ARG_CACHE_PROMPT", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, default_value = "on", default_missing_value = "on", help_heading = "Engine")]
     pub cache_prompt: bool,
@@ -130,9 +143,9 @@ pub struct Flags {
     #[arg(long, value_enum, default_value_t = Kernels::Auto, help_heading = "Device")]
     pub cpu_kernels: Kernels,
 
-    /// [default: draft-mtp if the model has a draft block]
-    #[arg(long, env = "LLAMA_ARG_SPEC_TYPE", value_enum, help_heading = "Speculation")]
-    pub spec_type: Option<Speculation>,
+    /// Sources of drafts, comma-separated [default: all that the model allows]
+    #[arg(long, env = "LLAMA_ARG_SPEC_TYPE", value_enum, value_delimiter = ',', action = ArgAction::Set, help_heading = "Speculation")]
+    pub spec_type: Vec<Speculation>,
     /// (-md) A file that holds the model's draft block
     #[arg(
         long,
@@ -141,10 +154,10 @@ pub struct Flags {
         help_heading = "Speculation"
     )]
     pub spec_draft_model: Option<PathBuf>,
-    /// Most tokens drafted in a step
-    #[arg(long, aliases = ["draft", "draft-max", "draft-n"], env = "LLAMA_ARG_SPEC_DRAFT_N_MAX", default_value_t = 3, help_heading = "Speculation")]
-    pub spec_draft_n_max: u8,
-    /// Fewest; equal to the most, it pins the depth
+    /// Most tokens drafted in a step [default: 3 by MTP, 7 by lookup]
+    #[arg(long, aliases = ["draft", "draft-max", "draft-n"], env = "LLAMA_ARG_SPEC_DRAFT_N_MAX", help_heading = "Speculation")]
+    pub spec_draft_n_max: Option<u8>,
+    /// Fewest by MTP; equal to the most, it pins the depth
     #[arg(long, aliases = ["draft-min", "draft-n-min"], env = "LLAMA_ARG_SPEC_DRAFT_N_MIN", default_value_t = 0, help_heading = "Speculation")]
     pub spec_draft_n_min: u8,
 
@@ -180,6 +193,15 @@ pub struct Flags {
 }
 
 impl Flags {
+    /// Most drafts in a step from this source; 0 if it is off.
+    pub fn most_drafts(&self, source: Speculation) -> usize {
+        let types = &self.spec_type;
+        let is_on =
+            types.is_empty() || types.contains(&source) && !types.contains(&Speculation::None);
+        let default = if source == Speculation::DraftMtp { 3 } else { 7 };
+        if is_on { self.spec_draft_n_max.unwrap_or(default).into() } else { 0 }
+    }
+
     /// Either flag beats both variables, which clap cannot express.
     pub fn model_and_repository(&self) -> (Option<PathBuf>, Option<String>) {
         if self.model.is_some() || self.hf_repo.is_some() {
@@ -194,8 +216,11 @@ impl Flags {
 pub enum Kernels {
     /// The fastest that the processor has
     Auto,
+    Avx512Vnni,
     Avx512,
+    AvxVnni,
     Avx2,
+    Neon,
     Portable,
     /// Plain f32 on one thread, for checking the others
     Reference,
@@ -206,6 +231,15 @@ pub enum Speculation {
     None,
     #[value(alias = "mtp")]
     DraftMtp,
+    /// Prompt lookup. llama-server's other ngram types mean this too
+    #[value(aliases = ["ngram", "ngram-mod", "ngram-cache", "ngram-map-k", "ngram-map-k4v"])]
+    NgramSimple,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Quantization {
+    #[value(name = "q8_0")]
+    Q8_0,
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -15,13 +15,14 @@ use crate::{
         cpu::{Cpu, InstructionSet, Stopwatch},
         reference::Reference,
     },
-    engine::{Capacity, Engine},
+    engine::{Capacity, Drafting, Engine},
     model::{Blueprint, Footprint, Weights},
     weights::{Checkpoint, hub},
     worker::ModelWorker,
 };
 
 const DEFAULT_SLOTS: usize = 16;
+const CPU_SHARED_PROMPT_ROWS: usize = 128;
 
 /// An opened model, and what the user called it.
 pub struct Model {
@@ -33,22 +34,23 @@ pub struct Model {
 impl Model {
     pub fn open(flags: &Flags) -> Result<Self> {
         match &flags.model_and_repository() {
-            (Some(path), None) => Self::at(path, path.display().to_string()),
+            (Some(path), None) => Self::at(path, path.display().to_string(), flags),
             (None, Some(name)) => {
                 let (file, token) = (flags.hf_file.as_deref(), flags.hf_token.as_deref());
                 let path = hub::fetch(hub::Wanted { name, file, token, offline: flags.offline });
-                Self::at(&path.context(name.clone())?, name.clone())
+                Self::at(&path.context(name.clone())?, name.clone(), flags)
             }
             (Some(_), Some(_)) => bail!("give either -m or -hf, not both"),
             (None, None) => bail!("no model: give -m PATH or -hf OWNER/REPO (see --help)"),
         }
     }
 
-    fn at(path: &Path, typed: String) -> Result<Self> {
-        Self::new(Checkpoint::open(path).context(typed.clone())?, typed)
+    fn at(path: &Path, typed: String, flags: &Flags) -> Result<Self> {
+        Self::new(Checkpoint::open(path).context(typed.clone())?, typed, flags)
     }
 
-    pub fn new(checkpoint: Checkpoint, typed: String) -> Result<Self> {
+    pub fn new(mut checkpoint: Checkpoint, typed: String, flags: &Flags) -> Result<Self> {
+        checkpoint.narrows = flags.quantize.is_some();
         Ok(Self {
             blueprint: Blueprint::of(&checkpoint).context(typed.clone())?,
             typed,
@@ -66,8 +68,8 @@ pub enum Meter {
 pub struct Started {
     pub engine: Engine,
     pub capacity: Capacity,
-    pub footprint: Footprint,
     pub meter: Option<Meter>,
+    pub has_mtp: bool,
     pub can_draft: bool,
     pub summary: String,
 }
@@ -79,18 +81,19 @@ pub struct Plan<'a> {
     draft: Option<&'a Model>,
     pub footprint: Footprint,
     pub step_rows: usize,
+    shared_prompt_rows: usize,
 }
 
 pub fn start(flags: &Flags, model: &Model) -> Result<Started> {
-    let wants_drafts = flags.spec_type != Some(Speculation::None) && flags.spec_draft_n_max > 0;
+    let wants_drafts = flags.most_drafts(Speculation::DraftMtp) > 0;
     let separate = flags.spec_draft_model.as_ref().filter(|_| wants_drafts);
-    let separate = separate.map(|path| Model::at(path, path.display().to_string())).transpose()?;
+    let separate =
+        separate.map(|path| Model::at(path, path.display().to_string(), flags)).transpose()?;
     let own = (wants_drafts && model.blueprint.has_draft_block(&model.checkpoint)).then_some(model);
     let draft = separate.as_ref().or(own);
     let footprint =
         Footprint::of(&model.blueprint, &model.checkpoint, draft.map(|draft| &draft.checkpoint));
     let step_rows = flags.batch_size.min(flags.ubatch_size).get() as usize;
-    let plan = Plan { flags, model, draft, footprint, step_rows };
 
     let wants_cpu =
         flags.n_gpu_layers.as_deref() == Some("0") || flags.cpu_kernels == Kernels::Reference;
@@ -102,6 +105,9 @@ pub fn start(flags: &Flags, model: &Model) -> Result<Started> {
         DeviceChoice::Auto if !wants_cpu => Card::open(0, flags).map(Some),
         DeviceChoice::Auto | DeviceChoice::Cpu => Ok(None),
     };
+    let usual = if matches!(card, Ok(Some(_))) { step_rows } else { CPU_SHARED_PROMPT_ROWS };
+    let shared_prompt_rows = flags.shared_ubatch_size.map_or(usual, |rows| rows.get() as usize);
+    let plan = Plan { flags, model, draft, footprint, step_rows, shared_prompt_rows };
     let started = match &card {
         Ok(Some(card)) => card.start(&plan),
         _ => start_on_host(&plan),
@@ -110,8 +116,8 @@ pub fn start(flags: &Flags, model: &Model) -> Result<Started> {
     if let Err(reason) = &card {
         tracing::info!("running on the CPU: {reason:#}");
     }
-    if wants_drafts && flags.spec_type.is_some() && draft.is_none() {
-        tracing::warn!("{} has no draft block, so speculation is off", model.typed);
+    if wants_drafts && !flags.spec_type.is_empty() && draft.is_none() {
+        tracing::warn!("{} has no draft block, so MTP is off", model.typed);
     }
     Ok(Started { meter: card.ok().flatten().map(Meter::Card).or(started.meter), ..started })
 }
@@ -129,8 +135,11 @@ fn start_on_host(plan: &Plan) -> Result<Started> {
 pub fn cpu(flags: &Flags) -> Result<Cpu> {
     let instructions = match flags.cpu_kernels {
         Kernels::Auto | Kernels::Reference => None,
+        Kernels::Avx512Vnni => Some(InstructionSet::Avx512Vnni),
         Kernels::Avx512 => Some(InstructionSet::Avx512),
+        Kernels::AvxVnni => Some(InstructionSet::AvxVnni),
         Kernels::Avx2 => Some(InstructionSet::Avx2),
+        Kernels::Neon => Some(InstructionSet::Neon),
         Kernels::Portable => Some(InstructionSet::Portable),
     };
     Cpu::new(positive(flags.threads).unwrap_or_else(default_threads), instructions)
@@ -157,13 +166,19 @@ impl Plan<'_> {
     ) -> Result<Started> {
         let (flags, Model { typed, checkpoint, blueprint }) = (self.flags, self.model);
         let mut weights = Weights::load(backend, blueprint, checkpoint).context(typed.clone())?;
-        let (mut depths, mut speculation) = (0..=0, "no speculation".to_owned());
+        let most_looked_up = flags.most_drafts(Speculation::NgramSimple);
+        let (mut drafting, mut sources) =
+            (Drafting { draft_block: 0..=0, most_looked_up }, Vec::new());
         if let Some(draft) = self.draft {
             weights.load_draft(&draft.checkpoint, checkpoint).context(draft.typed.clone())?;
-            depths = flags.spec_draft_n_min.min(flags.spec_draft_n_max).into()
-                ..=flags.spec_draft_n_max.into();
-            speculation = format!("MTP with {} to {} drafts", depths.start(), depths.end());
+            let most = flags.most_drafts(Speculation::DraftMtp);
+            let fewest = most.min(flags.spec_draft_n_min.into());
+            drafting.draft_block = fewest..=most;
+            sources.push(format!("MTP with {fewest} to {most} drafts"));
         }
+        sources.extend((most_looked_up > 0).then(|| "prompt lookup".to_owned()));
+        let speculation =
+            if sources.is_empty() { "no speculation".to_owned() } else { sources.join(" and ") };
 
         let slots = positive(flags.parallel).unwrap_or(DEFAULT_SLOTS);
         let longest =
@@ -177,18 +192,19 @@ impl Plan<'_> {
             blueprint.family,
             gigabytes(pages * weights.page_bytes()),
         );
-        let capacity = Capacity { slots, pages, step_rows: self.step_rows, context };
+        let Self { step_rows, shared_prompt_rows, .. } = *self;
+        let capacity = Capacity { slots, pages, step_rows, shared_prompt_rows, context };
         let engine = Engine::start(
             Box::new(ModelWorker::new(weights.with_cache(pages)?)),
             capacity,
-            depths,
+            drafting,
         )?;
         Ok(Started {
             engine,
             capacity,
-            footprint: self.footprint.clone(),
             meter: None,
-            can_draft: self.draft.is_some(),
+            has_mtp: self.draft.is_some(),
+            can_draft: !sources.is_empty(),
             summary,
         })
     }

@@ -4,20 +4,23 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::{Backend, Batch, Entry, Memory, PAGE_TOKENS, Residual};
-use crate::weights::HostMatrix;
+use super::{Backend, Batch, Entry, Memory, PAGE_TOKENS, Residual, scratch::Scratch};
+use crate::{token::Shortlist, weights::HostMatrix};
 
-/// f32 values, `[rows, width]`. Reshaping keeps the allocation, and clears nothing.
-#[derive(Clone, Default)]
+/// f32 values, `[rows, width]`. Reshaping clears nothing, and keeps the values unless it grows.
+#[derive(Default)]
 pub struct Rows {
-    values: Vec<f32>,
+    values: Scratch<f32>,
     rows: usize,
     width: usize,
 }
 
 impl Rows {
     pub fn new(values: Vec<f32>, width: usize) -> Self {
-        Self { rows: values.len() / width, width, values }
+        let mut rows = Self::default();
+        rows.reshape(values.len() / width, width);
+        rows.values_mut().copy_from_slice(&values);
+        rows
     }
 
     pub fn rows(&self) -> usize {
@@ -29,9 +32,7 @@ impl Rows {
     }
 
     pub fn reshape(&mut self, rows: usize, width: usize) {
-        if self.values.len() < rows * width {
-            self.values.resize(rows * width, 0.0);
-        }
+        self.values.reserve(rows * width);
         (self.rows, self.width) = (rows, width);
     }
 
@@ -109,7 +110,9 @@ impl<T: OnHost> Memory for T {
     }
 
     fn buffer(&self, rows: usize, width: usize) -> Rows {
-        Rows::new(vec![0.0; rows * width], width)
+        let mut buffer = Rows::default();
+        buffer.reshape(rows, width);
+        buffer
     }
 
     fn index(&self) -> Vec<u32> {
@@ -126,6 +129,10 @@ impl<T: OnHost> Memory for T {
 
     fn read<'a>(&'a mut self, buffer: &'a Rows, rows: Range<usize>) -> Result<&'a [f32]> {
         Ok(&buffer.values()[rows.start * buffer.width..rows.end * buffer.width])
+    }
+
+    fn shortlists(&mut self, logits: &Rows) -> Result<Vec<Option<Shortlist>>> {
+        Ok(logits.values().chunks_exact(logits.width).map(Shortlist::of).collect())
     }
 
     fn embed(&mut self, table: &HostMatrix, tokens: &Vec<u32>, copies: usize, out: &mut Rows) {

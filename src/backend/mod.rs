@@ -15,6 +15,7 @@ mod operands;
 mod profile;
 pub mod reference;
 mod rowwise;
+mod scratch;
 
 use std::ops::Range;
 
@@ -46,10 +47,8 @@ pub trait Memory: Sized + Send + 'static {
     fn reshape(&self, buffer: &mut Self::Buffer, rows: usize, width: usize);
     fn read<'a>(&'a mut self, buffer: &'a Self::Buffer, rows: Range<usize>) -> Result<&'a [f32]>;
 
-    /// For each row of logits, if reading it whole would be costly. Otherwise empty.
-    fn shortlists(&mut self, _logits: &Self::Buffer) -> Result<Vec<Option<Shortlist>>> {
-        Ok(Vec::new())
-    }
+    /// For each row of logits, its best hundred or so, if they stand out.
+    fn shortlists(&mut self, logits: &Self::Buffer) -> Result<Vec<Option<Shortlist>>>;
 
     /// Waits for all ops so far.
     fn synchronize(&mut self) -> Result<()> {
@@ -89,6 +88,11 @@ pub trait Backend: Memory {
         self.load_matrix(&[matrix])
     }
 
+    /// A small likeness of a matrix, for `project_peaks`, if this back end gains by one.
+    fn load_sketch(&self, _matrix: &HostMatrix) -> Result<Option<Self::Matrix>> {
+        Ok(None)
+    }
+
     fn load_experts(&self, layer: usize, stacks: Glu<Vec<HostMatrix>>) -> Result<Self::Experts>;
     fn cache(&self, pages: usize, width: usize) -> Result<Self::Cache>;
 
@@ -102,6 +106,18 @@ pub trait Backend: Memory {
         matrices: [&Self::Matrix; N],
         outs: [&mut Self::Buffer; N],
     );
+
+    /// A projection whose largest output alone is wanted. Those that `sketch` rules out, now and
+    /// then wrongly, may be minus infinity.
+    fn project_peaks(
+        &mut self,
+        x: &Self::Buffer,
+        matrix: &Self::Matrix,
+        _sketch: &Self::Matrix,
+        out: &mut Self::Buffer,
+    ) {
+        self.project(x, [matrix], [out]);
+    }
 
     /// The step from one sub-block to the next: writes the last one's `update` into the residual,
     /// then reads the next one's input from it. The update may be `[rows, parts, hidden]`, to be

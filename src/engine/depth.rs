@@ -1,4 +1,4 @@
-//! How many tokens to draft.
+//! How many tokens to take from the draft block.
 //!
 //! A draft is not free: it runs the draft block, and its row wakes more experts in the trunk.
 //! Whether it pays depends on the text, the load and the machine, so both sides are measured: how
@@ -84,8 +84,8 @@ impl DepthPolicy {
         }
     }
 
-    /// `time` is `None` for a step that also read prompts, and so says little about drafts.
-    pub fn observe(&mut self, outcomes: &[Outcome], time: Option<Duration>) {
+    /// `time` is `None` for a step that also read prompts or verified looked-up drafts.
+    pub fn observe(&mut self, outcomes: &[&Outcome], time: Option<Duration>) {
         for (i, counts) in self.acceptance.iter_mut().enumerate() {
             let tested = outcomes.iter().filter(|o| i < o.drafts.len() && i <= o.accepted_drafts());
             let accepted = outcomes.iter().filter(|o| i < o.accepted_drafts());
@@ -115,7 +115,7 @@ mod tests {
     fn observe(policy: &mut DepthPolicy, depth: usize, accepted: usize, cost: f64) {
         let sampled = vec![Sampled { token: TokenId(0), logprobs: None }; accepted + 1];
         let outcome = Outcome { drafts: vec![TokenId(0); depth], sampled, ..Outcome::default() };
-        policy.observe(&[outcome], Some(Duration::from_secs_f64(1.0 + cost * depth as f64)));
+        policy.observe(&[&outcome], Some(Duration::from_secs_f64(1.0 + cost * depth as f64)));
     }
 
     /// The depth of most of the last steps.

@@ -4,6 +4,7 @@
 //! request's receiver cancels it. Nothing that the front end asks waits for a step.
 
 mod depth;
+mod lookup;
 mod pages;
 mod request;
 mod scheduler;
@@ -22,7 +23,11 @@ use std::{
 
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use self::{depth::DepthPolicy, scheduler::Scheduler, sequence::SequenceId};
+use self::{
+    depth::DepthPolicy,
+    scheduler::Scheduler,
+    sequence::{Depths, SequenceId},
+};
 pub use self::{
     request::{Finish, Limits, Prompt, PromptError, Request, Update},
     scheduler::{Capacity, Load},
@@ -40,6 +45,13 @@ pub struct Stats {
     pub accepted_drafts: u64,
 }
 
+/// Bounds on a sequence's drafts in one step.
+#[derive(Clone)]
+pub struct Drafting {
+    pub draft_block: RangeInclusive<usize>,
+    pub most_looked_up: usize,
+}
+
 type Submission = (Request, UnboundedSender<Update>);
 
 pub struct Engine {
@@ -49,18 +61,18 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Each step drafts a number of tokens within `depths`.
     pub fn start(
         worker: Box<dyn Worker + Send>,
         capacity: Capacity,
-        depths: RangeInclusive<usize>,
+        drafting: Drafting,
     ) -> io::Result<Self> {
         let (submissions, inbox) = mpsc::channel();
         let stats = Arc::default();
         let core = Core {
             worker,
             scheduler: Scheduler::new(capacity),
-            policy: DepthPolicy::new(depths),
+            policy: DepthPolicy::new(drafting.draft_block),
+            most_looked_up: drafting.most_looked_up,
             listeners: HashMap::new(),
             stats: Stats::default(),
             shared_stats: Arc::clone(&stats),
@@ -90,6 +102,7 @@ struct Core {
     worker: Box<dyn Worker + Send>,
     scheduler: Scheduler,
     policy: DepthPolicy,
+    most_looked_up: usize,
     listeners: HashMap<SequenceId, UnboundedSender<Update>>,
     stats: Stats,
     shared_stats: Arc<Mutex<Stats>>,
@@ -122,14 +135,19 @@ impl Core {
 
     fn step(&mut self) -> anyhow::Result<()> {
         let start = Instant::now();
-        let depth = self.policy.choose(self.scheduler.load().running);
-        self.scheduler.plan(depth);
+        let running = self.scheduler.load().running;
+        // In a crowd a wrong draft's row costs as much as any other, so there are fewer.
+        let lookup = self.most_looked_up.div_ceil(running.max(1));
+        self.scheduler.plan(Depths { draft_block: self.policy.choose(running), lookup });
         self.publish_stats();
         let mut step = self.scheduler.step();
-        let only_decodes = step.iter().all(|span| span.tokens.len() == 1);
+        let is_typical =
+            step.iter().all(|span| span.tokens.len() == 1 && span.given_drafts.is_none());
         let outcomes = self.worker.run(&mut step)?;
         let end = Instant::now();
-        self.policy.observe(&outcomes, only_decodes.then_some(end - start));
+        let modelled = outcomes.iter().zip(&step).filter(|(_, span)| span.given_drafts.is_none());
+        let modelled = Vec::from_iter(modelled.map(|(outcome, _)| outcome));
+        self.policy.observe(&modelled, is_typical.then_some(end - start));
 
         let progress = self.scheduler.commit(outcomes);
         for (_, progress) in &progress {

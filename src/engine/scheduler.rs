@@ -12,7 +12,7 @@ use std::collections::VecDeque;
 use super::{
     pages::PagePool,
     request::{Progress, Request},
-    sequence::{Sequence, SequenceId, Share},
+    sequence::{Depths, Sequence, SequenceId},
 };
 use crate::{
     backend::PAGE_TOKENS,
@@ -26,6 +26,8 @@ pub struct Capacity {
     pub pages: usize,
     /// Rows in one step.
     pub step_rows: usize,
+    /// Of those, most for prompts while another sequence is streaming, and so waiting for the step.
+    pub shared_prompt_rows: usize,
     /// Tokens in one sequence.
     pub context: usize,
 }
@@ -74,21 +76,19 @@ impl Scheduler {
         }
     }
 
-    /// Shares out the next step, in which each decoding sequence drafts up to `depth` tokens.
-    pub fn plan(&mut self, depth: usize) {
+    /// Shares out the next step.
+    pub fn plan(&mut self, depths: Depths) {
         let was_short_of_pages = self.make_room();
         let mut budget = self.capacity.step_rows;
         let mut next = 0;
         while budget > 0 && (next < self.running.len() || !was_short_of_pages && self.admit()) {
-            let sequence = &mut self.running[next];
-            let tokens = sequence.gap().min(budget);
-            let mut drafts = depth.min(sequence.draft_room()).min(budget - tokens);
-            // Drafts are never worth a preemption.
-            while drafts > 0 && !sequence.grow(&mut self.pool, drafts) {
-                drafts -= 1;
+            // Streams are older than any prompt that is still being read, so they come first.
+            if self.running[0].is_streaming() && !self.running[next].is_streaming() {
+                budget = budget.min(self.capacity.shared_prompt_rows);
             }
-            sequence.share = Share { tokens, drafts };
-            budget -= tokens + drafts;
+            let sequence = &mut self.running[next];
+            sequence.plan(budget, depths, &mut self.pool);
+            budget -= sequence.share.tokens + sequence.share.drafts;
             next += 1;
         }
     }

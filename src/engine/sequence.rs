@@ -3,6 +3,7 @@
 use std::{ops::Range, sync::Arc};
 
 use super::{
+    lookup::Lookup,
     pages::PagePool,
     request::{Finish, Progress, Request},
 };
@@ -17,11 +18,20 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SequenceId(pub u64);
 
+/// Most drafts that a sequence may take in a step, from either source.
+#[derive(Clone, Copy)]
+pub struct Depths {
+    pub draft_block: usize,
+    pub lookup: usize,
+}
+
 /// A sequence's share of the planned step.
 #[derive(Clone, Copy, Default)]
 pub struct Share {
     pub tokens: usize,
     pub drafts: usize,
+    /// Where the drafts start among the sequence's own tokens, if they were looked up.
+    pub looked_up: Option<usize>,
 }
 
 pub struct Sequence {
@@ -43,6 +53,7 @@ pub struct Sequence {
     reuse_prefix: bool,
     cache_salt: Arc<str>,
     speculate: bool,
+    lookup: Lookup,
 }
 
 impl Sequence {
@@ -73,22 +84,39 @@ impl Sequence {
             reuse_prefix,
             cache_salt,
             speculate,
+            lookup: Lookup::new(),
         }
     }
 
     /// Tokens that are known but not computed.
-    pub fn gap(&self) -> usize {
+    fn gap(&self) -> usize {
         self.tokens.len() - self.computed
     }
 
-    /// How many drafts could be accepted in the next step.
-    pub fn draft_room(&self) -> usize {
-        let is_decoding = self.gap() == 1 && self.computed > 0;
-        if is_decoding && self.speculate {
-            self.max_len.saturating_sub(self.tokens.len() + 1)
-        } else {
-            0
+    /// Whether someone has had tokens of it, and is waiting for the next.
+    pub fn is_streaming(&self) -> bool {
+        self.gap() == 1 && self.tokens.len() > self.prompt_len
+    }
+
+    /// Takes its share of `rows`. Looked-up drafts cost nothing to make, so they are preferred as
+    /// soon as there are more of them.
+    pub fn plan(&mut self, rows: usize, depths: Depths, pool: &mut PagePool) {
+        let tokens = self.gap().min(rows);
+        let may_draft = self.speculate && self.gap() == 1 && self.computed > 0;
+        let room = self.max_len.saturating_sub(self.tokens.len() + 1).min(rows - tokens);
+        let room = if may_draft { room } else { 0 };
+        let mut share = Share { tokens, drafts: depths.draft_block.min(room), looked_up: None };
+        if depths.lookup.min(room) > share.drafts {
+            let found = self.lookup.propose(&self.tokens, depths.lookup.min(room));
+            if found.len() > share.drafts {
+                share = Share { tokens, drafts: found.len(), looked_up: Some(found.start) };
+            }
         }
+        // Drafts are never worth a preemption.
+        while share.drafts > 0 && !self.grow(pool, share.drafts) {
+            share.drafts -= 1;
+        }
+        self.share = share;
     }
 
     /// Takes pages for all known tokens, from the cached prefix as far as it goes. Takes nothing if
@@ -140,12 +168,19 @@ impl Sequence {
             start,
             pages: &self.pages,
             drafts: self.share.drafts,
+            given_drafts: self
+                .share
+                .looked_up
+                .map(|start| &self.tokens[start..][..self.share.drafts]),
             sampler: wants_more.then_some(&mut self.sampler),
             scoring,
         }
     }
 
     pub fn advance(&mut self, mut outcome: Outcome, pool: &mut PagePool) -> Progress {
+        if self.share.looked_up.is_some() && self.share.drafts > 0 {
+            self.lookup.observe(outcome.accepted_drafts() > 0);
+        }
         let stop = outcome.sampled.iter().position(|s| self.stop_tokens.contains(&s.token));
         if let Some(stop) = stop {
             outcome.sampled.truncate(stop + 1);

@@ -102,7 +102,10 @@ impl<B: Backend> Weights<B> {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Head {
     Trunk,
-    Draft,
+    /// A rough one may leave out all but the best few logits.
+    Draft {
+        is_rough: bool,
+    },
 }
 
 pub struct Decoder<B: Backend> {
@@ -121,19 +124,46 @@ pub struct Decoder<B: Backend> {
 impl<B: Backend> Decoder<B> {
     /// Runs the rows through the trunk, caching each at its position.
     pub fn forward(&mut self, layout: &Layout) {
-        let Self { blueprint, trunk, caches, pass, hidden, .. } = self;
+        self.enter_last_layer(layout);
+        self.leave_last_layer();
+    }
+
+    /// The same, but only the `wanted` rows, which ascend, come out. For the others the last layer
+    /// has nothing to do but fill its cache.
+    pub fn forward_some(&mut self, layout: &Layout, wanted: &[usize]) {
+        self.enter_last_layer(layout);
+        let Self { blueprint, trunk, caches, pass, mover, picked, .. } = self;
+        let (last, width) = (blueprint.layers - 1, blueprint.streams() * blueprint.hidden);
+        trunk.layers[last].store(pass, &mut caches[last]);
+        if wanted.is_empty() {
+            return;
+        }
+        let (backend, streams) = (&pass.backend, &mut pass.buffers.residual.streams);
+        backend.reshape(picked, wanted.len(), width);
+        mover.copy(backend, streams, wanted.iter().copied().zip(0..), picked);
+        backend.reshape(streams, wanted.len(), width);
+        mover.copy(backend, picked, (0..wanted.len()).zip(0..), streams);
+        layout.picked(wanted).upload(backend, 0, &mut pass.batch);
+        pass.begin(&trunk.layers[last].entry);
+        self.leave_last_layer();
+    }
+
+    fn enter_last_layer(&mut self, layout: &Layout) {
+        let Self { blueprint, trunk, caches, pass, .. } = self;
         layout.upload(&pass.backend, 0, &mut pass.batch);
         let streams = &mut pass.buffers.residual.streams;
         pass.backend.embed(&trunk.embedding, &pass.batch.tokens, blueprint.streams(), streams);
-        for (index, (layer, cache)) in trunk.layers.iter().zip(caches).enumerate() {
-            if index == 0 {
-                pass.begin(&layer.entry)
-            } else {
-                pass.cross(&layer.entry)
-            }
+        pass.begin(&trunk.layers[0].entry);
+        for ([layer, next], cache) in trunk.layers.array_windows().zip(caches) {
             layer.forward(pass, cache);
+            pass.cross(&next.entry);
         }
-        pass.finish(&trunk.exit, hidden);
+    }
+
+    fn leave_last_layer(&mut self) {
+        let last = self.blueprint.layers - 1;
+        self.trunk.layers[last].forward(&mut self.pass, &mut self.caches[last]);
+        self.pass.finish(&self.trunk.exit, &mut self.hidden);
     }
 
     /// Works out the logits of some rows of the latest pass.
@@ -141,9 +171,12 @@ impl<B: Backend> Decoder<B> {
         let backend = &mut self.pass.backend;
         backend.reshape(&mut self.picked, rows.len(), self.blueprint.hidden);
         self.mover.copy(backend, &self.hidden, rows.zip(0..), &mut self.picked);
-        let own_head =
-            self.drafter.as_ref().filter(|_| head == Head::Draft).and_then(Drafter::head);
-        backend.project(&self.picked, [own_head.unwrap_or(&self.trunk.head)], [&mut self.logits]);
+        let drafter = self.drafter.as_ref().filter(|_| head != Head::Trunk);
+        let matrix = drafter.and_then(Drafter::head).unwrap_or(&self.trunk.head);
+        match drafter.and_then(Drafter::sketch).filter(|_| head == Head::Draft { is_rough: true }) {
+            Some(sketch) => backend.project_peaks(&self.picked, matrix, sketch, &mut self.logits),
+            None => backend.project(&self.picked, [matrix], [&mut self.logits]),
+        }
     }
 
     /// Of the rows last computed. Where there is none for a row, use `logits`.

@@ -46,6 +46,8 @@ fn load_mixture<B: Backend>(loader: &Loader<B>, shape: ExpertShape) -> Result<Mi
         ["ffn_gate_exps", "ffn_up_exps"].map(|role| loader.host_stack(role, [count, width, hidden]))
     };
     let down = loader.host_stack("ffn_down_exps", [count, hidden, width])?;
+    let experts = Glu { gate: gate?, up: up?, down }
+        .try_map(|stack| Ok(loader.checkpoint.for_device(&stack)))?;
     Ok(Mixture {
         router: loader.gate("ffn_gate_inp", [count, hidden])?,
         bias: if loader.has(BIAS) {
@@ -54,9 +56,7 @@ fn load_mixture<B: Backend>(loader: &Loader<B>, shape: ExpertShape) -> Result<Mi
             loader.backend.load_vector(vec![0.0; count])
         },
         routing,
-        experts: loader
-            .backend
-            .load_experts(loader.layer.unwrap_or(0), Glu { gate: gate?, up: up?, down })?,
+        experts: loader.backend.load_experts(loader.layer.unwrap_or(0), experts)?,
         shared: load_glu(loader, "_shexp", shape.shared_width)?,
     })
 }

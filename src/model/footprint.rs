@@ -7,15 +7,12 @@ use crate::{
 };
 
 /// In bytes. The embedding stays in its file, and is not counted.
-#[derive(Clone)]
 #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only a card's memory is planned"))]
 pub struct Footprint {
     /// All weights but the routed experts.
     pub fixed: usize,
     /// For each layer, the draft block last.
     pub experts: Vec<usize>,
-    /// Weights that decoding one token reads, without drafts.
-    pub per_token: usize,
     /// Activations for one row of a step, generously.
     pub per_row: usize,
     /// Of a 16-bit cache.
@@ -25,24 +22,16 @@ pub struct Footprint {
 impl Footprint {
     pub fn of(blueprint: &Blueprint, trunk: &Checkpoint, draft: Option<&Checkpoint>) -> Self {
         let (layers, is_tied) = (blueprint.layers, !trunk.has("output.weight"));
-        let (mut fixed, mut experts, mut per_token) = (0, vec![0; layers + 1], 0);
-        let (chosen, count, width) =
-            blueprint.experts.map_or((0, 1, 0), |e| (e.routing.chosen, e.count, e.width));
+        let (mut fixed, mut experts) = (0, vec![0; layers + 1]);
+        let (chosen, width) = blueprint.experts.map_or((0, 0), |e| (e.routing.chosen, e.width));
         let in_draft =
             draft.into_iter().flat_map(Checkpoint::sizes).filter(|t| t.layer == Some(layers));
         for tensor in trunk.sizes().filter(|t| t.layer < Some(layers)).chain(in_draft) {
-            let read = match (tensor.kind, tensor.layer) {
-                (TensorKind::Embedding, layer) if layer.is_some() || !is_tied => 0,
-                (TensorKind::RoutedExperts, Some(layer)) => {
-                    experts[layer] += tensor.bytes;
-                    tensor.bytes / count * chosen
-                }
-                _ => {
-                    fixed += tensor.bytes;
-                    tensor.bytes
-                }
-            };
-            per_token += if tensor.layer < Some(layers) { read } else { 0 };
+            match (tensor.kind, tensor.layer) {
+                (TensorKind::Embedding, layer) if layer.is_some() || !is_tied => {}
+                (TensorKind::RoutedExperts, Some(layer)) => experts[layer] += tensor.bytes,
+                _ => fixed += tensor.bytes,
+            }
         }
         let queries = match blueprint.attention {
             AttentionShape::Latent(shape) => shape.heads * blueprint.cache_width(),
@@ -52,6 +41,6 @@ impl Footprint {
         let per_row = size_of::<f32>()
             * (residuals + 5 * queries + 3 * (blueprint.dense_width + chosen * width));
         let cache_per_token = blueprint.page_bytes(draft.is_some(), 2).div_ceil(PAGE_TOKENS);
-        Self { fixed, experts, per_token, per_row, cache_per_token }
+        Self { fixed, experts, per_row, cache_per_token }
     }
 }

@@ -34,4 +34,11 @@ impl<B: Backend> Gqa<B> {
         backend.attend_grouped(&mut b.queries, self.heads, rope, batch, cache, &mut b.attended);
         backend.project(&b.attended, [&self.output], [&mut b.update]);
     }
+
+    /// Caches the rows without attending.
+    pub fn store(&self, pass: &mut Pass<B>, cache: &mut B::Cache) {
+        let Pass { backend, rope, batch, buffers: b } = pass;
+        backend.project(&b.normed, [&self.key, &self.value], [&mut b.keys, &mut b.values]);
+        backend.store_grouped(&mut b.keys, &b.values, rope, batch, cache);
+    }
 }

@@ -101,7 +101,7 @@ impl<B: Backend> Layer<B> {
     pub fn store(&self, pass: &mut Pass<B>, cache: &mut B::Cache) {
         match &self.attention {
             Attention::Latent(mla) => mla.store(pass, cache),
-            Attention::Grouped(gqa) => gqa.forward(pass, cache),
+            Attention::Grouped(gqa) => gqa.store(pass, cache),
         }
     }
 }

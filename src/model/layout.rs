@@ -48,6 +48,13 @@ impl Layout {
         self.pages.extend(pages.iter().map(|page| page.0));
     }
 
+    /// Only some of the rows.
+    pub(super) fn picked(&self, rows: &[usize]) -> Self {
+        let [tokens, positions, tables] = [&self.tokens, &self.positions, &self.tables]
+            .map(|all| rows.iter().map(|&row| all[row]).collect());
+        Self { tokens, positions, tables, pages: self.pages.clone() }
+    }
+
     pub(super) fn upload<M: Memory>(
         &self,
         memory: &M,

@@ -42,7 +42,8 @@ impl<B: Backend> Loader<'_, B> {
     }
 
     pub fn upload(&self, role: &str, stack: &[HostMatrix]) -> Result<B::Matrix> {
-        self.backend.load_matrix(stack).with_context(|| format!("tensor {}", self.full_name(role)))
+        let matrix = self.backend.load_matrix(&self.checkpoint.for_device(stack));
+        matrix.with_context(|| format!("tensor {}", self.full_name(role)))
     }
 
     pub fn matrix(&self, role: &str, shape: [usize; 2]) -> Result<B::Matrix> {

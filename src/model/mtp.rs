@@ -28,6 +28,8 @@ pub struct DraftBlock<B: Backend> {
     /// These two are `None` where they equal the trunk's, as they do in the released model.
     embedding: Option<B::Table>,
     head: Option<B::Matrix>,
+    /// Of whichever head is used. A draft needs only its best token, and never changes the output.
+    sketch: Option<B::Matrix>,
     token_norm: Norm<B>,
     hidden_norm: Norm<B>,
     fuse: B::Matrix,
@@ -46,10 +48,12 @@ impl<B: Backend> DraftBlock<B> {
         };
         let [trunk_embedding, trunk_head] = &token_matrices(trunk)?;
         let (head, exit) = ("nextn.shared_head_head", "nextn.shared_head_norm");
+        let own_head = own(head, trunk_head)?;
         Ok(Self {
             embedding: own("nextn.embed_tokens", trunk_embedding)?
                 .map(|m| block.backend.load_table(m)),
-            head: own(head, trunk_head)?.map(|matrix| block.upload(head, &[matrix])).transpose()?,
+            sketch: block.backend.load_sketch(own_head.as_ref().unwrap_or(trunk_head))?,
+            head: own_head.map(|matrix| block.upload(head, &[matrix])).transpose()?,
             token_norm: block.norm("nextn.enorm")?,
             hidden_norm: block.norm("nextn.hnorm")?,
             fuse: block.matrix(FUSE, [hidden, 2 * hidden])?,
@@ -94,6 +98,10 @@ impl<B: Backend> Drafter<B> {
 
     pub fn head(&self) -> Option<&B::Matrix> {
         self.block.head.as_ref()
+    }
+
+    pub fn sketch(&self) -> Option<&B::Matrix> {
+        self.block.sketch.as_ref()
     }
 }
 

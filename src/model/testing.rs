@@ -126,7 +126,7 @@ impl<B: Backend> Decoder<B> {
                     &layout(next, start + 1),
                     &Vec::from_iter((0..next.len()).map(Previous::Row)),
                 );
-                self.compute_logits(Head::Draft, 0..next.len());
+                self.compute_logits(Head::Draft { is_rough: false }, 0..next.len());
                 logits.draft.extend(self.logits(0..next.len()).unwrap());
             }
         }

@@ -4,11 +4,13 @@
 //! plainly as possible; back ends lay the same numbers out as they like and are tested against it.
 
 mod blocks;
+mod narrow;
 mod random;
 #[cfg(test)]
 pub mod testing;
 
 pub use blocks::{IQ4_NL_LEVELS, q4_k_scale_and_min};
+pub use narrow::to_q8_0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -47,6 +49,11 @@ impl Format {
 
     pub const fn is_quantized(self) -> bool {
         self.block_len() > 1
+    }
+
+    /// Whether rows of so many `columns` are 16-bit, and can be rounded to Q8_0.
+    pub const fn can_narrow(self, columns: usize) -> bool {
+        matches!(self, Self::F16 | Self::Bf16) && columns.is_multiple_of(Self::Q8_0.block_len())
     }
 
     /// Bytes that `weights` take, which must be a whole number of blocks.

@@ -59,7 +59,7 @@ pub fn open(folder: &Path) -> Result<Checkpoint> {
         .filter_map(|(key, name)| Some((name.to_string(), generation.get(key)?.clone())))
         .collect();
     let text = read_text_assets(folder, &config, &generation);
-    Ok(Checkpoint { config, sampling, text, tensors, naming: Naming::HuggingFace })
+    Ok(Checkpoint { config, sampling, text, tensors, naming: Naming::HuggingFace, narrows: false })
 }
 
 /// The weight files, by the index where there is one.

@@ -22,6 +22,7 @@ use serde_json::{Map, Value};
 pub use self::gguf::testing::GgufFile;
 pub use self::{folder::read_text, tensor::HostMatrix};
 use self::{tensor::Tensor, vocabulary::TextAssets};
+use crate::quant::Format;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Naming {
@@ -46,6 +47,8 @@ pub struct Checkpoint {
     config: Value,
     tensors: HashMap<String, Tensor>,
     naming: Naming,
+    /// Whether 16-bit matrices go to the device as Q8_0.
+    pub narrows: bool,
     /// The publisher's sampling defaults, under a request's field names.
     pub sampling: Map<String, Value>,
     /// An error here matters only to whoever needs the tokenizer.
@@ -89,12 +92,22 @@ impl Checkpoint {
         self.tensors.values().map(|tensor| tensor.bytes.len()).sum()
     }
 
+    /// As they go to the device.
     pub fn sizes(&self) -> impl Iterator<Item = TensorSize> {
         self.tensors.iter().map(|(name, tensor)| TensorSize {
             layer: names::layer_of(name),
             kind: names::kind_of(name),
-            bytes: tensor.bytes.len(),
+            bytes: match tensor.shape[..] {
+                [.., _, columns] if self.narrows && tensor.format.can_narrow(columns) => {
+                    Format::Q8_0.bytes_for(tensor.shape.iter().product())
+                }
+                _ => tensor.bytes.len(),
+            },
         })
+    }
+
+    pub fn for_device(&self, stack: &[HostMatrix]) -> Vec<HostMatrix> {
+        stack.iter().map(if self.narrows { HostMatrix::narrowed } else { Clone::clone }).collect()
     }
 
     pub fn has(&self, name: &str) -> bool {

@@ -150,6 +150,6 @@ impl Checkpoint {
             "hc_mult": 4, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6,
         });
         let text = Err(anyhow!("a synthetic model has no tokenizer"));
-        Self { config, tensors, naming: Naming::Gguf, sampling: Map::new(), text }
+        Self { config, tensors, naming: Naming::Gguf, narrows: false, sampling: Map::new(), text }
     }
 }

@@ -4,8 +4,9 @@ use std::{fs::File, ops::Deref, ops::Range, path::Path, sync::Arc};
 
 use anyhow::{Result, ensure};
 use memmap2::Mmap;
+use rayon::prelude::*;
 
-use crate::quant::Format;
+use crate::quant::{Format, to_q8_0};
 
 enum Storage {
     Mapped(Mmap),
@@ -135,6 +136,22 @@ impl HostMatrix {
         let mut values = vec![0.0; self.rows * self.columns];
         self.format.dequantize(&self.bytes, &mut values);
         values
+    }
+
+    /// In Q8_0, if it is 16-bit.
+    pub(super) fn narrowed(&self) -> Self {
+        if !self.format.can_narrow(self.columns) {
+            return self.clone();
+        }
+        let row_bytes = Format::Q8_0.bytes_for(self.columns);
+        let mut bytes = vec![0; self.rows * row_bytes];
+        let rows = bytes.par_chunks_mut(row_bytes).enumerate();
+        rows.for_each_with(vec![0.0; self.columns], |weights, (row, out)| {
+            self.format.dequantize(self.row(row), weights);
+            to_q8_0(weights, out);
+        });
+        self.bytes.release();
+        Self { format: Format::Q8_0, bytes: bytes.into(), ..*self }
     }
 
     pub fn is_copy_of(&self, other: &Self) -> bool {

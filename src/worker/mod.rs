@@ -24,6 +24,8 @@ pub struct Span<'a> {
     /// How many tokens to guess, and to verify in the same pass. Only for a span of one token that
     /// has a sampler and is not its sequence's first.
     pub drafts: usize,
+    /// The drafts themselves, unless the draft block is to make them.
+    pub given_drafts: Option<&'a [TokenId]>,
     /// Present when the span ends its sequence, and what follows is wanted.
     pub sampler: Option<&'a mut Sampler>,
     pub scoring: Option<Scoring<'a>>,

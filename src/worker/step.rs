@@ -46,10 +46,14 @@ fn page_at(span: &Span, position: usize) -> PageId {
 
 impl<B: Backend> Worker for ModelWorker<B> {
     fn run(&mut self, step: &mut [Span]) -> Result<Vec<Outcome>> {
-        let mut outcomes = vec![Outcome::default(); step.len()];
+        let given = |span: &Span| span.given_drafts.unwrap_or_default().to_vec();
+        let mut outcomes = Vec::from_iter(
+            step.iter().map(|span| Outcome { drafts: given(span), ..Outcome::default() }),
+        );
         self.draft(step, &mut outcomes)?;
-        let first_rows = self.forward(step, &outcomes);
-        self.sample(step, &first_rows, &mut outcomes)?;
+        let first_rows = self.lay_out(step, &outcomes);
+        let wanted = self.forward(wanted_rows(step, &first_rows));
+        self.sample(step, &wanted, &mut outcomes)?;
         if self.decoder.can_draft() {
             self.catch_up_draft_block(step, &first_rows, &outcomes);
         }
@@ -65,7 +69,7 @@ impl<B: Backend> ModelWorker<B> {
     /// One pass of the draft block per depth, each fed by the one before.
     fn draft(&mut self, step: &[Span], outcomes: &mut [Outcome]) -> Result<()> {
         let mut drafting: Vec<(usize, Previous)> = (step.iter().enumerate())
-            .filter(|(_, span)| span.drafts > 0)
+            .filter(|(_, span)| span.drafts > 0 && span.given_drafts.is_none())
             .map(|(i, span)| (i, Previous::Page(page_at(span, span.start - 1))))
             .collect();
         while !drafting.is_empty() {
@@ -77,12 +81,12 @@ impl<B: Backend> ModelWorker<B> {
             }
             let previous: Vec<Previous> = drafting.iter().map(|&(_, previous)| previous).collect();
             self.decoder.draft(&self.layout, &previous);
-            self.decoder.compute_logits(Head::Draft, 0..drafting.len());
+            self.decoder.compute_logits(Head::Draft { is_rough: true }, 0..drafting.len());
             let shortlists = self.decoder.shortlists()?;
             for (row, (i, previous)) in drafting.iter_mut().enumerate() {
-                outcomes[*i].drafts.push(match shortlists.get(row) {
-                    Some(Some(shortlist)) => shortlist.best(),
-                    _ => best_token(self.decoder.logits(row..row + 1)?),
+                outcomes[*i].drafts.push(match &shortlists[row] {
+                    Some(shortlist) => shortlist.best(),
+                    None => best_token(self.decoder.logits(row..row + 1)?),
                 });
                 *previous = Previous::Row(row);
             }
@@ -92,7 +96,7 @@ impl<B: Backend> ModelWorker<B> {
     }
 
     /// Returns the row at which each span starts.
-    fn forward(&mut self, step: &[Span], outcomes: &[Outcome]) -> Vec<usize> {
+    fn lay_out(&mut self, step: &[Span], outcomes: &[Outcome]) -> Vec<usize> {
         self.layout.clear();
         let mut first_rows = Vec::with_capacity(step.len());
         for (span, outcome) in step.iter().zip(outcomes) {
@@ -103,17 +107,26 @@ impl<B: Backend> ModelWorker<B> {
                 span.pages,
             );
         }
-        self.decoder.forward(&self.layout);
         first_rows
+    }
+
+    /// Returns where the wanted rows have come out. A draft block needs all rows' hidden states.
+    fn forward(&mut self, wanted: Vec<Wanted>) -> Vec<Wanted> {
+        if self.decoder.can_draft() || 2 * wanted.len() > self.layout.rows() {
+            self.decoder.forward(&self.layout);
+            return wanted;
+        }
+        self.decoder.forward_some(&self.layout, &Vec::from_iter(wanted.iter().map(|w| w.row)));
+        wanted.into_iter().enumerate().map(|(row, wanted)| Wanted { row, ..wanted }).collect()
     }
 
     fn sample(
         &mut self,
         step: &mut [Span],
-        first_rows: &[usize],
+        wanted: &[Wanted],
         outcomes: &mut [Outcome],
     ) -> Result<()> {
-        for chunk in wanted_rows(step, first_rows).chunks(LOGIT_ROWS) {
+        for chunk in wanted.chunks(LOGIT_ROWS) {
             self.decoder.compute_logits(Head::Trunk, chunk.iter().map(|wanted| wanted.row));
             let shortlists = self.decoder.shortlists()?;
             for (row, wanted) in chunk.iter().enumerate() {
@@ -126,8 +139,7 @@ impl<B: Backend> ModelWorker<B> {
                     Purpose::Sample { depth } => {
                         let on_track = sampled.iter().map(|s| &s.token).eq(&drafts[..depth]);
                         if on_track && let Some(sampler) = &mut step[wanted.span].sampler {
-                            let shortlist = shortlists.get(row).and_then(Option::as_ref);
-                            let mut token = shortlist
+                            let mut token = (shortlists[row].as_ref())
                                 .and_then(|s| sampler.sample_shortlist(s, &mut self.candidates));
                             if token.is_none() {
                                 let logits = self.decoder.logits(row..row + 1)?;

@@ -1,4 +1,7 @@
-//! The f16 cache, and attention over it as one parallel region.
+//! The f16 cache, and attention over it.
+//!
+//! A history is cut into fixed *stretches*, each with a softmax of its own, and those are merged in
+//! order. So one task may take them all, or many tasks one each, with the same result to the bit.
 
 use std::ops::Range;
 
@@ -7,12 +10,18 @@ use half::{f16, slice::HalfFloatSliceExt};
 use memmap2::{MmapMut, MmapOptions};
 
 use super::{
-    Cpu,
-    kernels::{CachedHead, MAX_HEADS},
-    matmul::Machine,
+    Cpu, Machine,
+    kernels::{CHUNK_TOKENS, CachedHead, Query, Softmax, exp},
     window::Window,
 };
-use crate::backend::{Batch, PAGE_TOKENS, host::Rows};
+use crate::backend::{
+    Batch, PAGE_TOKENS,
+    host::{History, Rows},
+};
+
+const STRETCH_TOKENS: usize = 6 * CHUNK_TOKENS;
+/// Most queries that share the widening of the cache; they stay in the second-level cache.
+const TASK_QUERIES: usize = 32;
 
 /// `[pages, PAGE_TOKENS, width]`. Memory is committed only as pages are first written.
 pub struct Cache {
@@ -52,6 +61,21 @@ pub struct Sharing<F> {
     pub scale: f32,
 }
 
+/// The memory that is reused from layer to layer.
+#[derive(Default)]
+pub struct Plan {
+    tasks: Vec<Task>,
+    /// `[rows, parts, heads, value | max | total]`, where a part is one stretch or all of them.
+    partials: Rows,
+}
+
+/// Some queries of one sequence that share a cached head.
+struct Task {
+    cached_head: usize,
+    /// Each is `row * group + head in the group`.
+    queries: Range<usize>,
+}
+
 impl Machine {
     /// `queries` is `[rows, heads, key]`, and `out` becomes `[rows, heads, value]`.
     pub fn attend(
@@ -63,38 +87,125 @@ impl Machine {
         out: &mut Rows,
     ) {
         let _lap = self.stopwatch.lap("attention");
+        let Self { pool, kernels, attention: Plan { tasks, partials }, .. } = self;
         let Sharing { cached_heads, group, columns, scale } = sharing;
         let (key_len, value_len) = (columns(0).0.len(), columns(0).1.len());
-        out.reshape(queries.rows(), cached_heads * group * value_len);
-        let out = Window::from(out);
+        let (rows, heads) = (queries.rows(), cached_heads * group);
+        out.reshape(rows, heads * value_len);
 
-        // Many heads to a task share each page that is read; few keep every thread busy.
-        let heads = queries.rows() * cached_heads * group;
-        let task_heads = (heads / (2 * self.pool.threads())).clamp(1, MAX_HEADS);
-        let parts = group.div_ceil(task_heads);
-        let kernels = &self.kernels;
-        self.pool.run(queries.rows() * cached_heads * parts, |task| {
-            let (part, cached_head) = (task % parts, task / parts % cached_heads);
-            let row = task / parts / cached_heads;
-            let first = cached_head * group + part * task_heads;
-            let end = (first + task_heads).min((cached_head + 1) * group);
-            let (key, value) = columns(cached_head);
-            let values = bytemuck::cast_slice(&cache.bytes);
-            let head = CachedHead {
-                cache: values,
-                width: cache.width,
-                key,
-                value,
-                history: batch.history(row),
+        let stretches =
+            batch.positions.iter().max().map_or(0, |&last| last as usize / STRETCH_TOKENS + 1);
+        let is_scarce = rows * heads * stretches < TASK_QUERIES * pool.threads();
+        cut_tasks(
+            tasks,
+            batch,
+            cached_heads,
+            group,
+            if is_scarce { 2 * kernels.lanes() } else { TASK_QUERIES },
+        );
+        let parts = if tasks.len() < 8 * pool.threads() { stretches } else { 1 };
+        let partial_len = value_len + 2;
+        partials.reshape(if parts > 1 { rows * parts } else { 0 }, heads * partial_len);
+        let (out_window, partial_window) = (Window::from(&mut *out), Window::from(&mut *partials));
+
+        pool.run(tasks.len() * parts, |task| {
+            let (Task { cached_head, queries: numbers }, part) =
+                (&tasks[task / parts], task % parts);
+            let place = |number: usize| (number / group, cached_head * group + number % group);
+            let query = |(row, head): (usize, usize)| Query {
+                values: &queries.row(row)[head * key_len..][..key_len],
+                end: batch.history(row).positions.end,
             };
-            // SAFETY: each task has its own heads of its own row.
-            let mut out = unsafe { out.part(row..row + 1, first * value_len..end * value_len) };
-            kernels.attend(
-                &head,
-                &queries.row(row)[first * key_len..end * key_len],
-                scale,
-                out.row_mut(0),
-            );
+            let queries = Vec::from_iter(numbers.clone().map(place).map(query));
+            let History { pages, positions } = batch.history(place(numbers.end - 1).0);
+            let over = |stretch: usize| {
+                let ((key, value), start) = (columns(*cached_head), stretch * STRETCH_TOKENS);
+                let positions =
+                    start.max(positions.start)..positions.end.min(start + STRETCH_TOKENS);
+                let (width, cache) = (cache.width, bytemuck::cast_slice(&cache.bytes));
+                CachedHead {
+                    cache,
+                    width,
+                    key,
+                    value,
+                    history: History { pages, positions },
+                    scale,
+                }
+            };
+            if parts > 1 {
+                return kernels.attend(&over(part), &queries, &mut |i, softmax, sums| {
+                    let (row, head) = place(numbers.start + i);
+                    let (row, at) = (row * parts + part, head * partial_len);
+                    // SAFETY: each query has its own place in each part.
+                    let mut out =
+                        unsafe { partial_window.part(row..row + 1, at..at + partial_len) };
+                    out.row_mut(0)[..value_len].copy_from_slice(sums);
+                    out.row_mut(0)[value_len..].copy_from_slice(&[softmax.max, softmax.total]);
+                });
+            }
+            let (mut merged, stretches) =
+                ([None; TASK_QUERIES], positions.end.div_ceil(STRETCH_TOKENS));
+            for stretch in 0..stretches {
+                kernels.attend(&over(stretch), &queries, &mut |i, softmax, sums| {
+                    let (row, head) = place(numbers.start + i);
+                    let at = head * value_len;
+                    // SAFETY: each query has its own place.
+                    let mut out = unsafe { out_window.part(row..row + 1, at..at + value_len) };
+                    merge(&mut merged[i], out.row_mut(0), softmax, sums, stretch + 1 == stretches);
+                });
+            }
         });
+
+        if parts > 1 {
+            pool.each_row([Window::new(out.values_mut(), value_len)], |query, [out]| {
+                let (row, head, mut merged) = (query / heads, query % heads, None);
+                for part in 0..parts {
+                    let partial = &partials.row(row * parts + part)[head * partial_len..];
+                    let softmax =
+                        Softmax { max: partial[value_len], total: partial[value_len + 1] };
+                    merge(&mut merged, out, softmax, &partial[..value_len], part + 1 == parts);
+                }
+            });
+        }
     }
+}
+
+fn cut_tasks(
+    tasks: &mut Vec<Task>,
+    batch: &Batch<Cpu>,
+    cached_heads: usize,
+    group: usize,
+    most: usize,
+) {
+    tasks.clear();
+    let mut start = 0;
+    for sequence in batch.tables.chunk_by(PartialEq::eq) {
+        let end = start + sequence.len() * group;
+        for cached_head in 0..cached_heads {
+            let task = |first: usize| Task { cached_head, queries: first..end.min(first + most) };
+            tasks.extend((start..end).step_by(most).map(task));
+        }
+        start = end;
+    }
+}
+
+/// Takes the next stretch's `sums` into `out`, and after the last one divides by the total. A
+/// stretch in which the query saw nothing changes nothing.
+fn merge(
+    merged: &mut Option<Softmax>,
+    out: &mut [f32],
+    next: Softmax,
+    sums: &[f32],
+    is_last: bool,
+) {
+    let Softmax { max, total } = merged.unwrap_or_else(|| {
+        out.fill(0.0);
+        Softmax::EMPTY
+    });
+    let highest = max.max(next.max);
+    let (old, new) = (exp(max - highest), exp(next.max - highest));
+    let total = total * old + next.total * new;
+    let last = if is_last { 1.0 / total } else { 1.0 };
+    out.iter_mut().zip(sums).for_each(|(out, sum)| *out = (*out * old + sum * new) * last);
+    *merged = Some(Softmax { max: highest, total });
 }

@@ -4,7 +4,8 @@ use std::{hint::black_box, time::Instant};
 
 use anyhow::Result;
 
-use super::{Cpu, kernels::huge_pages};
+use super::Cpu;
+use crate::backend::scratch::huge_pages;
 
 /// Well beyond a last-level cache.
 const PROBE_BYTES: usize = 512 << 20;

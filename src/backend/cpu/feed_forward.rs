@@ -3,7 +3,7 @@
 //! Rows are sorted by expert, so that each chosen expert's weights are read once per step and all
 //! experts share one parallel region per projection.
 
-use super::{Cpu, Packed, matmul::Machine};
+use super::{Cpu, Machine, Packed};
 use crate::backend::{
     Glu, Mixture,
     host::Rows,
@@ -53,11 +53,17 @@ impl Inner {
 }
 
 impl FeedForward {
-    pub fn dense(&mut self, machine: &mut Machine, x: &Rows, glu: &Glu<Packed>, out: &mut Rows) {
+    pub(super) fn dense(
+        &mut self,
+        machine: &mut Machine,
+        x: &Rows,
+        glu: &Glu<Packed>,
+        out: &mut Rows,
+    ) {
         self.inner.run(machine, x, None, &[0, x.rows()], glu, out);
     }
 
-    pub fn routed(
+    pub(super) fn routed(
         &mut self,
         machine: &mut Machine,
         x: &Rows,
@@ -78,7 +84,7 @@ impl FeedForward {
     }
 
     /// Adds each row's `choices` to the end of its row of `out`.
-    pub fn add_chosen(
+    pub(super) fn add_chosen(
         &mut self,
         machine: &mut Machine,
         x: &Rows,

@@ -1,69 +1,58 @@
-//! Runs many matrix products of one input as one parallel region.
+//! Runs many matrix products of one input: one parallel region prepares its rows, and one multiplies.
 
-use std::ops::Range;
+use std::{array::from_fn, ops::Range};
 
 use super::{
-    kernels::{Input, Kernels, Packed, Q8Block},
-    pool::Pool,
-    stopwatch::Stopwatch,
+    Machine,
+    kernels::{MAX_TILE_ROWS, Multiplier, Packed, even_runs},
     window::Window,
 };
-use crate::backend::host::Rows;
+use crate::backend::{host::Rows, scratch::Scratch};
 
-/// A task's weights stay in the second-level cache while its rows pass by.
-const TASK_WEIGHT_BYTES: usize = 128 << 10;
-/// Whole tiles of every height.
-const TASK_ROWS: usize = 192;
-/// Whole tiles of every width.
+/// Most rows in a task. Their activations stay in the second-level cache.
+const BAND_ROWS: usize = 192;
+/// Quantised weights that several tiles read stay there too.
+const REUSED_BYTES: usize = 256 << 10;
+/// Otherwise long tasks give long streams. Towards the end they shrink, so that threads end together.
+const STREAMED_BYTES: Range<usize> = 48 << 10..2 << 20;
+/// As many as a kernel takes abreast.
 const TASK_PANELS_MULTIPLE: usize = 4;
+/// Fewer values are prepared sooner than a region is handed over.
+const SHARED_PREPARATION_VALUES: usize = 1 << 14;
 
-/// The threads and kernels, with the memory that they reuse from op to op.
-pub struct Machine {
-    pub pool: Pool,
-    pub kernels: Box<dyn Kernels>,
-    pub stopwatch: Stopwatch,
+/// The memory that is reused from product to product.
+#[derive(Default)]
+pub struct Plan {
+    tiles: Vec<Band>,
+    bands: Vec<Band>,
     tasks: Vec<Task>,
-    blocks: Vec<Q8Block>,
-    /// `0, 1, 2, ...`
-    row_numbers: Vec<u32>,
+    prepared: Scratch<u32>,
 }
 
-struct Task {
-    product: usize,
-    outputs: Range<usize>,
+/// What matrix `i` of each stack multiplies, and where that goes.
+struct Group<'a> {
+    /// Of the output, and of the input unless there is an `order`.
     rows: Range<usize>,
-}
-
-/// Which rows of the input a product takes.
-#[derive(Clone)]
-enum Pick<'a> {
-    Range(Range<usize>),
-    List(&'a [u32]),
-}
-
-/// One matrix of a stack, times some rows of the input, into a rectangle of an output.
-struct Product<'a> {
-    matrix: &'a Packed,
-    index: usize,
-    rows: Pick<'a>,
+    order: Option<&'a [u32]>,
     input_column: usize,
-    out: &'a Window<'a>,
-    out_row: usize,
     out_column: usize,
 }
 
-impl Machine {
-    pub fn new(pool: Pool, kernels: Box<dyn Kernels>) -> Self {
-        Self {
-            pool,
-            kernels,
-            stopwatch: Stopwatch::default(),
-            tasks: Vec::new(),
-            blocks: Vec::new(),
-            row_numbers: Vec::new(),
-        }
-    }
+/// Some rows of a group, prepared for a stack and for the later ones that are packed alike.
+struct Band {
+    stack: usize,
+    group: usize,
+    rows: Range<usize>,
+    words: Range<usize>,
+}
 
+struct Task {
+    stack: usize,
+    band: usize,
+    outputs: Range<usize>,
+}
+
+impl Machine {
     /// Each matrix times every row.
     pub fn project<const N: usize>(
         &mut self,
@@ -84,26 +73,18 @@ impl Machine {
         stacks: [&Packed; N],
         mut outs: [&mut Rows; N],
     ) {
-        assert!(bounds.is_sorted());
+        assert!(bounds.is_sorted() && stacks.iter().all(|stack| stack.count + 1 == bounds.len()));
         for (out, stack) in outs.iter_mut().zip(stacks) {
-            out.reshape(bounds[bounds.len() - 1], stack.outputs);
+            out.reshape(bounds[stack.count], stack.outputs);
         }
-        let outs = outs.map(Window::from);
-        let product = |i: usize| {
-            let (index, stack) = (i / N, i % N);
-            let group = bounds[index]..bounds[index + 1];
-            Product {
-                matrix: stacks[stack],
-                index,
-                out_row: group.start,
-                rows: order.map_or(Pick::Range(group.clone()), |order| Pick::List(&order[group])),
-                input_column: 0,
-                out: &outs[stack],
-                out_column: 0,
-            }
+        let group = |i: usize| Group {
+            rows: bounds[i]..bounds[i + 1],
+            order,
+            input_column: 0,
+            out_column: 0,
         };
-        // SAFETY: each stack has its own output, and sorted bounds give each group its own rows.
-        unsafe { self.multiply(x, N * (bounds.len() - 1), product) }
+        // SAFETY: sorted bounds give each group its own rows.
+        unsafe { self.multiply(x, &group, &stacks, &outs.map(Window::from)) }
     }
 
     /// Matrix `h` of the stack times the start of head `h` of `x`, into the start of head `h` of
@@ -117,91 +98,127 @@ impl Machine {
     ) {
         assert!(stack.outputs <= out_head_width);
         out.reshape(x.rows(), stack.count * out_head_width);
-        let out = Window::from(out);
-        let product = |head: usize| Product {
-            matrix: stack,
-            index: head,
-            rows: Pick::Range(0..x.rows()),
+        let group = |head: usize| Group {
+            rows: 0..x.rows(),
+            order: None,
             input_column: head * (x.width() / stack.count),
-            out: &out,
-            out_row: 0,
             out_column: head * out_head_width,
         };
         // SAFETY: each head has its own columns.
-        unsafe { self.multiply(x, stack.count, product) }
+        unsafe { self.multiply(x, &group, &[stack], &[out.into()]) }
     }
 
     /// # Safety
-    /// The products' rectangles of output must not overlap.
+    /// The groups' rectangles of output must not overlap.
     unsafe fn multiply<'a>(
         &mut self,
         x: &Rows,
-        count: usize,
-        product: impl Fn(usize) -> Product<'a> + Sync,
+        group: &(impl Fn(usize) -> Group<'a> + Sync),
+        stacks: &[&Packed],
+        outs: &[Window],
     ) {
-        let Self { pool, kernels, stopwatch, tasks, blocks, row_numbers } = self;
-        row_numbers.extend(row_numbers.len() as u32..x.rows() as u32);
-        let rows_of = |product: &Product<'a>| match &product.rows {
-            Pick::Range(range) => &row_numbers[range.clone()],
-            Pick::List(list) => *list,
-        };
+        let Self { pool, kernels, stopwatch, plan, .. } = self;
+        let lap = stopwatch.lap("prepare rows");
+        let multiplier = |stack: usize| kernels.multiplier(stacks[stack].packing);
+        plan.cut_rows(stacks, |i| group(i).rows, multiplier);
+        plan.cut_tasks(stacks, pool.threads());
+        let Plan { tiles, bands, tasks, prepared } = plan;
 
-        tasks.clear();
-        let mut needs_int8 = false;
-        for i in 0..count {
-            let product = product(i);
-            let (matrix, rows) = (product.matrix, rows_of(&product).len());
-            needs_int8 |= matrix.format.is_quantized();
-            let panels = (TASK_WEIGHT_BYTES / matrix.panel_bytes)
-                .max(1)
-                .next_multiple_of(TASK_PANELS_MULTIPLE);
-            for outputs in
-                runs(if rows == 0 { 0 } else { matrix.outputs }, panels * kernels.lanes())
-            {
-                tasks.extend(runs(rows, TASK_ROWS).map(|rows| Task {
-                    product: i,
-                    outputs: outputs.clone(),
-                    rows,
-                }));
-            }
+        let words = Window::flat(prepared);
+        let prepare = |tile: usize| {
+            let (tile, stack) = (&tiles[tile], tiles[tile].stack);
+            let Group { order, input_column, .. } = group(tile.group);
+            let source = |row: usize| x.row(order.map_or(row, |order| order[row] as usize));
+            let mut rows =
+                tile.rows.clone().map(|row| &source(row)[input_column..][..stacks[stack].inputs]);
+            let rows: [_; MAX_TILE_ROWS] = from_fn(|_| rows.next().unwrap_or_default());
+            // SAFETY: each tile has its own words.
+            let mut words = unsafe { words.part(0..1, tile.words.clone()) };
+            multiplier(stack).prepare(&rows[..tile.rows.len()], words.row_mut(0));
+        };
+        let rows: usize = tiles.iter().map(|tile| tile.rows.len()).sum();
+        if rows * stacks[0].inputs < SHARED_PREPARATION_VALUES {
+            (0..tiles.len()).for_each(prepare);
+        } else {
+            pool.run(tiles.len(), prepare);
         }
-        if needs_int8 {
-            let _lap = stopwatch.lap("quantize");
-            let row_blocks = x.width() / Q8Block::LEN;
-            let len = x.rows() * row_blocks;
-            blocks.resize(len.max(blocks.len()), Q8Block::default());
-            let window = Window::new(&mut blocks[..len], row_blocks);
-            pool.each_row([window], |row, [blocks]| kernels.quantize(x.row(row), blocks));
-        }
+        drop(lap);
 
         let _lap = stopwatch.weighed_lap(|| {
-            let Packed { format, count, outputs, inputs, .. } = *product(0).matrix;
-            let stack = if count > 1 { format!("{count}x") } else { String::new() };
-            let bytes = |task: &Task| {
-                task.outputs.len().div_ceil(kernels.lanes())
-                    * product(task.product).matrix.panel_bytes
+            let is_first = |task: &&Task| {
+                bands[task.band].rows.start == group(bands[task.band].group).rows.start
             };
-            let first_readers = tasks.iter().filter(|task| task.rows.start == 0);
-            (format!("{format:?} {stack}{outputs}x{inputs}"), first_readers.map(bytes).sum())
+            let bytes = |task: &Task| stacks[task.stack].bytes_for(task.outputs.len());
+            (stacks[0].to_string(), tasks.iter().filter(is_first).map(bytes).sum())
         });
         pool.run(tasks.len(), |task| {
-            let Task { outputs, rows, .. } = &tasks[task];
-            let product = product(tasks[task].product);
-            let shifted = |range: &Range<usize>, by: usize| range.start + by..range.end + by;
-            // SAFETY: tasks tile their product's rectangle, and the caller keeps those apart.
-            let out = unsafe {
-                product
-                    .out
-                    .part(shifted(rows, product.out_row), shifted(outputs, product.out_column))
-            };
-            let rows = &rows_of(&product)[rows.clone()];
-            let input = Input { floats: x, blocks, rows, column: product.input_column };
-            kernels.multiply(product.matrix.panels(product.index, outputs.clone()), input, out);
+            let (Task { stack, outputs, .. }, band) = (&tasks[task], &bands[tasks[task].band]);
+            let column = group(band.group).out_column;
+            let columns = column + outputs.start..column + outputs.end;
+            // SAFETY: tasks cover their group's rectangle once, and the caller keeps those apart.
+            let out = unsafe { outs[*stack].part(band.rows.clone(), columns) };
+            let weights = stacks[*stack].panels(band.group, outputs.clone());
+            multiplier(*stack).multiply(weights, &prepared[band.words.clone()], out);
         });
     }
 }
 
-/// Cuts `0..len` into runs of at most `longest`.
-fn runs(len: usize, longest: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..len).step_by(longest).map(move |start| start..len.min(start + longest))
+/// The first of the stacks that is packed like this one.
+fn first_alike(stacks: &[&Packed], stack: usize) -> usize {
+    (0..stack).find(|&other| stacks[other].packing == stacks[stack].packing).unwrap_or(stack)
+}
+
+impl Plan {
+    fn cut_rows(
+        &mut self,
+        stacks: &[&Packed],
+        rows_of: impl Fn(usize) -> Range<usize>,
+        multiplier: impl Fn(usize) -> Box<dyn Multiplier>,
+    ) {
+        self.tiles.clear();
+        self.bands.clear();
+        let mut used = 0;
+        for stack in (0..stacks.len()).filter(|&stack| first_alike(stacks, stack) == stack) {
+            let multiplier = multiplier(stack);
+            let row_words = multiplier.row_words(stacks[stack].inputs);
+            for group in 0..stacks[stack].count {
+                for rows in even_runs(rows_of(group), BAND_ROWS) {
+                    let start = used;
+                    for rows in even_runs(rows.clone(), multiplier.tile_rows(rows.len())) {
+                        let words = used..used + rows.len() * row_words;
+                        used = words.end;
+                        self.tiles.push(Band { stack, group, rows, words });
+                    }
+                    self.bands.push(Band { stack, group, rows, words: start..used });
+                }
+            }
+        }
+        self.prepared.reserve(used);
+    }
+
+    fn cut_tasks(&mut self, stacks: &[&Packed], threads: usize) {
+        let Self { bands, tasks, .. } = self;
+        let products = (0..bands.len()).flat_map(|band| {
+            let owner = bands[band].stack;
+            let users = (0..stacks.len()).filter(move |&stack| first_alike(stacks, stack) == owner);
+            users.map(move |stack| (stack, band))
+        });
+        let bytes_of = |(stack, _): (usize, usize)| stacks[stack].bytes_for(stacks[stack].outputs);
+        let mut bytes_left: usize = products.clone().map(bytes_of).sum();
+        tasks.clear();
+        for (stack, band) in products {
+            let (matrix, mut first) = (stacks[stack], 0);
+            let is_reused = bands[band].rows.len() > MAX_TILE_ROWS && matrix.is_quantized();
+            let most_bytes = if is_reused { REUSED_BYTES } else { STREAMED_BYTES.end };
+            while first < matrix.outputs {
+                let bytes = (bytes_left / (2 * threads)).clamp(STREAMED_BYTES.start, most_bytes);
+                let panels =
+                    bytes.div_ceil(matrix.panel_bytes).next_multiple_of(TASK_PANELS_MULTIPLE);
+                let outputs = first..matrix.outputs.min(first + panels * matrix.lanes);
+                bytes_left -= matrix.bytes_for(outputs.len());
+                first = outputs.end;
+                tasks.push(Task { stack, band, outputs });
+            }
+        }
+    }
 }

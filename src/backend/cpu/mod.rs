@@ -8,9 +8,12 @@ mod bandwidth;
 mod feed_forward;
 mod kernels;
 mod matmul;
+mod peaks;
 mod pool;
 mod simd;
 mod stopwatch;
+#[cfg(test)]
+mod tests;
 mod window;
 
 use anyhow::{Context, Result};
@@ -19,7 +22,7 @@ use half::f16;
 use self::{
     attention::{Cache, Sharing},
     feed_forward::FeedForward,
-    matmul::Machine,
+    kernels::Kernels,
     pool::Pool,
 };
 pub use self::{
@@ -32,6 +35,15 @@ use super::{
     rowwise::{Gates, mean_of_streams, write_back},
 };
 use crate::weights::HostMatrix;
+
+/// The threads and kernels, with the memory that they reuse from op to op.
+struct Machine {
+    pool: Pool,
+    kernels: Box<dyn Kernels>,
+    stopwatch: Stopwatch,
+    plan: matmul::Plan,
+    attention: attention::Plan,
+}
 
 pub struct Cpu {
     machine: Machine,
@@ -53,7 +65,13 @@ impl Cpu {
         let kernels = instructions.unwrap_or(InstructionSet::Portable).kernels()?;
         let pool = Pool::new(threads).with_context(|| format!("cannot start {threads} threads"))?;
         Ok(Self {
-            machine: Machine::new(pool, kernels),
+            machine: Machine {
+                pool,
+                kernels,
+                stopwatch: Stopwatch::default(),
+                plan: matmul::Plan::default(),
+                attention: attention::Plan::default(),
+            },
             feed_forward: FeedForward::default(),
             gate_logits: Rows::default(),
             absorbed: Rows::default(),
@@ -102,7 +120,11 @@ impl Backend for Cpu {
     const CACHE_VALUE_BYTES: usize = size_of::<f16>();
 
     fn load_matrix(&self, stack: &[HostMatrix]) -> Result<Packed> {
-        Packed::new(stack, self.machine.kernels.lanes())
+        self.machine.kernels.pack(stack)
+    }
+
+    fn load_sketch(&self, matrix: &HostMatrix) -> Result<Option<Packed>> {
+        Packed::sketch(matrix, self.machine.kernels.lanes())
     }
 
     fn load_experts(&self, _layer: usize, stacks: Glu<Vec<HostMatrix>>) -> Result<Self::Experts> {
@@ -126,6 +148,10 @@ impl Backend for Cpu {
 
     fn project<const N: usize>(&mut self, x: &Rows, matrices: [&Packed; N], outs: [&mut Rows; N]) {
         self.machine.project(x, matrices, outs);
+    }
+
+    fn project_peaks(&mut self, x: &Rows, matrix: &Packed, sketch: &Packed, out: &mut Rows) {
+        self.machine.project_peaks(x, matrix, sketch, out);
     }
 
     fn boundary(

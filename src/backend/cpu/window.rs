@@ -23,14 +23,22 @@ impl<'a, T> Window<'a, T> {
         Self { start: values.as_mut_ptr(), rows, width, stride: width, borrow: PhantomData }
     }
 
+    /// Of one row.
+    pub fn flat(values: &'a mut [T]) -> Self {
+        let width = values.len().max(1);
+        Self::new(values, width)
+    }
+
     pub fn rows(&self) -> usize {
         self.rows
     }
 
-    pub fn width(&self) -> usize {
-        self.width
+    pub fn rows_mut(&mut self, rows: Range<usize>) -> Window<'_, T> {
+        // SAFETY: the part borrows the whole window exclusively.
+        unsafe { self.part(rows, 0..self.width) }
     }
 
+    #[inline]
     pub fn row_mut(&mut self, row: usize) -> &mut [T] {
         assert!(row < self.rows);
         // SAFETY: the row lies inside the window, which we borrow exclusively.

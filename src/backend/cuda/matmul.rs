@@ -34,7 +34,7 @@ impl Matrix {
         );
         let upload = |bytes: &[u8]| (Allocation::with(device, bytes), bytes.len() / stack.len());
         let (memory, bytes) = match stack {
-            _ if format.is_quantized() => upload(Packed::new(stack, PANEL)?.bytes()),
+            _ if format.is_quantized() => upload(Packed::plain(stack, PANEL)?.bytes()),
             [only] => upload(&only.bytes),
             _ => upload(&Vec::from_iter(stack.iter().map(|matrix| &*matrix.bytes)).concat()),
         };

@@ -79,6 +79,15 @@ fn a_long_prompt_is_read_in_chunks_beside_running_streams() {
 }
 
 #[test]
+fn a_prompt_takes_smaller_chunks_for_as_long_as_a_stream_is_waiting() {
+    let mut rig =
+        Rig::new(FakeWorker::default(), Capacity { shared_prompt_rows: 8, ..capacity(20, 32) });
+    rig.add(plain(5, 0, 3));
+    rig.add(plain(90, 100, 50));
+    assert_eq!([(); 4].map(|()| rig.step(0)), [&[5, 27][..], &[1, 8], &[1, 8], &[32]]);
+}
+
+#[test]
 fn sequences_beyond_the_slots_wait_their_turn() {
     let mut rig = Rig::new(FakeWorker::default(), capacity(20, 32));
     (0..6).for_each(|i| _ = rig.add(plain(3, i, 2)));
@@ -167,7 +176,12 @@ fn a_dead_engine_closes_its_streams() {
             anyhow::bail!("on purpose")
         }
     }
-    let engine = Engine::start(Box::new(Broken), capacity(4, 8), 0..=0).unwrap();
+    let engine = Engine::start(
+        Box::new(Broken),
+        capacity(4, 8),
+        Drafting { draft_block: 0..=0, most_looked_up: 0 },
+    )
+    .unwrap();
     assert!(engine.submit(plain(3, 0, 5)).blocking_recv().is_none());
     assert!(engine.submit(plain(3, 0, 5)).blocking_recv().is_none());
 }

@@ -43,11 +43,18 @@ impl Transcript {
 struct Rig<W> {
     scheduler: Scheduler,
     worker: W,
+    most_looked_up: usize,
     transcripts: HashMap<SequenceId, Transcript>,
 }
 
 fn capacity(pages: usize, step_rows: usize) -> Capacity {
-    Capacity { slots: 4, pages, step_rows, context: pages * PAGE_TOKENS }
+    Capacity {
+        slots: 4,
+        pages,
+        step_rows,
+        shared_prompt_rows: step_rows,
+        context: pages * PAGE_TOKENS,
+    }
 }
 
 fn request(prompt: &[TokenId], max_tokens: usize, settings: Settings, seed: u64) -> Request {
@@ -67,7 +74,12 @@ fn request(prompt: &[TokenId], max_tokens: usize, settings: Settings, seed: u64)
 
 impl<W: Worker> Rig<W> {
     fn new(worker: W, capacity: Capacity) -> Self {
-        Self { scheduler: Scheduler::new(capacity), worker, transcripts: HashMap::new() }
+        Self {
+            scheduler: Scheduler::new(capacity),
+            worker,
+            most_looked_up: 0,
+            transcripts: HashMap::new(),
+        }
     }
 
     fn add(&mut self, request: Request) -> SequenceId {
@@ -83,7 +95,7 @@ impl<W: Worker> Rig<W> {
 
     /// Returns the number of rows of each span.
     fn step(&mut self, depth: usize) -> Vec<usize> {
-        self.scheduler.plan(depth);
+        self.scheduler.plan(Depths { draft_block: depth, lookup: self.most_looked_up });
         let mut step = self.scheduler.step();
         assert!(!step.is_empty(), "no progress");
         let rows = step.iter().map(|span| span.tokens.len() + span.drafts).collect();

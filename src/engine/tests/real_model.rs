@@ -139,12 +139,40 @@ fn a_seeded_request_gives_the_same_output_in_every_situation_and_at_every_depth(
 
 #[test]
 fn so_it_does_on_quantized_weights() {
-    assert!(check_everything(quantized_fixture(Format::Iq4Nl).path()) > 20);
+    let accepted =
+        [Format::Iq4Nl, Format::Q8_0].map(|f| check_everything(quantized_fixture(f).path()));
+    assert!(accepted.iter().sum::<usize>() > 20);
 }
 
 #[test]
 fn so_it_does_on_llama() {
     assert_eq!(check_everything("llama-tiny"), 0);
+}
+
+#[test]
+fn looked_up_drafts_save_steps_and_change_nothing() {
+    // Two tokens remain, one nine times as likely, so that runs repeat and sometimes break.
+    let settings = Settings {
+        logit_bias: vec![(TokenId(40), 2220.0), (TokenId(41), 2000.0)],
+        stages: vec![Stage::Temperature],
+        temperature: 100.0,
+        ..samplers()[0].clone()
+    };
+    for (model, depth) in [("llama-tiny", 0), (XING, 0), (XING, 1)] {
+        let run = |most_looked_up, depth| {
+            let worker = ModelWorker::new(load(cpu(), &[model], 16).unwrap());
+            let mut rig = Rig { most_looked_up, ..Rig::new(worker, capacity(16, 64)) };
+            let id = rig.add(request(&prompt(), 120, settings.clone(), 0));
+            rig.add(request(&prompt()[3..], 30, settings.clone(), 0));
+            rig.run(depth);
+            rig.transcripts.remove(&id).unwrap()
+        };
+        let (plain, drafted) = (run(0, 0), run(7, depth));
+        assert!(drafted.sampled() == plain.sampled(), "{model}");
+        let rejected =
+            drafted.steps.iter().filter(|step| step.drafts.len() > step.accepted_drafts().max(1));
+        assert!(drafted.steps.len() < 100 && rejected.count() > 0, "{model}");
+    }
 }
 
 #[test]

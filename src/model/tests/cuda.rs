@@ -1,6 +1,10 @@
 //! Whole models on CUDA, to the same tolerances as on the CPU.
 
-use super::{PAGES, golden::*, quantized::median_error};
+use super::{
+    PAGES,
+    golden::*,
+    quantized::{check_forward_some, median_error},
+};
 use crate::{
     backend::{cuda::Cuda, reference::Reference},
     fixtures::{Golden, XING, XING_GGUF},
@@ -16,6 +20,11 @@ fn cuda() -> Cuda {
 fn cuda_gives_the_publishers_logits() {
     check_xing(cuda(), &[XING], F16_CACHE);
     check_hyper_connection(cuda(), XING);
+}
+
+#[test]
+fn rows_that_come_out_alone_have_the_same_logits() {
+    check_forward_some(cuda);
 }
 
 #[test]

@@ -4,14 +4,19 @@
 use super::{PAGES, cpus};
 use crate::{
     backend::{
+        Backend,
         cpu::{Cpu, InstructionSet},
         reference::Reference,
     },
-    fixtures::Golden,
-    model::testing::{Saved, load, quantized_fixture, wide_model},
+    fixtures::{Golden, XING, XING_GGUF, fixture},
+    model::{
+        Blueprint, Head, Layout, PageId, Weights,
+        testing::{Saved, load, quantized_fixture, wide_model},
+    },
     quant::Format,
     sampling::{Candidates, Logprobs},
     token::TokenId,
+    weights::Checkpoint,
 };
 
 const VOCABULARY: usize = 768;
@@ -57,6 +62,47 @@ fn the_quantized_fixture_follows_the_reference() {
 fn k_quants_follow_the_reference() {
     for format in [Format::Q4K, Format::Q6K] {
         check(&wide_model(&[format]), format);
+    }
+}
+
+pub fn check_forward_some<B: Backend>(backend: fn() -> B) {
+    let tokens = Golden::xing().tokens("a.input_ids");
+    for file in [XING, "llama-tiny"] {
+        let all = load(backend(), &[file], PAGES).unwrap().run_sequence(&tokens[..30], 30).trunk;
+        let mut decoder = load(backend(), &[file], PAGES).unwrap();
+        for (start, wanted) in [(0, &[][..]), (10, &[2, 9]), (20, &[9])] {
+            let mut layout = Layout::default();
+            layout.push(tokens[start..][..10].iter().copied(), start, &[PageId(1), PageId(0)]);
+            decoder.forward_some(&layout, wanted);
+            for (place, row) in wanted.iter().enumerate() {
+                decoder.compute_logits(Head::Trunk, place..place + 1);
+                let expected = all.chunks(all.len() / 30).nth(start + row);
+                assert!(decoder.logits(0..1).ok() == expected, "{file}, {}", start + row);
+            }
+        }
+    }
+}
+
+#[test]
+fn rows_that_come_out_alone_have_the_same_logits() {
+    check_forward_some(super::cpu);
+}
+
+#[test]
+fn sixteen_bit_weights_rounded_at_load_follow_the_reference() {
+    let tokens = Golden::xing().tokens("a.input_ids");
+    for file in [XING, XING_GGUF] {
+        let expected = load(Reference, &[file], PAGES).unwrap().run_sequence(&tokens, 100).trunk;
+        let mut checkpoint = Checkpoint::open(&fixture(file)).unwrap();
+        let size = |checkpoint: &Checkpoint| checkpoint.sizes().map(|t| t.bytes).sum::<usize>();
+        let before = size(&checkpoint);
+        checkpoint.narrows = true;
+        assert!(size(&checkpoint) < before * 3 / 5, "{file}");
+        let weights =
+            Weights::load(super::cpu(), &Blueprint::of(&checkpoint).unwrap(), &checkpoint);
+        let actual = weights.unwrap().with_cache(PAGES).unwrap().run_sequence(&tokens, 100).trunk;
+        let error = median_error(&actual, &expected);
+        assert!((0.005..0.25).contains(&error), "{file}: {error}");
     }
 }
 

@@ -38,6 +38,7 @@ pub fn open(path: &Path) -> Result<Checkpoint> {
         text: metadata.text(),
         tensors: model.tensors,
         naming: Naming::Gguf,
+        narrows: false,
     })
 }
 

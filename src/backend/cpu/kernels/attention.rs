@@ -1,191 +1,248 @@
-//! Attention over a paged f16 cache, for query heads that share their keys and values.
+//! Attention over a paged f16 cache, for queries that share their keys and values.
 //!
-//! A page at a time: score it, fold it into a running softmax, add its values. Within a page both
-//! products are register tiles over three heads, so each converted cache value is used three
-//! times and multiply-adds bound the speed. Pages are fixed runs of positions, so the order of the
-//! sums is the same however the sequence was chunked.
-#![expect(clippy::needless_range_loop, reason = "the indices name registers")]
+//! Each query is a lane, and the cache's values are broadcast. So both products are plain register
+//! tiles bound by multiply-adds, the softmax needs no work across lanes, and a query's result does
+//! not depend on the others. Positions are widened to f32 a *chunk* at a time. Chunks are fixed runs
+//! of positions, so the order of the sums is the same however the sequence was cut into steps.
+#![expect(clippy::needless_range_loop, reason = "the indices name registers and lanes")]
 
-use std::ops::Range;
+use std::{cell::RefCell, ops::Range};
 
 use half::f16;
 
 use super::elementwise::exp;
-use crate::backend::{PAGE_TOKENS, cpu::simd::Simd, host::History};
+use crate::backend::{cpu::simd::Simd, host::History, scratch::Scratch};
 
-pub const MAX_HEADS: usize = 12;
+pub const CHUNK_TOKENS: usize = 96;
+/// The tiles' heights divide a chunk, but may overhang a row by less than this.
+const OVERHANG: usize = 16;
 
-/// The keys and values that one row sees in one cached head.
+/// The keys and values of one sequence in one cached head.
 pub struct CachedHead<'a> {
     /// `[pages, PAGE_TOKENS, width]`
     pub cache: &'a [f16],
     pub width: usize,
     pub key: Range<usize>,
     pub value: Range<usize>,
+    /// The positions to attend to.
     pub history: History<'a>,
+    pub scale: f32,
 }
 
+pub struct Query<'a> {
+    pub values: &'a [f32],
+    /// The first position that it does not see.
+    pub end: usize,
+}
+
+/// The divisor of a softmax so far is `total * e^max`.
 #[derive(Clone, Copy)]
-struct Softmax {
-    max: f32,
-    total: f32,
+pub struct Softmax {
+    pub max: f32,
+    pub total: f32,
 }
 
-#[inline(always)]
-pub fn attend<S: Simd>(simd: S, head: &CachedHead, queries: &[f32], scale: f32, out: &mut [f32]) {
-    let (key_len, value_len) = (head.key.len(), head.value.len());
-    let heads = queries.len() / key_len;
-    assert!(key_len.is_multiple_of(S::LANES) && value_len.is_multiple_of(S::LANES));
-    assert!(head.key.end <= head.width && head.value.end <= head.width);
-    assert_eq!(out.len(), heads * value_len);
-
-    let softmax = &mut [Softmax { max: f32::NEG_INFINITY, total: 0.0 }; MAX_HEADS][..heads];
-    out.fill(0.0);
-    let Range { start, end } = head.history.positions;
-    for base in (start / PAGE_TOKENS * PAGE_TOKENS..end).step_by(PAGE_TOKENS) {
-        let rows =
-            &head.cache[head.history.cache_row(base) * head.width..][..PAGE_TOKENS * head.width];
-        let seen = start.saturating_sub(base)..PAGE_TOKENS.min(end - base);
-        let page = Page { simd, head, rows, seen, scale };
-        let mut first = 0;
-        while first < heads {
-            let (queries, out) = (&queries[first * key_len..], &mut out[first * value_len..]);
-            first += match heads - first {
-                1 => page.fold::<1>(queries, &mut softmax[first..], out),
-                2 | 4 => page.fold::<2>(queries, &mut softmax[first..], out),
-                _ => page.fold::<3>(queries, &mut softmax[first..], out),
-            };
-        }
-    }
-    for (out, softmax) in out.chunks_exact_mut(value_len).zip(softmax) {
-        let inverse = 1.0 / softmax.total;
-        out.iter_mut().for_each(|x| *x *= inverse);
-    }
+impl Softmax {
+    pub const EMPTY: Self = Self { max: f32::MIN, total: 0.0 };
 }
 
-struct Page<'a, S> {
+/// Takes a query's number, its softmax, and its sum of values before the division by the total.
+pub type Sink<'a> = &'a mut dyn FnMut(usize, Softmax, &[f32]);
+
+thread_local! {
+    static SCRATCH: RefCell<Scratch<f32>> = RefCell::default();
+}
+
+pub fn attend<S: Simd>(simd: S, head: &CachedHead, queries: &[Query], sink: Sink) {
+    SCRATCH.with_borrow_mut(|scratch| match (S::LANES, queries.len() > S::LANES) {
+        (8, false) => attend_in::<S, 1, 8, 8>(simd, head, queries, scratch, sink),
+        (8, true) => attend_in::<S, 2, 16, 6>(simd, head, queries, scratch, sink),
+        (_, false) => attend_in::<S, 1, 16, 8>(simd, head, queries, scratch, sink),
+        (_, true) => attend_in::<S, 2, 32, 8>(simd, head, queries, scratch, sink),
+    });
+}
+
+/// `WIDTH` queries, one to each lane of `VECTORS` vectors, in tiles of `HEIGHT` tokens or columns.
+struct Bundle<'a, const VECTORS: usize, const WIDTH: usize, const HEIGHT: usize> {
+    /// One for each column of a key.
+    queries: &'a mut [[f32; WIDTH]],
+    /// One for each column of a value.
+    sums: &'a mut [[f32; WIDTH]],
+    ends: [u32; WIDTH],
+    max: [f32; WIDTH],
+    total: [f32; WIDTH],
+}
+
+/// The cache rows of some positions as f32, `[CHUNK_TOKENS, stride]`.
+struct Chunk<'a> {
+    rows: &'a mut [f32],
+    stride: usize,
+    /// Where the value starts in a row; the key comes first.
+    value_start: usize,
+    positions: Range<usize>,
+}
+
+fn attend_in<S: Simd, const VECTORS: usize, const WIDTH: usize, const HEIGHT: usize>(
     simd: S,
-    head: &'a CachedHead<'a>,
-    /// `[PAGE_TOKENS, width]`; those outside `seen` hold leftovers.
-    rows: &'a [f16],
-    seen: Range<usize>,
-    scale: f32,
-}
+    head: &CachedHead,
+    queries: &[Query],
+    scratch: &mut Scratch<f32>,
+    sink: Sink,
+) {
+    let (key_len, value_len) = (head.key.len(), head.value.len());
+    // A latent's value is the start of its key.
+    let is_shared = head.value.start == head.key.start && value_len <= key_len;
+    let value_start = if is_shared { 0 } else { key_len };
+    let stride = key_len.max(value_start + value_len) + OVERHANG;
+    let bundle_len = key_len + value_len.next_multiple_of(HEIGHT);
+    let len = CHUNK_TOKENS * stride + queries.len().div_ceil(WIDTH) * bundle_len * WIDTH;
+    scratch.reserve(len);
+    let (rows, rest) = scratch.split_at_mut(CHUNK_TOKENS * stride);
 
-impl<S: Simd> Page<'_, S> {
-    /// Takes this page into the first `HEADS` heads, and returns `HEADS`.
-    #[inline(always)]
-    fn fold<const HEADS: usize>(
-        &self,
-        queries: &[f32],
-        softmax: &mut [Softmax],
-        out: &mut [f32],
-    ) -> usize {
-        let mut weights = self.scores::<HEADS>(queries);
-        let mut decays = [0.0; HEADS];
-        for h in 0..HEADS {
-            let (weights, softmax) = (&mut weights[h], &mut softmax[h]);
-            for (token, weight) in weights.iter_mut().enumerate() {
-                *weight = if self.seen.contains(&token) {
-                    *weight * self.scale
-                } else {
-                    f32::NEG_INFINITY
-                };
-            }
-            let max = softmax.max.max(reduce(*weights, |a, b| if a > b { a } else { b }));
-            for weight in weights.iter_mut() {
-                *weight = exp(*weight - max);
-            }
-            decays[h] = exp(softmax.max - max);
-            *softmax =
-                Softmax { max, total: softmax.total * decays[h] + reduce(*weights, |a, b| a + b) };
-        }
-        let (mut column, value_len) = (0, self.head.value.len());
-        while column < value_len {
-            column += if value_len - column >= 4 * S::LANES {
-                self.add_values::<HEADS, 4>(&weights, decays, column, out)
-            } else {
-                self.add_values::<HEADS, 1>(&weights, decays, column, out)
-            };
-        }
-        HEADS
+    let mut chunk = Chunk { rows, stride, value_start, positions: 0..0 };
+    let memory = rest.as_chunks_mut().0.chunks_exact_mut(bundle_len);
+    let mut bundles: Vec<Bundle<VECTORS, WIDTH, HEIGHT>> =
+        queries.chunks(WIDTH).zip(memory).map(|(q, memory)| Bundle::new(q, memory)).collect();
+    let Range { start, end } = head.history.positions;
+    for base in (start / CHUNK_TOKENS * CHUNK_TOKENS..end).step_by(CHUNK_TOKENS) {
+        chunk.positions = base.max(start)..end.min(base + CHUNK_TOKENS);
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                chunk.fill(simd, head, is_shared);
+                for bundle in &mut bundles {
+                    bundle.fold(simd, &chunk, head.scale);
+                }
+            },
+        );
     }
 
-    #[inline(always)]
-    fn scores<const HEADS: usize>(&self, queries: &[f32]) -> [[f32; PAGE_TOKENS]; HEADS] {
-        let (s, width, key_len) = (self.simd, self.head.width, self.head.key.len());
-        let queries = queries[..HEADS * key_len].as_ptr();
-        let mut scores = [[0.0; PAGE_TOKENS]; HEADS];
-        for first in (0..self.seen.end).step_by(4) {
-            let keys = self.rows[first * width..][..4 * width][self.head.key.start..].as_ptr();
-            let mut sums = [[s.splat(0.0); 4]; HEADS];
-            for vector in 0..key_len / S::LANES {
-                let column = vector * S::LANES;
-                for token in 0..4 {
-                    // SAFETY: `attend` checked that the key is whole vectors inside a row.
-                    let key = unsafe { s.load_f16(keys.add(token * width + column).cast()) };
-                    for h in 0..HEADS {
-                        // SAFETY: `queries` was sliced to `HEADS` keys' length.
-                        let query = unsafe { s.load(queries.add(h * key_len + column)) };
-                        sums[h][token] = s.mul_add(query, key, sums[h][token]);
-                    }
-                }
-            }
-            for h in 0..HEADS {
-                scores[h][first..first + 4].copy_from_slice(&s.sum_lanes(sums[h]));
-            }
-        }
-        scores
-    }
-
-    /// `out = out * decay + weights · values` for some vectors' columns, whose number it returns.
-    #[inline(always)]
-    fn add_values<const HEADS: usize, const VECTORS: usize>(
-        &self,
-        weights: &[[f32; PAGE_TOKENS]; HEADS],
-        decays: [f32; HEADS],
-        column: usize,
-        out: &mut [f32],
-    ) -> usize {
-        let (s, value_len) = (self.simd, self.head.value.len());
-        assert!(column + VECTORS * S::LANES <= value_len && self.seen.end <= PAGE_TOKENS);
-        let out = out[..HEADS * value_len][column..].as_mut_ptr();
-        let values = self.rows[self.head.value.start + column..].as_ptr();
-        let mut sums = [[s.splat(0.0); VECTORS]; HEADS];
-        // SAFETY: the columns lie inside the value, for each head of `out` and row of the page.
-        unsafe {
-            for h in 0..HEADS {
-                for v in 0..VECTORS {
-                    sums[h][v] =
-                        s.mul(s.load(out.add(h * value_len + v * S::LANES)), s.splat(decays[h]));
-                }
-            }
-            for token in self.seen.clone() {
-                for v in 0..VECTORS {
-                    let value =
-                        s.load_f16(values.add(token * self.head.width + v * S::LANES).cast());
-                    for h in 0..HEADS {
-                        sums[h][v] = s.mul_add(s.splat(weights[h][token]), value, sums[h][v]);
-                    }
-                }
-            }
-            for h in 0..HEADS {
-                for v in 0..VECTORS {
-                    s.store(out.add(h * value_len + v * S::LANES), sums[h][v]);
-                }
-            }
-        }
-        VECTORS * S::LANES
+    let column = &mut chunk.rows[..value_len];
+    for index in 0..queries.len() {
+        let (bundle, lane) = (&bundles[index / WIDTH], index % WIDTH);
+        column.iter_mut().zip(&*bundle.sums).for_each(|(out, sums)| *out = sums[lane]);
+        sink(index, Softmax { max: bundle.max[lane], total: bundle.total[lane] }, column);
     }
 }
 
-/// Combines by halves, which vectorises.
+impl Chunk<'_> {
+    #[inline(always)]
+    fn fill<S: Simd>(&mut self, simd: S, head: &CachedHead, is_shared: bool) {
+        for (position, out) in self.positions.clone().zip(self.rows.chunks_exact_mut(self.stride)) {
+            let row = &head.cache[head.history.cache_row(position) * head.width..][..head.width];
+            widen(simd, &row[head.key.clone()], out);
+            if !is_shared {
+                widen(simd, &row[head.value.clone()], &mut out[self.value_start..]);
+            }
+        }
+    }
+}
+
 #[inline(always)]
-fn reduce(mut x: [f32; PAGE_TOKENS], combine: impl Fn(f32, f32) -> f32) -> f32 {
-    for level in (0..PAGE_TOKENS.ilog2()).rev() {
-        for i in 0..1 << level {
-            x[i] = combine(x[i], x[i + (1 << level)]);
+fn widen<S: Simd>(simd: S, halves: &[f16], out: &mut [f32]) {
+    assert!(halves.len().is_multiple_of(S::LANES));
+    for (halves, out) in halves.chunks_exact(S::LANES).zip(out.chunks_exact_mut(S::LANES)) {
+        // SAFETY: each is a whole vector.
+        unsafe { simd.store(out.as_mut_ptr(), simd.load_f16(halves.as_ptr().cast())) };
+    }
+}
+
+impl<'a, const VECTORS: usize, const WIDTH: usize, const HEIGHT: usize>
+    Bundle<'a, VECTORS, WIDTH, HEIGHT>
+{
+    fn new(queries: &[Query], memory: &'a mut [[f32; WIDTH]]) -> Self {
+        memory.as_flattened_mut().fill(0.0);
+        let ((columns, sums), mut ends) =
+            (memory.split_at_mut(queries[0].values.len()), [0; WIDTH]);
+        for (lane, query) in queries.iter().enumerate() {
+            columns.iter_mut().zip(query.values).for_each(|(column, &x)| column[lane] = x);
+            ends[lane] = query.end as u32;
+        }
+        let Softmax { max, total } = Softmax::EMPTY;
+        Self { queries: columns, sums, ends, max: [max; WIDTH], total: [total; WIDTH] }
+    }
+
+    /// A position that a query does not see gets a weight of exactly zero, and changes nothing.
+    #[inline(always)]
+    fn fold<S: Simd>(&mut self, s: S, chunk: &Chunk, scale: f32) {
+        let Range { start, end } = chunk.positions;
+        let tokens =
+            end.min(self.ends.into_iter().fold(0, u32::max) as usize).saturating_sub(start);
+        let mut weights = [[0.0; WIDTH]; CHUNK_TOKENS];
+        for (first, out) in (0..tokens).step_by(HEIGHT).zip(weights.as_chunks_mut().0) {
+            Self::tile(
+                s,
+                self.queries,
+                &chunk.rows[first * chunk.stride..],
+                [chunk.stride, 1],
+                out,
+            );
+        }
+
+        let (weights, mut max, mut decay) = (&mut weights[..tokens], self.max, [0.0; WIDTH]);
+        for (position, scores) in (start as u32..).zip(&mut *weights) {
+            for lane in 0..WIDTH {
+                let is_seen = position < self.ends[lane];
+                scores[lane] = if is_seen { scores[lane] * scale } else { f32::NEG_INFINITY };
+                max[lane] = if scores[lane] > max[lane] { scores[lane] } else { max[lane] };
+            }
+        }
+        for lane in 0..WIDTH {
+            decay[lane] = exp(self.max[lane] - max[lane]);
+            self.total[lane] *= decay[lane];
+        }
+        self.max = max;
+        for weights in &mut *weights {
+            for lane in 0..WIDTH {
+                weights[lane] = exp(weights[lane] - max[lane]);
+                self.total[lane] += weights[lane];
+            }
+        }
+
+        for (index, sums) in self.sums.as_chunks_mut::<HEIGHT>().0.iter_mut().enumerate() {
+            for sums in &mut *sums {
+                for lane in 0..WIDTH {
+                    sums[lane] *= decay[lane];
+                }
+            }
+            let values = &chunk.rows[chunk.value_start + index * HEIGHT..];
+            Self::tile(s, weights, values, [1, chunk.stride], sums);
         }
     }
-    x[0]
+
+    /// `out[i] += Σ vectors[j] * scalars[i * across + j * along]`
+    #[inline(always)]
+    fn tile<S: Simd>(
+        s: S,
+        vectors: &[[f32; WIDTH]],
+        scalars: &[f32],
+        [across, along]: [usize; 2],
+        out: &mut [[f32; WIDTH]; HEIGHT],
+    ) {
+        let last = (HEIGHT - 1) * across + vectors.len().saturating_sub(1) * along;
+        assert!(WIDTH == VECTORS * S::LANES && last < scalars.len());
+        let mut sums = [[s.splat(0.0); VECTORS]; HEIGHT];
+        // SAFETY: just checked: an array of `WIDTH` is whole vectors, and the last scalar exists.
+        unsafe {
+            for i in 0..HEIGHT {
+                for v in 0..VECTORS {
+                    sums[i][v] = s.load(out[i].as_ptr().add(v * S::LANES));
+                }
+            }
+            for (j, vectors) in vectors.iter().enumerate() {
+                for i in 0..HEIGHT {
+                    let scalar = s.splat(*scalars.get_unchecked(i * across + j * along));
+                    for v in 0..VECTORS {
+                        let vector = s.load(vectors.as_ptr().add(v * S::LANES));
+                        sums[i][v] = s.mul_add(vector, scalar, sums[i][v]);
+                    }
+                }
+            }
+            for i in 0..HEIGHT {
+                for v in 0..VECTORS {
+                    s.store(out[i].as_mut_ptr().add(v * S::LANES), sums[i][v]);
+                }
+            }
+        }
+    }
 }

@@ -1,46 +1,7 @@
 //! Kernels with no cross-lane work, in plain Rust that the compiler vectorises.
 
 /// Adding this rounds a small float to an integer, which then sits in the low bits.
-const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
-
-/// 32 activations as int8, for quantised weights: `x[i] ≈ scale * codes[i]`.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Q8Block {
-    /// Four codes to a word.
-    pub quads: [u32; 8],
-    pub scale: f32,
-    /// Minus the sum of the rounded values: of the whole, and of each half. A weight's offset from
-    /// its unsigned code is applied through these.
-    pub minus_sum: f32,
-    pub minus_half_sums: [f32; 2],
-}
-
-impl Q8Block {
-    pub const LEN: usize = 32;
-}
-
-#[inline(always)]
-pub fn quantize(x: &[f32], out: &mut [Q8Block]) {
-    for (x, out) in x.as_chunks::<{ Q8Block::LEN }>().0.iter().zip(out) {
-        // Magnitudes order like their bits, and an integer maximum vectorises.
-        let largest = f32::from_bits(x.iter().fold(0, |max, x| max.max(x.abs().to_bits())));
-        let inverse = if largest > 1e-30 { 127.0 / largest } else { 0.0 };
-        let mut codes = [0; Q8Block::LEN];
-        for (code, x) in codes.iter_mut().zip(x) {
-            *code = (x * inverse + ROUNDER).to_bits() as i8;
-        }
-        let scale = largest / 127.0;
-        let low: i32 = codes[..16].iter().map(|&code| i32::from(code)).sum();
-        let high: i32 = codes[16..].iter().map(|&code| i32::from(code)).sum();
-        *out = Q8Block {
-            quads: bytemuck::cast(codes),
-            scale,
-            minus_sum: -scale * (low + high) as f32,
-            minus_half_sums: [-scale * low as f32, -scale * high as f32],
-        };
-    }
-}
+pub const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 
 /// `e^x` to about 2e-7, as `2^n * e^r` with `|r| <= ln(2) / 2`. Zero below -87.
 #[inline(always)]

@@ -9,6 +9,9 @@
 
 use crate::backend::cpu::simd::Simd;
 
+pub const CACHE_LINE: usize = 64;
+pub const PREFETCH_BYTES: usize = 512;
+
 /// Writes one row's block into a panel's.
 pub struct LaneWriter<'a> {
     pub block: &'a mut [u8],
@@ -26,6 +29,30 @@ impl LaneWriter<'_> {
     pub fn word(&mut self, offset: usize, word: u32) {
         self.field(offset, word.to_le_bytes());
     }
+
+    /// Places four bytes so that `Simd::interleave` brings them to this lane, two in each result.
+    #[inline(always)]
+    pub fn bytes_to_interleave(&mut self, offset: usize, [a, b, c, d]: [u8; 4]) {
+        let bytes = &mut self.block[offset * self.lanes + before_interleave(self.lane)..][..10];
+        bytes[..2].copy_from_slice(&[a, b]);
+        bytes[8..].copy_from_slice(&[c, d]);
+    }
+
+    /// The same for what `Fields::nibbles` reads. The field must start as zero.
+    #[inline(always)]
+    pub fn nibbles_to_interleave(&mut self, offset: usize, nibbles: [u8; 4]) {
+        let half = self.lanes / 2;
+        let (lane, shift) = if self.lane < half { (self.lane, 0) } else { (self.lane - half, 4) };
+        let bytes = &mut self.block[offset * self.lanes + before_interleave(lane)..][..10];
+        for (at, nibble) in [0, 1, 8, 9].into_iter().zip(nibbles) {
+            bytes[at] |= nibble << shift;
+        }
+    }
+}
+
+#[inline(always)]
+fn before_interleave(lane: usize) -> usize {
+    lane / 4 * 16 + lane % 4 * 2
 }
 
 /// Reads a panel's block.
@@ -36,6 +63,11 @@ pub struct Fields<'a, S> {
 }
 
 impl<'a, S: Simd> Fields<'a, S> {
+    #[inline(always)]
+    pub fn of(simd: S, block: &'a [u8]) -> Self {
+        Self { simd, block }
+    }
+
     /// # Safety
     /// `panel` must hold at least `index + 1` blocks.
     #[inline(always)]
@@ -60,6 +92,12 @@ impl<'a, S: Simd> Fields<'a, S> {
     }
 
     #[inline(always)]
+    pub fn nibbles(self, offset: usize) -> S::Words {
+        // SAFETY: `field` checked the length.
+        unsafe { self.simd.load_nibbles(self.field(offset)) }
+    }
+
+    #[inline(always)]
     pub fn halves(self, offset: usize) -> S::Floats {
         // SAFETY: `field` checked the length.
         unsafe { self.simd.load_f16(self.field(offset)) }
@@ -71,12 +109,14 @@ impl<'a, S: Simd> Fields<'a, S> {
         unsafe { self.simd.load_i8(self.field(offset)) }
     }
 
-    /// Asks for the block that lies `distance` bytes further on.
+    /// Asks for what lies a little beyond this one of the block's equal `parts`. Asking further
+    /// ahead, or for more at a time, only gets in the way of the processor's own prefetching.
     #[inline(always)]
-    pub fn prefetch_ahead(self, distance: usize) {
-        const CACHE_LINE: usize = 64;
-        for line in 0..self.block.len().div_ceil(CACHE_LINE) {
-            self.simd.prefetch(self.block.as_ptr().wrapping_add(distance + line * CACHE_LINE));
+    pub fn prefetch_beyond(self, part: usize, parts: usize) {
+        let part_bytes = self.block.len() / parts;
+        let ahead = self.block.as_ptr().wrapping_add(part * part_bytes + PREFETCH_BYTES);
+        for line in 0..part_bytes.div_ceil(CACHE_LINE) {
+            self.simd.prefetch(ahead.wrapping_add(line * CACHE_LINE));
         }
     }
 }

@@ -1,65 +1,237 @@
-//! The tile for F32, F16 and BF16 weights, on f32 activations.
+//! Products of F32, F16 and BF16 weights with f32 activations, in tiles of `[blocks, rows, 4]`.
 //!
-//! One fused multiply-add per weight vector and row, with the activation broadcast. From about
-//! three rows on, it is bound by those; below that, by memory.
+//! One fused multiply-add per weight vector and row, with the activation broadcast and the sums in
+//! registers. From about four rows on, it is bound by those; below that, by memory. A few rows
+//! unpack the weights as they go. For many, a strip of them is first widened to f32, and stays in
+//! the first-level cache while all tiles pass by.
+#![expect(clippy::needless_range_loop, reason = "the indices name registers")]
 
-use std::marker::PhantomData;
+use std::{array::from_fn, ops::Range};
 
 use super::{
-    fields::Fields,
-    layouts::FloatLayout,
-    tiling::{Input, Tile},
+    Panels,
+    fields::{CACHE_LINE, Fields},
+    layouts::{F32, FLOAT_BLOCK, FloatLayout},
+    multiplier::{Multiplier, even_runs, load, store},
+    slim::Palette,
 };
-use crate::backend::cpu::simd::Simd;
+use crate::backend::cpu::{
+    simd::{MAX_LANES, Simd},
+    window::Window,
+};
 
-const PREFETCH_BYTES: usize = 768;
+const MOST_DIRECT_ROWS: usize = 16;
+/// A strip is two panels wide.
+const STRIP_COLUMNS: usize = 256;
 
-pub struct Float<L>(PhantomData<L>);
+#[repr(align(64))]
+struct Strip([f32; 2 * STRIP_COLUMNS * MAX_LANES]);
 
-impl<L: FloatLayout> Tile for Float<L> {
-    type Activation = f32;
-    const TAKES_TWO_PANELS: bool = true;
+pub struct Float<S, L>(pub S, pub L);
 
-    fn max_rows<S: Simd>() -> usize {
-        S::FLOAT_TILE_ROWS
+impl<S: Simd, L: FloatLayout> Multiplier for Float<S, L> {
+    fn tile_rows(&self, rows: usize) -> usize {
+        match S::REGISTERS {
+            ..16 => 4,
+            16 if rows > MOST_DIRECT_ROWS => 6,
+            _ => 8,
+        }
     }
 
-    fn row<'a>(input: &Input<'a>, row: usize, columns: usize) -> &'a [f32] {
-        &input.floats.row(row)[input.column..][..columns]
+    fn row_words(&self, columns: usize) -> usize {
+        columns
     }
 
-    #[inline(always)]
-    fn multiply<S: Simd, const PANELS: usize, const ROWS: usize>(
-        simd: S,
-        panels: [&[u8]; PANELS],
-        rows: [&[f32]; ROWS],
-    ) -> [[S::Floats; ROWS]; PANELS] {
-        let (blocks, block_bytes) = (rows[0].len() / L::COLUMNS, L::BYTES * S::LANES);
-        assert!(rows.iter().all(|row| row.len() == blocks * L::COLUMNS));
-        assert!(panels.iter().all(|panel| panel.len() == blocks * block_bytes));
+    fn prepare(&self, rows: &[&[f32]], tile: &mut [u32]) {
+        let blocks: &mut [[f32; FLOAT_BLOCK]] = bytemuck::cast_slice_mut(tile);
+        for (block, out) in blocks.chunks_exact_mut(rows.len()).enumerate() {
+            out.iter_mut().zip(rows).for_each(|(out, row)| *out = row.as_chunks().0[block]);
+        }
+    }
 
-        let mut sums = [[simd.splat(0.0); ROWS]; PANELS];
-        for block in 0..blocks {
-            for column in 0..L::COLUMNS {
-                let mut weights = [simd.splat(0.0); PANELS];
-                for p in 0..PANELS {
-                    // SAFETY: the panels' lengths were checked above.
-                    let fields = unsafe { Fields::of_block(simd, panels[p], block, block_bytes) };
-                    if column == 0 {
-                        fields.prefetch_ahead(PREFETCH_BYTES);
-                    }
-                    weights[p] = L::weights(fields, column);
+    fn multiply(&self, weights: Panels, prepared: &[u32], mut out: Window) {
+        let (x, inputs) = (bytemuck::cast_slice::<_, f32>(prepared), weights.matrix.inputs);
+        let tiles = Vec::from_iter(even_runs(0..out.rows(), self.tile_rows(out.rows())));
+        let strays = weights.strays(self.0);
+        if out.rows() > MOST_DIRECT_ROWS {
+            self.multiply_widened(weights, x, &tiles, &mut out);
+        } else {
+            for rows in &tiles {
+                let x = &x[rows.start * inputs..rows.end * inputs];
+                self.multiply_tile(weights, x, &mut out.rows_mut(rows.clone()));
+            }
+        }
+        for rows in tiles {
+            for (output, column, weight) in strays.clone() {
+                let block = rows.start * inputs + column / FLOAT_BLOCK * rows.len() * FLOAT_BLOCK;
+                let x = x[block + column % FLOAT_BLOCK..].iter().step_by(FLOAT_BLOCK);
+                rows.clone().zip(x).for_each(|(row, x)| out.row_mut(row)[output] += weight * x);
+            }
+        }
+    }
+}
+
+impl<S: Simd, L: FloatLayout> Float<S, L> {
+    /// As many panels abreast as leave registers for unpacking.
+    fn multiply_tile(&self, weights: Panels, x: &[f32], out: &mut Window) {
+        match (out.rows(), S::REGISTERS > 16) {
+            (1, _) => self.sweep::<4, 1>(weights, x, out),
+            (2, true) => self.sweep::<4, 2>(weights, x, out),
+            (2, false) => self.sweep::<2, 2>(weights, x, out),
+            (3, _) => self.sweep::<2, 3>(weights, x, out),
+            (4, _) => self.sweep::<2, 4>(weights, x, out),
+            (5, true) => self.sweep::<2, 5>(weights, x, out),
+            (6, true) => self.sweep::<2, 6>(weights, x, out),
+            (7, true) => self.sweep::<2, 7>(weights, x, out),
+            (_, true) => self.sweep::<2, 8>(weights, x, out),
+            (5, false) => self.sweep::<1, 5>(weights, x, out),
+            (6, false) => self.sweep::<1, 6>(weights, x, out),
+            (7, false) => self.sweep::<1, 7>(weights, x, out),
+            (_, false) => self.sweep::<1, 8>(weights, x, out),
+        }
+    }
+
+    fn sweep<const PANELS: usize, const ROWS: usize>(
+        &self,
+        weights: Panels,
+        x: &[f32],
+        out: &mut Window,
+    ) {
+        for indices in weights.abreast::<PANELS>() {
+            let panels = indices.map(|index| weights.panel(index));
+            let tile =
+                Tile { panels, indices, palette: &weights.matrix.palette, x, is_first: true };
+            tile.add::<S, L, ROWS>(self.0, out);
+        }
+    }
+
+    fn multiply_widened(
+        &self,
+        weights: Panels,
+        x: &[f32],
+        tiles: &[Range<usize>],
+        out: &mut Window,
+    ) {
+        let (inputs, mut strip) = (weights.matrix.inputs, Strip([0.0; _]));
+        for start in (0..inputs).step_by(STRIP_COLUMNS) {
+            let columns = start..inputs.min(start + STRIP_COLUMNS);
+            let len = columns.len() * S::LANES;
+            for indices in weights.in_pairs() {
+                for (&index, out) in indices.iter().zip(strip.0.chunks_exact_mut(len)) {
+                    self.widen(weights.panel(index), &weights.matrix.palette, start, out);
                 }
-                for r in 0..ROWS {
-                    // SAFETY: the rows' lengths were checked above.
-                    let x =
-                        simd.splat(unsafe { *rows[r].get_unchecked(block * L::COLUMNS + column) });
-                    for p in 0..PANELS {
-                        sums[p][r] = simd.mul_add(weights[p], x, sums[p][r]);
-                    }
+                let panels = from_fn(|p| bytemuck::cast_slice(&strip.0[p * len..][..len]));
+                let bytes = |column: usize| column / FLOAT_BLOCK * L::BYTES * S::LANES;
+                let next = |index: usize| {
+                    &weights.panel(weights.clamp(index + 2))[bytes(start)..bytes(columns.end)]
+                };
+                let mut next_strip =
+                    indices.into_iter().flat_map(|index| next(index).chunks(CACHE_LINE));
+                let lines = (2 * bytes(columns.len())).div_ceil(CACHE_LINE * tiles.len());
+                for rows in tiles {
+                    next_strip.by_ref().take(lines).for_each(|line| self.0.prefetch(line.as_ptr()));
+                    let x = &x[rows.start * inputs + start * rows.len()..]
+                        [..columns.len() * rows.len()];
+                    let tile = Tile { panels, indices, palette: &[0; _], x, is_first: start == 0 };
+                    tile.add_widened(self.0, &mut out.rows_mut(rows.clone()));
                 }
             }
         }
-        sums
+    }
+
+    fn widen(&self, panel: &[u8], palette: &Palette, first_column: usize, out: &mut [f32]) {
+        let (s, block_bytes) = (self.0, L::BYTES * S::LANES);
+        let blocks = panel[first_column / L::COLUMNS * block_bytes..].chunks_exact(block_bytes);
+        s.vectorize(
+            #[inline(always)]
+            || {
+                for (block, out) in blocks.zip(out.chunks_exact_mut(L::COLUMNS * S::LANES)) {
+                    let fields = Fields::of(s, block);
+                    for column in 0..L::COLUMNS {
+                        store(s, L::weights(fields, column, palette), column, out);
+                    }
+                }
+            },
+        );
+    }
+}
+
+/// Some columns of a few panels, and of a few rows.
+struct Tile<'a, const PANELS: usize> {
+    panels: [&'a [u8]; PANELS],
+    /// Where their outputs go.
+    indices: [usize; PANELS],
+    palette: &'a Palette,
+    x: &'a [f32],
+    /// Otherwise the sums go on from the output.
+    is_first: bool,
+}
+
+impl Tile<'_, 2> {
+    fn add_widened<S: Simd>(&self, s: S, out: &mut Window) {
+        match out.rows() {
+            3 => self.add::<S, F32, 3>(s, out),
+            4 => self.add::<S, F32, 4>(s, out),
+            5 => self.add::<S, F32, 5>(s, out),
+            6 => self.add::<S, F32, 6>(s, out),
+            7 => self.add::<S, F32, 7>(s, out),
+            _ => self.add::<S, F32, 8>(s, out),
+        }
+    }
+}
+
+impl<const PANELS: usize> Tile<'_, PANELS> {
+    fn add<S: Simd, L: FloatLayout, const ROWS: usize>(&self, s: S, out: &mut Window) {
+        s.vectorize(
+            #[inline(always)]
+            || {
+                let (blocks, block_bytes) =
+                    (self.x.as_chunks().0.as_chunks().0, L::BYTES * S::LANES);
+                assert!(self.panels.iter().all(|panel| panel.len() == blocks.len() * block_bytes));
+                assert_eq!(out.rows(), ROWS);
+                let mut sums = [[s.splat(0.0); ROWS]; PANELS];
+                for r in 0..if self.is_first { 0 } else { ROWS } {
+                    for p in 0..PANELS {
+                        sums[p][r] = load(s, self.indices[p], out.row_mut(r));
+                    }
+                }
+                for (block, x) in blocks.iter().enumerate() {
+                    // SAFETY: the panels' lengths were checked above.
+                    let fields = self
+                        .panels
+                        .map(|panel| unsafe { Fields::of_block(s, panel, block, block_bytes) });
+                    self.add_block::<S, L, ROWS>(fields, x, &mut sums);
+                }
+                for r in 0..ROWS {
+                    for p in 0..PANELS {
+                        store(s, sums[p][r], self.indices[p], out.row_mut(r));
+                    }
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn add_block<S: Simd, L: FloatLayout, const ROWS: usize>(
+        &self,
+        fields: [Fields<S>; PANELS],
+        x: &[[f32; FLOAT_BLOCK]; ROWS],
+        sums: &mut [[S::Floats; ROWS]; PANELS],
+    ) {
+        let s = fields[0].simd;
+        for column in 0..FLOAT_BLOCK {
+            let mut weights = [s.splat(0.0); PANELS];
+            for p in 0..PANELS {
+                if column == 0 {
+                    fields[p].prefetch_beyond(0, 1);
+                }
+                weights[p] = L::weights(fields[p], column, self.palette);
+            }
+            for r in 0..ROWS {
+                for p in 0..PANELS {
+                    sums[p][r] = s.mul_add(weights[p], s.splat(x[r][column]), sums[p][r]);
+                }
+            }
+        }
     }
 }

@@ -5,47 +5,65 @@ mod elementwise;
 mod fields;
 mod float;
 mod layouts;
+mod multiplier;
 mod packed;
 mod quantized;
+mod rounding;
+mod sketch;
+mod slim;
 #[cfg(test)]
 mod tests;
-mod tiling;
 
 use anyhow::{Result, anyhow};
 
+use self::{
+    attention::Sink,
+    fields::{CACHE_LINE, PREFETCH_BYTES},
+};
 pub use self::{
-    attention::{CachedHead, MAX_HEADS},
-    elementwise::Q8Block,
-    packed::{Packed, Panels, huge_pages},
-    tiling::Input,
+    attention::{CHUNK_TOKENS, CachedHead, Query, Softmax},
+    elementwise::exp,
+    multiplier::{MAX_TILE_ROWS, Multiplier, even_runs},
+    packed::{Packed, Packing, Panels},
 };
-use super::{
-    simd::{self, Simd},
-    window::Window,
-};
+use super::simd::{self, Simd};
+use crate::weights::HostMatrix;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InstructionSet {
+    Avx512Vnni,
     Avx512,
+    AvxVnni,
     Avx2,
+    Neon,
     Portable,
 }
 
 impl InstructionSet {
     /// Those that this processor has, fastest first.
     pub fn available() -> impl Iterator<Item = Self> {
-        [Self::Avx512, Self::Avx2, Self::Portable].into_iter().filter(|set| set.kernels().is_ok())
+        [Self::Avx512Vnni, Self::Avx512, Self::AvxVnni, Self::Avx2, Self::Neon, Self::Portable]
+            .into_iter()
+            .filter(|set| set.kernels().is_ok())
     }
 
     pub(super) fn kernels(self) -> Result<Box<dyn Kernels>> {
-        let kernels: Option<Box<dyn Kernels>> = match self {
+        fn boxed(simd: Option<impl Simd>) -> Option<Box<dyn Kernels>> {
+            Some(Box::new(simd?))
+        }
+        let kernels = match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => simd::Avx512::detect().map(|simd| Box::new(simd) as _),
+            Self::Avx512Vnni => boxed(simd::Avx512::<true>::detect()),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => simd::Avx2::detect().map(|simd| Box::new(simd) as _),
-            #[cfg(not(target_arch = "x86_64"))]
-            Self::Avx512 | Self::Avx2 => None,
-            Self::Portable => Some(Box::new(simd::Portable)),
+            Self::Avx512 => boxed(simd::Avx512::<false>::detect()),
+            #[cfg(target_arch = "x86_64")]
+            Self::AvxVnni => boxed(simd::Avx2::<true>::detect()),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => boxed(simd::Avx2::<false>::detect()),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => boxed(simd::Neon::detect()),
+            Self::Portable => boxed(Some(simd::Portable)),
+            _ => None,
         };
         kernels.ok_or_else(|| anyhow!("this processor cannot run the {self:?} kernels"))
     }
@@ -54,16 +72,14 @@ impl InstructionSet {
 /// The kernels for one processor. Each call is a task's worth of work on one thread.
 pub trait Kernels: Send + Sync {
     fn name(&self) -> &'static str;
-    /// Outputs in one panel of a packed matrix.
+    /// Outputs in one panel of a packed matrix, and queries in one vector of attention.
     fn lanes(&self) -> usize;
-    /// `out[i][j] = weights[j] · input[i]`
-    fn multiply(&self, weights: Panels, input: Input, out: Window);
-    /// Attention of up to `MAX_HEADS` queries, side by side, that share one cached head.
-    fn attend(&self, head: &CachedHead, queries: &[f32], scale: f32, out: &mut [f32]);
-    fn quantize(&self, x: &[f32], out: &mut [Q8Block]);
+    fn pack(&self, stack: &[HostMatrix]) -> Result<Packed>;
+    fn multiplier(&self, packing: Packing) -> Box<dyn Multiplier>;
+    fn attend(&self, head: &CachedHead, queries: &[Query], sink: Sink);
     /// `gate = silu(gate) * up`
     fn swiglu(&self, gate: &mut [f32], up: &[f32]);
-    /// Reads a byte of each cache line as a product with one row would, and does nothing else.
+    /// Reads a byte of each cache line, in streams as a product does, and does nothing else.
     fn touch(&self, bytes: &[u8]) -> u8;
 }
 
@@ -76,22 +92,20 @@ impl<S: Simd> Kernels for S {
         S::LANES
     }
 
-    fn multiply(&self, weights: Panels, input: Input, out: Window) {
-        tiling::multiply(*self, weights, input, out);
+    fn pack(&self, stack: &[HostMatrix]) -> Result<Packed> {
+        if S::SHUFFLES_BYTES {
+            Packed::smallest(stack, S::LANES)
+        } else {
+            Packed::plain(stack, S::LANES)
+        }
     }
 
-    fn attend(&self, head: &CachedHead, queries: &[f32], scale: f32, out: &mut [f32]) {
-        self.vectorize(
-            #[inline(always)]
-            || attention::attend(*self, head, queries, scale, out),
-        );
+    fn multiplier(&self, packing: Packing) -> Box<dyn Multiplier> {
+        multiplier::multiplier(*self, packing)
     }
 
-    fn quantize(&self, x: &[f32], out: &mut [Q8Block]) {
-        self.vectorize(
-            #[inline(always)]
-            || elementwise::quantize(x, out),
-        );
+    fn attend(&self, head: &CachedHead, queries: &[Query], sink: Sink) {
+        attention::attend(self.base(), head, queries, sink);
     }
 
     fn swiglu(&self, gate: &mut [f32], up: &[f32]) {
@@ -104,9 +118,9 @@ impl<S: Simd> Kernels for S {
     fn touch(&self, bytes: &[u8]) -> u8 {
         const STREAMS: usize = 4;
         let (stream_bytes, mut sum) = (bytes.len() / STREAMS, 0);
-        for at in (0..stream_bytes).step_by(64) {
+        for at in (0..stream_bytes).step_by(CACHE_LINE) {
             for byte in (0..STREAMS).map(|stream| &bytes[stream * stream_bytes + at]) {
-                self.prefetch(std::ptr::from_ref(byte).wrapping_add(1024));
+                self.prefetch(std::ptr::from_ref(byte).wrapping_add(PREFETCH_BYTES));
                 sum |= byte;
             }
         }

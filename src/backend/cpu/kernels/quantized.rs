@@ -1,120 +1,178 @@
-//! The tile for quantised weights, on int8 activations.
+//! Products of quantised weights with int8 activations, prepared as `[groups, rows]`.
 //!
-//! A group of columns is an exact integer dot product, which is then scaled into an f32 sum. Codes
-//! are unpacked once for all rows. One row is bound by memory, more by the byte multiplies.
-
-use std::marker::PhantomData;
+//! A group of 32 columns is an exact integer dot product, which is then scaled into an f32 sum. Its
+//! codes are unpacked into registers once, and the tile's rows pass by. One or two rows are bound by
+//! memory, more by the byte multiplies.
 
 use super::{
-    Q8Block,
+    Panels,
     fields::Fields,
-    layouts::{Codes, QuantizedLayout},
-    tiling::{Input, Tile},
+    layouts::{Codes, Factors, LOW_BITS, QuantizedLayout, bias},
+    multiplier::{MAX_TILE_ROWS, Multiplier, even_runs, store},
+    rounding::{Q8Block, Rounding},
 };
-use crate::backend::cpu::simd::Simd;
+use crate::backend::cpu::{
+    simd::{ByteProduct, Simd},
+    window::Window,
+};
 
-const PREFETCH_BYTES: usize = 1024;
-const STEP_COLUMNS: usize = 16;
+const PANELS: usize = 4;
 
-pub struct Quantized<L>(PhantomData<L>);
+pub struct Quantized<S, L>(pub S, pub L);
 
-impl<L: QuantizedLayout> Tile for Quantized<L> {
-    type Activation = Q8Block;
-    const TAKES_TWO_PANELS: bool = false;
-
-    fn max_rows<S: Simd>() -> usize {
-        8
+impl<S: Simd, L: QuantizedLayout> Multiplier for Quantized<S, L> {
+    fn tile_rows(&self, _: usize) -> usize {
+        MAX_TILE_ROWS
     }
 
-    fn row<'a>(input: &Input<'a>, row: usize, columns: usize) -> &'a [Q8Block] {
-        let start = row * input.floats.width() + input.column;
-        assert!(start.is_multiple_of(Q8Block::LEN));
-        &input.blocks[start / Q8Block::LEN..][..columns / Q8Block::LEN]
+    fn row_words(&self, columns: usize) -> usize {
+        columns / Q8Block::LEN * size_of::<Q8Block>() / size_of::<u32>()
+    }
+
+    fn prepare(&self, rows: &[&[f32]], tile: &mut [u32]) {
+        let blocks: &mut [Q8Block] = bytemuck::cast_slice_mut(tile);
+        self.0.vectorize(
+            #[inline(always)]
+            || {
+                for (group, blocks) in blocks.chunks_exact_mut(rows.len()).enumerate() {
+                    for (block, row) in blocks.iter_mut().zip(rows) {
+                        *block = Q8Block::of(&row.as_chunks().0[group], Self::rounding());
+                    }
+                }
+            },
+        );
+    }
+
+    fn multiply(&self, weights: Panels, prepared: &[u32], mut out: Window) {
+        let (x, groups) = (bytemuck::cast_slice(prepared), weights.matrix.inputs / Q8Block::LEN);
+        for rows in even_runs(0..out.rows(), MAX_TILE_ROWS) {
+            self.sweep(weights, &x[rows.start * groups..rows.end * groups], out.rows_mut(rows));
+        }
+    }
+}
+
+impl<S: Simd, L: QuantizedLayout> Quantized<S, L> {
+    fn sweep(&self, weights: Panels, x: &[Q8Block], mut out: Window) {
+        let rows = out.rows().min(MAX_TILE_ROWS);
+        for indices in weights.abreast::<PANELS>() {
+            let panels = indices.map(|index| weights.panel(index));
+            self.0.vectorize(
+                #[inline(always)]
+                || {
+                    // A constant lets the compiler drop the loop over rows.
+                    let sums = if rows == 1 {
+                        self.sums(panels, x, 1)
+                    } else {
+                        self.sums(panels, x, rows)
+                    };
+                    for (sums, index) in sums.iter().zip(indices) {
+                        for (row, &sums) in sums[..rows].iter().enumerate() {
+                            store(self.0, sums, index, out.row_mut(row));
+                        }
+                    }
+                },
+            );
+        }
     }
 
     #[inline(always)]
-    fn multiply<S: Simd, const PANELS: usize, const ROWS: usize>(
-        simd: S,
-        panels: [&[u8]; PANELS],
-        rows: [&[Q8Block]; ROWS],
-    ) -> [[S::Floats; ROWS]; PANELS] {
-        let (blocks, block_bytes) =
-            (rows[0].len() * Q8Block::LEN / L::COLUMNS, L::BYTES * S::LANES);
-        assert!(rows.iter().all(|row| row.len() == rows[0].len()));
-        assert!(panels.iter().all(|panel| panel.len() == blocks * block_bytes));
-        let group_columns = L::GROUP_STEPS * STEP_COLUMNS;
+    fn rounding() -> Rounding {
+        let zero = match L::CODES {
+            Codes::Small { zero, .. } => zero,
+            Codes::Bytes if S::PRODUCT != ByteProduct::Unsigned => 0,
+            Codes::Bytes | Codes::Levels => bias::<S>(),
+        };
+        let has_headroom = L::CODES == Codes::Levels && S::PRODUCT == ByteProduct::UnsignedIn16Bits;
+        Rounding { zero, has_headroom }
+    }
 
-        let mut sums = [[simd.splat(0.0); ROWS]; PANELS];
-        for block in 0..blocks {
-            for (panel, sums) in panels.iter().zip(&mut sums) {
-                // SAFETY: the panels' lengths were checked above.
-                let fields = unsafe { Fields::of_block(simd, panel, block, block_bytes) };
-                fields.prefetch_ahead(PREFETCH_BYTES.max(block_bytes));
-                for group in 0..L::COLUMNS / group_columns {
-                    let at =
-                        block * (L::COLUMNS / Q8Block::LEN) + group * group_columns / Q8Block::LEN;
-                    let mut x = [&rows[0][at]; ROWS];
-                    for r in 1..ROWS {
-                        // SAFETY: this row is as long as the first, which was just indexed.
-                        x[r] = unsafe { rows[r].get_unchecked(at) };
+    #[inline(always)]
+    fn sums(
+        &self,
+        panels: [&[u8]; PANELS],
+        x: &[Q8Block],
+        rows: usize,
+    ) -> [[S::Floats; MAX_TILE_ROWS]; PANELS] {
+        let (s, groups, block_bytes) = (self.0, L::COLUMNS / Q8Block::LEN, L::BYTES * S::LANES);
+        let blocks = x.chunks_exact(groups * rows);
+        assert!(panels.iter().all(|panel| panel.len() == blocks.len() * block_bytes));
+        let mut sums = [[s.splat(0.0); MAX_TILE_ROWS]; PANELS];
+        for (block, x) in blocks.enumerate() {
+            for group in 0..groups {
+                let x = &x[group * rows..][..rows];
+                for (panel, sums) in panels.iter().zip(&mut sums) {
+                    // SAFETY: the panels' lengths were checked above.
+                    let fields = unsafe { Fields::of_block(s, panel, block, block_bytes) };
+                    fields.prefetch_beyond(group, groups);
+                    let (codes, factors) = (self.codes(fields, group), L::factors(fields, group));
+                    for (sum, x) in sums.iter_mut().zip(x) {
+                        *sum = self.add_group(*sum, &codes, factors, x);
                     }
-                    add_group::<S, L, ROWS>(fields, group, x, sums);
                 }
             }
         }
         sums
     }
-}
 
-#[inline(always)]
-fn add_group<S: Simd, L: QuantizedLayout, const ROWS: usize>(
-    fields: Fields<S>,
-    group: usize,
-    x: [&Q8Block; ROWS],
-    sums: &mut [S::Floats; ROWS],
-) {
-    let s = fields.simd;
-    let mut dots = [s.splat_word(0); ROWS];
-    for step in 0..L::GROUP_STEPS {
-        let step = group * L::GROUP_STEPS + step;
-        add_step::<S, L, ROWS>(s, L::step(fields, step), x, step % 2 * 4, &mut dots);
-    }
-    let (scale, offset) = L::scale_and_offset(fields, group);
-    for r in 0..ROWS {
-        sums[r] = s.mul_add(s.convert(dots[r]), s.mul(scale, s.splat(x[r].scale)), sums[r]);
-        if let Some(offset) = offset {
-            let minus_sum =
-                if L::GROUP_STEPS == 1 { x[r].minus_half_sums[group % 2] } else { x[r].minus_sum };
-            sums[r] = s.mul_add(offset, s.splat(minus_sum), sums[r]);
-        }
-    }
-}
-
-#[inline(always)]
-fn add_step<S: Simd, L: QuantizedLayout, const ROWS: usize>(
-    s: S,
-    codes: [S::Words; 4],
-    x: [&Q8Block; ROWS],
-    first_quad: usize,
-    dots: &mut [S::Words; ROWS],
-) {
-    if matches!(L::CODES, Codes::Signed) {
-        for (quad, codes) in (first_quad..).zip(codes) {
-            for r in 0..ROWS {
-                dots[r] = s.dot_signed(dots[r], codes, s.splat_word(x[r].quads[quad]));
+    #[inline(always)]
+    fn codes(&self, fields: Fields<S>, group: usize) -> [S::Words; 8] {
+        let ([a, b, c, d], [e, f, g, h]) =
+            (L::step(fields, 2 * group), L::step(fields, 2 * group + 1));
+        let mut codes = [a, b, c, d, e, f, g, h];
+        if L::CODES == Codes::Bytes && S::PRODUCT == ByteProduct::Unsigned {
+            for quad in &mut codes {
+                *quad = self.0.xor(*quad, self.0.splat_word(128 * LOW_BITS));
             }
         }
-        return;
+        codes
     }
-    for r in 0..ROWS {
-        let quads = &x[r].quads[first_quad..][..4];
-        let (a, b) = (s.splat_word(quads[0]), s.splat_word(quads[1]));
-        let (c, d) = (s.splat_word(quads[2]), s.splat_word(quads[3]));
-        dots[r] = if matches!(L::CODES, Codes::Narrow) {
-            s.dot_unsigned(dots[r], codes, [a, b, c, d])
-        } else {
-            let first_half = s.dot_unsigned(dots[r], [codes[0], codes[1]], [a, b]);
-            s.dot_unsigned(first_half, [codes[2], codes[3]], [c, d])
+
+    #[inline(always)]
+    fn add_group(
+        &self,
+        sum: S::Floats,
+        codes: &[S::Words; 8],
+        factors: Factors<S::Floats>,
+        x: &Q8Block,
+    ) -> S::Floats {
+        let s = self.0;
+        let sum = match factors.offset {
+            Some(offset) => s.mul_add(offset, s.splat(x.minus_sum), sum),
+            None => sum,
         };
+        let Some(second_scale) = factors.second_scale else {
+            let dot = self.dot(x.start, codes, &x.quads);
+            return s.mul_add(dot, s.mul(factors.scale, s.splat(x.scale)), sum);
+        };
+        let first = self.dot(x.half_starts[0], &codes[..4], &x.quads[..4]);
+        let second = self.dot(x.half_starts[1], &codes[4..], &x.quads[4..]);
+        s.mul_add(
+            s.mul_add(second, second_scale, s.mul(first, factors.scale)),
+            s.splat(x.scale),
+            sum,
+        )
+    }
+
+    /// Gives `Simd::dot` as many quads at a time as its sums can hold.
+    #[inline(always)]
+    fn dot(&self, start: i32, codes: &[S::Words], x: &[u32]) -> S::Floats {
+        let s = self.0;
+        let mut sums = s.splat_word(if Self::rounding().zero == 0 { 0 } else { start as u32 });
+        match (L::CODES, S::PRODUCT) {
+            (Codes::Small { largest, .. }, ByteProduct::UnsignedIn16Bits) => {
+                let run = codes.len().min(128 / (usize::from(largest) + 1));
+                for first in 0..codes.len() / run {
+                    sums = s.dot(sums, &codes[first * run..][..run], &x[first * run..][..run]);
+                }
+            }
+            (Codes::Levels, ByteProduct::UnsignedIn16Bits) => {
+                for i in 0..4 {
+                    sums = s.dot(sums, &[codes[i], codes[i + 4]], &[x[i], x[i + 4]]);
+                }
+            }
+            (Codes::Bytes, ByteProduct::UnsignedIn16Bits) => sums = s.dot_signed(sums, codes, x),
+            _ => sums = s.dot(sums, codes, x),
+        }
+        s.convert(sums)
     }
 }

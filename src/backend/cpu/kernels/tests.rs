@@ -1,13 +1,17 @@
 //! Each kernel against its scalar twin, at awkward sizes, on every processor layer that can run here.
 
 use fastrand::Rng;
-use half::f16;
+use half::{bf16, f16};
 use proptest::{prelude::*, test_runner::RngSeed};
 
-use super::*;
+use super::{
+    rounding::{HEADROOM_SUM, Q8Block, Rounding},
+    *,
+};
 use crate::{
     backend::{
         PAGE_TOKENS,
+        cpu::window::Window,
         host::{History, Rows},
         reference,
         rowwise::sigmoid,
@@ -28,38 +32,99 @@ fn codes(block: &Q8Block) -> [i8; 32] {
     bytemuck::cast(block.quads)
 }
 
-fn check_multiply(matrix: &HostMatrix, x: &Rows, picked: &[u32], column: usize) {
-    let weights = Rows::new(matrix.to_f32(), matrix.columns);
-    for kernels in all_kernels() {
-        let mut blocks = vec![Q8Block::default(); x.values().len() / 32];
-        kernels.quantize(x.values(), &mut blocks);
-        let rounded =
-            blocks.iter().flat_map(|block| codes(block).map(|code| block.scale * f32::from(code)));
-        let seen =
-            if matrix.format.is_quantized() { &Rows::new(rounded.collect(), x.width()) } else { x };
+/// The products, and the activations as the kernel saw them.
+fn multiply(kernels: &dyn Kernels, packed: &Packed, x: &Rows) -> (Rows, Rows) {
+    let (multiplier, mut prepared, mut seen) = (kernels.multiplier(packed.packing), vec![], vec![]);
+    for rows in even_runs(0..x.rows(), multiplier.tile_rows(x.rows())) {
+        let rows = Vec::from_iter(rows.map(|row| x.row(row)));
+        let mut tile = vec![0; rows.len() * multiplier.row_words(x.width())];
+        multiplier.prepare(&rows, &mut tile);
+        if multiplier.row_words(x.width()) == x.width() {
+            seen.extend(rows.concat());
+        } else {
+            let blocks: &[Q8Block] = bytemuck::cast_slice(&tile);
+            let blocks = (0..rows.len()).flat_map(|row| blocks[row..].iter().step_by(rows.len()));
+            seen.extend(
+                blocks.flat_map(|block| codes(block).map(|code| block.scale * f32::from(code))),
+            );
+        }
+        prepared.extend(tile);
+    }
+    let mut out = Rows::new(vec![f32::NAN; x.rows() * packed.outputs], packed.outputs);
+    multiplier.multiply(packed.panels(0, 0..packed.outputs), &prepared, Window::from(&mut out));
+    (out, Rows::new(seen, x.width()))
+}
 
-        let packed = Packed::new(std::slice::from_ref(matrix), kernels.lanes()).unwrap();
-        let mut out = vec![f32::NAN; picked.len() * matrix.rows];
-        let input = Input { floats: x, blocks: &blocks, rows: picked, column };
-        kernels.multiply(
-            packed.panels(0, 0..matrix.rows),
-            input,
-            Window::new(&mut out, matrix.rows),
-        );
-        for (out, &row) in out.chunks(matrix.rows).zip(picked) {
-            for (output, &actual) in out.iter().enumerate() {
-                let terms = weights.row(output).iter().zip(&seen.row(row as usize)[column..]);
-                let terms = terms.map(|(&w, &x)| f64::from(w) * f64::from(x));
-                let (sum, size) =
-                    terms.fold((0.0, 0.0), |(sum, size), term| (sum + term, size + term.abs()));
-                assert_close(
-                    &[actual],
-                    &[sum as f32],
-                    4e-6 * size as f32,
-                    (kernels.name(), matrix.format),
-                );
+fn check_multiply(matrix: &HostMatrix, x: &[f32]) {
+    let (weights, stack) = (matrix.to_f32(), std::slice::from_ref(matrix));
+    for kernels in all_kernels() {
+        for packed in
+            [Packed::plain(stack, kernels.lanes()), Packed::smallest(stack, kernels.lanes())]
+        {
+            let packed = packed.unwrap();
+
+            let (out, seen) = multiply(&*kernels, &packed, &Rows::new(x.into(), matrix.columns));
+            let context = (kernels.name(), packed.packing);
+            for (x, seen) in x.chunks(32).zip(seen.values().chunks(32)) {
+                let largest = x.iter().fold(0.0, |max: f32, x| max.max(x.abs()));
+                assert_close(seen, x, largest / 66.0, context);
+            }
+            for row in 0..out.rows() {
+                for (&actual, weights) in out.row(row).iter().zip(weights.chunks(matrix.columns)) {
+                    let terms = weights.iter().zip(seen.row(row));
+                    let terms = terms.map(|(&w, &x)| f64::from(w) * f64::from(x));
+                    let (sum, size) =
+                        terms.fold((0.0, 0.0), |(sum, size), term| (sum + term, size + term.abs()));
+                    assert_close(&[actual], &[sum as f32], 4e-6 * size as f32, context);
+                }
             }
         }
+    }
+}
+
+#[test]
+fn slim_bf16_keeps_every_weight_to_the_bit() {
+    let rng = &mut Rng::with_seed(1);
+    let mut weights: Vec<bf16> =
+        random_values(rng, 203 * 64).into_iter().map(bf16::from_f32).collect();
+    for odd in [0.0, -0.0, 1e-39, -1e-30, 1e-12, 3e38, -70_000.0].repeat(3) {
+        let at = rng.usize(..weights.len());
+        weights[at] = bf16::from_f32(odd);
+    }
+    let bytes = bytemuck::cast_slice(&weights).to_vec().into();
+    let matrix = HostMatrix { format: Format::Bf16, rows: 203, columns: 64, bytes };
+    for kernels in all_kernels() {
+        let packed = Packed::smallest(std::slice::from_ref(&matrix), kernels.lanes()).unwrap();
+        assert_eq!(packed.packing, Packing::SlimBf16);
+        for column in 0..64 {
+            let unit = Rows::new((0..64).map(|i| f32::from(i == column)).collect(), 64);
+            let expected = Vec::from_iter(weights[column..].iter().step_by(64).map(|w| w.to_f32()));
+            assert_eq!(multiply(&*kernels, &packed, &unit).0.values(), expected);
+        }
+    }
+}
+
+#[test]
+fn bf16_with_exponents_all_over_stays_plain() {
+    let bytes = Vec::from_iter((0..=255).flat_map(|high| [0, high % 64])).into();
+    let matrix = HostMatrix { format: Format::Bf16, rows: 4, columns: 64, bytes };
+    assert_eq!(Packed::smallest(&[matrix], 8).unwrap().packing, Packing::Plain(Format::Bf16));
+}
+
+#[test]
+fn a_sketch_follows_its_matrix() {
+    let rng = &mut Rng::with_seed(1);
+    let (matrix, x) =
+        (random_matrix(rng, Format::F32, 1001, 192), Rows::new(random_values(rng, 192), 192));
+    for kernels in all_kernels() {
+        let exact = kernels.pack(std::slice::from_ref(&matrix)).unwrap();
+        let sketch = Packed::sketch(&matrix, kernels.lanes()).unwrap().unwrap();
+        let [exact, rough] = [exact, sketch].map(|packed| multiply(&*kernels, &packed, &x).0);
+        let pairs = exact.values().iter().zip(rough.values());
+        let (error, size) =
+            pairs.fold((0.0, 0.0), |(e, s), (a, b)| (e + (a - b).powi(2), s + a * a));
+        // Four even levels leave 0.119 of a normal value's variance.
+        assert!(error / size < 0.14, "{}: {}", kernels.name(), error / size);
     }
 }
 
@@ -80,7 +145,7 @@ fn the_largest_codes_do_not_overflow() {
                 .for_each(|&at| block[at..at + 2].copy_from_slice(&f16::ONE.to_le_bytes()));
             let matrix =
                 HostMatrix { format, rows: 1, columns: format.block_len(), bytes: block.into() };
-            check_multiply(&matrix, &Rows::new(vec![sign * 127.0; 256], 256), &[0], 0);
+            check_multiply(&matrix, &vec![sign * 127.0; matrix.columns]);
         }
     }
 }
@@ -90,29 +155,28 @@ proptest! {
 
     #[test]
     fn multiply_equals_a_dot_product_of_the_dequantized_values(
-        seed: u64, format in 0..Format::ALL.len(), outputs in 1..90usize, blocks in 1..5usize, rows in 1..20usize, skip in 0..3usize,
+        seed: u64, format in 0..Format::ALL.len(), outputs in 1..90usize, blocks in 1..5usize, rows in 1..40usize,
     ) {
         let (rng, format) = (&mut Rng::with_seed(seed), Format::ALL[format].0);
-        let matrix = random_matrix(rng, format, outputs, blocks * format.block_len().max(12));
-        let width = matrix.columns.next_multiple_of(32) + 64;
-        let picked: Vec<u32> = (0..rows).map(|_| rng.u32(..9)).collect();
-        check_multiply(&matrix, &Rows::new(random_values(rng, 9 * width), width), &picked, 32 * skip);
+        let matrix = random_matrix(rng, format, outputs, blocks * format.block_len().max([12, 72][seed as usize % 2]).next_multiple_of(format.block_len()));
+        check_multiply(&matrix, &random_values(rng, rows * matrix.columns));
     }
 
     #[test]
-    fn quantize_rounds_to_the_nearest_of_255_levels(seed: u64, size in prop::sample::select(&[0.0f32, 1e-9, 1.0, 1e9][..])) {
+    fn activations_are_rounded_to_the_finest_levels_that_cannot_overflow(seed: u64, has_headroom: bool, size in prop::sample::select(&[0.0f32, 1e-9, 1.0, 1e9][..])) {
         let x: Vec<f32> = random_values(&mut Rng::with_seed(seed), 32).iter().map(|x| x * size).collect();
-        let scale = x.iter().fold(0.0, |max: f32, x| max.max(x.abs())) / 127.0;
-        for kernels in all_kernels() {
-            let mut block = [Q8Block::default()];
-            kernels.quantize(&x, &mut block);
-            let (block, rounded) = (block[0], codes(&block[0]).map(|code| f32::from(code) * scale));
-            assert_eq!(block.scale, scale);
-            assert_close(&rounded, &x, 0.5001 * scale, kernels.name());
-            let [low, high] = [&rounded[..16], &rounded[16..]].map(|half| -half.iter().sum::<f32>());
-            let sums = [block.minus_half_sums[0], block.minus_half_sums[1], block.minus_sum];
-            assert_close(&sums, &[low, high, low + high], 1e-3 * scale, kernels.name());
-        }
+        let block = Q8Block::of(&x.as_chunks().0[0], Rounding { zero: 3, has_headroom });
+        let codes = codes(&block).map(i32::from);
+        assert_close(&codes.map(|code| code as f32 * block.scale), &x, 0.5001 * block.scale, "rounded");
+        let [low, high] = [&codes[..16], &codes[16..]].map(|half| half.iter().sum::<i32>());
+        assert_eq!((block.start, block.half_starts), (-3 * (low + high), [-3 * low, -3 * high]));
+        assert_eq!(block.minus_sum, -block.scale * (low + high) as f32);
+
+        let one_sided = |(i, sign): (usize, i32)| [0, 1, 16, 17].map(|j| (sign * codes[2 * i + j]).max(0)).iter().sum::<i32>();
+        let fullest = (0..8).flat_map(|i| [(i, 1), (i, -1)]).map(one_sided).max().unwrap();
+        assert!(!has_headroom || fullest <= HEADROOM_SUM);
+        let is_tight = codes.iter().any(|code| code.abs() == 127) || has_headroom && fullest >= HEADROOM_SUM - 3;
+        assert!(is_tight || size == 0.0);
     }
 
     #[test]
@@ -132,24 +196,30 @@ proptest! {
 
     #[test]
     fn attend_equals_the_reference_whatever_lies_in_unused_rows(
-        seed: u64, heads in 1..=MAX_HEADS, key in 1..8usize, value in 1..8usize, first in 0..2usize, len in 1..70usize, scale in 0.05..2.0f32,
+        seed: u64, count in 1..40usize, key in 1..8usize, value in 1..8usize, value_start in 1..3usize, first in 0..2usize, len in 1..220usize, scale in 0.05..2.0f32,
     ) {
         let (rng, width) = (&mut Rng::with_seed(seed), 160);
-        let (key, value) = (16..16 + 16 * key, 32..32 + 16 * value);
-        let history = History { pages: &[3, 0, 4, 1, 2], positions: first..first + len };
-        let mut cache = vec![f16::NAN; 5 * PAGE_TOKENS * width];
+        let (key, value) = (16..16 + 16 * key, 16 * value_start..16 * (value_start + value));
+        let mut pages = Vec::from_iter(0..14);
+        rng.shuffle(&mut pages);
+        let history = History { pages: &pages, positions: first..first + len };
+        let mut cache = vec![f16::NAN; pages.len() * PAGE_TOKENS * width];
         for position in history.positions.clone() {
             let row = &mut cache[history.cache_row(position) * width..][..width];
             row.iter_mut().zip(random_values(rng, width)).for_each(|(cached, x)| *cached = f16::from_f32(x));
         }
-        let queries = random_values(rng, heads * key.len());
+        let values = random_values(rng, count * key.len());
+        let queries = Vec::from_iter(values.chunks(key.len()).map(|values| Query { values, end: first + rng.usize(1..=len) }));
         let wide = Rows::new(cache.iter().map(|x| x.to_f32()).collect(), width);
-        let twin = |query| reference::attend(query, scale, &wide, &history, key.clone(), value.clone());
-        let expected: Vec<f32> = queries.chunks(key.len()).flat_map(twin).collect();
-        let head = CachedHead { cache: &cache, width, key, value, history };
+        let twin = |query: &Query| {
+            let history = History { pages: &pages, positions: first..query.end };
+            reference::attend(query.values, scale, &wide, &history, key.clone(), value.clone())
+        };
+        let expected: Vec<f32> = queries.iter().flat_map(twin).collect();
+        let head = CachedHead { cache: &cache, width, key, value, history, scale };
         for kernels in all_kernels() {
-            let mut out = vec![f32::NAN; expected.len()];
-            kernels.attend(&head, &queries, scale, &mut out);
+            let mut out = Vec::new();
+            kernels.attend(&head, &queries, &mut |_, softmax, sums| out.extend(sums.iter().map(|sum| sum / softmax.total)));
             assert_close(&out, &expected, 1e-4, kernels.name());
         }
     }

@@ -1,4 +1,4 @@
-//! AVX2 with FMA and F16C: x86 processors since 2013.
+//! AVX2 with FMA and F16C: x86 processors since 2013. With AVX-VNNI: Alder Lake and later.
 #![expect(
     clippy::undocumented_unsafe_blocks,
     reason = "all alike: `self` proves that the instructions exist, and callers vouch for pointers"
@@ -6,26 +6,39 @@
 
 use std::arch::x86_64::*;
 
-use super::Simd;
+use super::{ByteProduct, Simd};
 
 #[derive(Clone, Copy)]
-pub struct Avx2(());
+pub struct Avx2<const VNNI: bool>(());
 
-impl Avx2 {
+impl<const VNNI: bool> Avx2<VNNI> {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
             && is_x86_feature_detected!("f16c");
-        present.then_some(Self(()))
+        (present && (!VNNI || is_x86_feature_detected!("avxvnni"))).then_some(Self(()))
+    }
+
+    /// Adds each lane's two 16-bit halves of `pairs`.
+    #[inline(always)]
+    fn add_pairs(self, sums: __m256i, pairs: __m256i) -> __m256i {
+        unsafe { _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))) }
     }
 }
 
-impl Simd for Avx2 {
-    const NAME: &'static str = "AVX2";
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
+    const NAME: &'static str = if VNNI { "AVX-VNNI" } else { "AVX2" };
     const LANES: usize = 8;
-    const FLOAT_TILE_ROWS: usize = 6;
+    const REGISTERS: usize = 16;
+    const PRODUCT: ByteProduct =
+        if VNNI { ByteProduct::Unsigned } else { ByteProduct::UnsignedIn16Bits };
     type Floats = __m256;
     type Words = __m256i;
+    type Base = Avx2<false>;
+
+    fn base(self) -> Avx2<false> {
+        Avx2(())
+    }
 
     #[inline(always)]
     fn vectorize<T>(self, kernel: impl FnOnce() -> T) -> T {
@@ -33,7 +46,11 @@ impl Simd for Avx2 {
         fn enter<T>(kernel: impl FnOnce() -> T) -> T {
             kernel()
         }
-        unsafe { enter(kernel) }
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        fn enter_with_vnni<T>(kernel: impl FnOnce() -> T) -> T {
+            kernel()
+        }
+        unsafe { if VNNI { enter_with_vnni(kernel) } else { enter(kernel) } }
     }
 
     #[inline(always)]
@@ -54,6 +71,14 @@ impl Simd for Avx2 {
     #[inline(always)]
     unsafe fn load_words(self, from: *const u32) -> __m256i {
         unsafe { _mm256_loadu_si256(from.cast()) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_nibbles(self, from: *const u16) -> __m256i {
+        unsafe {
+            let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(from.cast()));
+            self.mask(_mm256_srlv_epi32(twice, bytemuck::cast([[0; 4], [4; 4]])), 0x0f0f_0f0f)
+        }
     }
 
     #[inline(always)]
@@ -82,15 +107,6 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn sum_lanes(self, [a, b, c, d]: [__m256; 4]) -> [f32; 4] {
-        unsafe {
-            let halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
-            let high = _mm256_extractf128_ps::<1>(halves);
-            bytemuck::cast(_mm_add_ps(_mm256_castps256_ps128(halves), high))
-        }
-    }
-
-    #[inline(always)]
     fn splat_word(self, x: u32) -> __m256i {
         unsafe { _mm256_set1_epi32(x as i32) }
     }
@@ -101,8 +117,8 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn or(self, a: __m256i, b: __m256i) -> __m256i {
-        unsafe { _mm256_or_si256(a, b) }
+    fn xor(self, a: __m256i, b: __m256i) -> __m256i {
+        unsafe { _mm256_xor_si256(a, b) }
     }
 
     #[inline(always)]
@@ -131,27 +147,35 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn dot_signed(self, sums: __m256i, codes: __m256i, x: __m256i) -> __m256i {
+    fn interleave(self, a: __m256i, b: __m256i) -> [__m256i; 2] {
+        unsafe { [_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)] }
+    }
+
+    #[inline(always)]
+    fn dot(self, mut sums: __m256i, codes: &[__m256i], x: &[u32]) -> __m256i {
         unsafe {
-            // The instruction wants one unsigned operand, so the codes' signs move over to `x`.
-            let x = _mm256_sign_epi8(x, codes);
-            self.dot_unsigned(sums, [_mm256_abs_epi8(codes)], [x])
+            let mut pairs = _mm256_setzero_si256();
+            for (&codes, &x) in codes.iter().zip(x) {
+                let x = self.splat_word(x);
+                if VNNI {
+                    sums = _mm256_dpbusd_avx_epi32(sums, codes, x);
+                } else {
+                    pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(codes, x));
+                }
+            }
+            if VNNI { sums } else { self.add_pairs(sums, pairs) }
         }
     }
 
     #[inline(always)]
-    fn dot_unsigned<const N: usize>(
-        self,
-        sums: __m256i,
-        codes: [__m256i; N],
-        x: [__m256i; N],
-    ) -> __m256i {
-        unsafe {
-            let mut pairs = _mm256_setzero_si256();
-            for i in 0..N {
-                pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(codes[i], x[i]));
-            }
-            _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+    fn dot_signed(self, mut sums: __m256i, codes: &[__m256i], x: &[u32]) -> __m256i {
+        for (&codes, &x) in codes.iter().zip(x) {
+            let x = self.splat_word(x);
+            // The instruction wants one unsigned operand, so the codes' signs move over to `x`.
+            let pairs =
+                unsafe { _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(x, codes)) };
+            sums = self.add_pairs(sums, pairs);
         }
+        sums
     }
 }

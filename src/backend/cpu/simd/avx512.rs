@@ -1,4 +1,4 @@
-//! AVX-512 F and BW: Skylake servers, Zen 4 and later.
+//! AVX-512 F and BW: Skylake servers. With VNNI: Cascade Lake, Zen 4 and later.
 #![expect(
     clippy::undocumented_unsafe_blocks,
     reason = "all alike: `self` proves that the instructions exist, and callers vouch for pointers"
@@ -6,24 +6,37 @@
 
 use std::arch::x86_64::*;
 
-use super::Simd;
+use super::{ByteProduct, Simd};
 
 #[derive(Clone, Copy)]
-pub struct Avx512(());
+pub struct Avx512<const VNNI: bool>(());
 
-impl Avx512 {
+impl<const VNNI: bool> Avx512<VNNI> {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
-        present.then_some(Self(()))
+        (present && (!VNNI || is_x86_feature_detected!("avx512vnni"))).then_some(Self(()))
+    }
+
+    /// Adds each lane's two 16-bit halves of `pairs`.
+    #[inline(always)]
+    fn add_pairs(self, sums: __m512i, pairs: __m512i) -> __m512i {
+        unsafe { _mm512_add_epi32(sums, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1))) }
     }
 }
 
-impl Simd for Avx512 {
-    const NAME: &'static str = "AVX-512";
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
+    const NAME: &'static str = if VNNI { "AVX-512 VNNI" } else { "AVX-512" };
     const LANES: usize = 16;
-    const FLOAT_TILE_ROWS: usize = 8;
+    const REGISTERS: usize = 32;
+    const PRODUCT: ByteProduct =
+        if VNNI { ByteProduct::Unsigned } else { ByteProduct::UnsignedIn16Bits };
     type Floats = __m512;
     type Words = __m512i;
+    type Base = Avx512<false>;
+
+    fn base(self) -> Avx512<false> {
+        Avx512(())
+    }
 
     #[inline(always)]
     fn vectorize<T>(self, kernel: impl FnOnce() -> T) -> T {
@@ -31,7 +44,11 @@ impl Simd for Avx512 {
         fn enter<T>(kernel: impl FnOnce() -> T) -> T {
             kernel()
         }
-        unsafe { enter(kernel) }
+        #[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
+        fn enter_with_vnni<T>(kernel: impl FnOnce() -> T) -> T {
+            kernel()
+        }
+        unsafe { if VNNI { enter_with_vnni(kernel) } else { enter(kernel) } }
     }
 
     #[inline(always)]
@@ -52,6 +69,14 @@ impl Simd for Avx512 {
     #[inline(always)]
     unsafe fn load_words(self, from: *const u32) -> __m512i {
         unsafe { _mm512_loadu_si512(from.cast()) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_nibbles(self, from: *const u16) -> __m512i {
+        unsafe {
+            let twice = _mm512_broadcast_i64x4(_mm256_loadu_si256(from.cast()));
+            self.mask(_mm512_srlv_epi32(twice, bytemuck::cast([[0; 8], [4; 8]])), 0x0f0f_0f0f)
+        }
     }
 
     #[inline(always)]
@@ -80,19 +105,6 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn sum_lanes(self, [a, b, c, d]: [__m512; 4]) -> [f32; 4] {
-        unsafe {
-            // Transposing adds leave the four partial sums side by side in each 128 bits.
-            let ab = _mm512_add_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
-            let cd = _mm512_add_ps(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
-            let all =
-                _mm512_add_ps(_mm512_shuffle_ps::<0x44>(ab, cd), _mm512_shuffle_ps::<0xee>(ab, cd));
-            let [w, x, y, z]: [__m128; 4] = bytemuck::cast(all);
-            bytemuck::cast(_mm_add_ps(_mm_add_ps(w, x), _mm_add_ps(y, z)))
-        }
-    }
-
-    #[inline(always)]
     fn splat_word(self, x: u32) -> __m512i {
         unsafe { _mm512_set1_epi32(x as i32) }
     }
@@ -103,8 +115,8 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn or(self, a: __m512i, b: __m512i) -> __m512i {
-        unsafe { _mm512_or_si512(a, b) }
+    fn xor(self, a: __m512i, b: __m512i) -> __m512i {
+        unsafe { _mm512_xor_si512(a, b) }
     }
 
     #[inline(always)]
@@ -133,27 +145,39 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn dot_signed(self, sums: __m512i, codes: __m512i, x: __m512i) -> __m512i {
+    fn interleave(self, a: __m512i, b: __m512i) -> [__m512i; 2] {
+        unsafe { [_mm512_unpacklo_epi8(a, b), _mm512_unpackhi_epi8(a, b)] }
+    }
+
+    #[inline(always)]
+    fn dot(self, mut sums: __m512i, codes: &[__m512i], x: &[u32]) -> __m512i {
         unsafe {
-            // The instruction wants one unsigned operand, so the codes' signs move over to `x`.
-            let x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(codes), _mm512_setzero_si512(), x);
-            self.dot_unsigned(sums, [_mm512_abs_epi8(codes)], [x])
+            let mut pairs = _mm512_setzero_si512();
+            for (&codes, &x) in codes.iter().zip(x) {
+                let x = self.splat_word(x);
+                if VNNI {
+                    sums = _mm512_dpbusd_epi32(sums, codes, x);
+                } else {
+                    pairs = _mm512_add_epi16(pairs, _mm512_maddubs_epi16(codes, x));
+                }
+            }
+            if VNNI { sums } else { self.add_pairs(sums, pairs) }
         }
     }
 
     #[inline(always)]
-    fn dot_unsigned<const N: usize>(
-        self,
-        sums: __m512i,
-        codes: [__m512i; N],
-        x: [__m512i; N],
-    ) -> __m512i {
-        unsafe {
-            let mut pairs = _mm512_setzero_si512();
-            for i in 0..N {
-                pairs = _mm512_add_epi16(pairs, _mm512_maddubs_epi16(codes[i], x[i]));
-            }
-            _mm512_add_epi32(sums, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)))
+    fn dot_signed(self, mut sums: __m512i, codes: &[__m512i], x: &[u32]) -> __m512i {
+        for (&codes, &x) in codes.iter().zip(x) {
+            let x = self.splat_word(x);
+            // The instruction wants one unsigned operand, so the codes' signs move over to `x`.
+            let pairs = unsafe {
+                _mm512_maddubs_epi16(
+                    _mm512_abs_epi8(codes),
+                    _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(codes), _mm512_setzero_si512(), x),
+                )
+            };
+            sums = self.add_pairs(sums, pairs);
         }
+        sums
     }
 }

@@ -8,32 +8,55 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
+#[cfg(target_arch = "aarch64")]
+pub use self::neon::Neon;
 pub use self::portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use self::{avx2::Avx2, avx512::Avx512};
 
 pub const MAX_LANES: usize = 16;
 
+/// How a processor multiplies a weight's code by an activation, which is always a signed byte.
+#[derive(Clone, Copy, PartialEq)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "the others are x86's"))]
+pub enum ByteProduct {
+    Signed,
+    Unsigned,
+    /// Products are first summed in 16 bits, which must not overflow.
+    UnsignedIn16Bits,
+}
+
 pub trait Simd: Copy + Send + Sync + 'static {
     const NAME: &'static str;
     /// 32-bit lanes in a vector.
     const LANES: usize;
-    /// Most rows in a float tile, which holds two vectors of sums for each in registers.
-    const FLOAT_TILE_ROWS: usize;
+    /// Vectors that registers hold.
+    const REGISTERS: usize;
+    const PRODUCT: ByteProduct;
+    /// Whether `look_up` and `interleave` are single instructions.
+    const SHUFFLES_BYTES: bool = true;
     type Floats: Copy;
     type Words: Copy;
+    /// The same without its byte products, so that variants share their float kernels.
+    type Base: Simd;
+
+    fn base(self) -> Self::Base;
 
     /// Runs `kernel`, which must be `#[inline(always)]`, compiled for this processor.
     fn vectorize<T>(self, kernel: impl FnOnce() -> T) -> T;
 
     /// # Safety
-    /// For this and the next four: the pointer must be valid for `LANES` values, aligned or not.
+    /// For this and the next five: the pointer must be valid for `LANES` values, aligned or not.
     unsafe fn load(self, from: *const f32) -> Self::Floats;
     unsafe fn load_f16(self, from: *const u16) -> Self::Floats;
     unsafe fn load_i8(self, from: *const i8) -> Self::Floats;
     unsafe fn load_words(self, from: *const u32) -> Self::Words;
+    /// A byte for each nibble: all the low ones, then all the high ones.
+    unsafe fn load_nibbles(self, from: *const u16) -> Self::Words;
     unsafe fn store(self, to: *mut f32, x: Self::Floats);
     /// Only a hint: any address will do.
     fn prefetch(self, address: *const u8);
@@ -42,12 +65,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// `a * b + c`
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
-    /// The sum of the lanes of each.
-    fn sum_lanes(self, x: [Self::Floats; 4]) -> [f32; 4];
 
     fn splat_word(self, x: u32) -> Self::Words;
     fn mask(self, x: Self::Words, bits: u32) -> Self::Words;
-    fn or(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn xor(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn shift_left(self, x: Self::Words, bits: u32) -> Self::Words;
     fn shift_right(self, x: Self::Words, bits: u32) -> Self::Words;
     fn reinterpret(self, x: Self::Words) -> Self::Floats;
@@ -55,16 +76,18 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn convert(self, x: Self::Words) -> Self::Floats;
     /// Replaces each byte, which must be below 16, by its entry in `table`.
     fn look_up(self, table: &[i8; 16], x: Self::Words) -> Self::Words;
+    /// Alternates the bytes of `a` and `b`: the first eight of each 16, and the last eight.
+    fn interleave(self, a: Self::Words, b: Self::Words) -> [Self::Words; 2];
 
-    /// Adds to each lane the dot product of its four signed bytes of `codes` and of `x`.
-    /// No byte of `x` may be -128.
-    fn dot_signed(self, sums: Self::Words, codes: Self::Words, x: Self::Words) -> Self::Words;
-    /// The same for `N` pairs with unsigned codes, which must not exceed `128 / N`: the products are
-    /// first summed in 16 bits.
-    fn dot_unsigned<const N: usize>(
-        self,
-        sums: Self::Words,
-        codes: [Self::Words; N],
-        x: [Self::Words; N],
-    ) -> Self::Words;
+    /// Adds to each lane the products of its four bytes of each of `codes` with the four of the
+    /// same entry of `x`, as `PRODUCT` says. With 16-bit sums, there is one for a lane's first two
+    /// bytes and one for its last two, over the whole call.
+    fn dot(self, sums: Self::Words, codes: &[Self::Words], x: &[u32]) -> Self::Words;
+
+    /// The same for signed codes of any size, unless `PRODUCT` is `Unsigned`. No byte of `x` may
+    /// be -128.
+    #[inline(always)]
+    fn dot_signed(self, sums: Self::Words, codes: &[Self::Words], x: &[u32]) -> Self::Words {
+        self.dot(sums, codes, x)
+    }
 }

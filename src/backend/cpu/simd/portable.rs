@@ -4,26 +4,26 @@ use std::array::from_fn;
 
 use half::{f16, slice::HalfFloatSliceExt};
 
-use super::Simd;
+use super::{ByteProduct, Simd};
 
 const LANES: usize = 8;
 
 #[derive(Clone, Copy)]
 pub struct Portable;
 
-#[inline(always)]
-fn dot_bytes(sum: u32, codes: [i32; 4], x: u32) -> u32 {
-    let products =
-        codes.into_iter().zip(x.to_le_bytes()).map(|(code, x)| code * i32::from(x as i8));
-    sum.wrapping_add_signed(products.sum())
-}
-
 impl Simd for Portable {
     const NAME: &'static str = "portable";
     const LANES: usize = LANES;
-    const FLOAT_TILE_ROWS: usize = 4;
+    const REGISTERS: usize = 8;
+    const PRODUCT: ByteProduct = ByteProduct::Signed;
+    const SHUFFLES_BYTES: bool = false;
     type Floats = [f32; LANES];
     type Words = [u32; LANES];
+    type Base = Self;
+
+    fn base(self) -> Self {
+        self
+    }
 
     #[inline(never)]
     fn vectorize<T>(self, kernel: impl FnOnce() -> T) -> T {
@@ -57,6 +57,13 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    unsafe fn load_nibbles(self, from: *const u16) -> Self::Words {
+        // SAFETY: the caller's promise.
+        let words = unsafe { from.cast::<[u32; LANES / 2]>().read_unaligned() };
+        self.mask(bytemuck::cast([words, words.map(|word| word >> 4)]), 0x0f0f_0f0f)
+    }
+
+    #[inline(always)]
     unsafe fn store(self, to: *mut f32, x: Self::Floats) {
         // SAFETY: the caller's promise.
         unsafe { to.cast::<Self::Floats>().write_unaligned(x) }
@@ -82,11 +89,6 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn sum_lanes(self, x: [Self::Floats; 4]) -> [f32; 4] {
-        x.map(|lanes| lanes.iter().sum())
-    }
-
-    #[inline(always)]
     fn splat_word(self, x: u32) -> Self::Words {
         [x; LANES]
     }
@@ -97,8 +99,8 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn or(self, a: Self::Words, b: Self::Words) -> Self::Words {
-        from_fn(|i| a[i] | b[i])
+    fn xor(self, a: Self::Words, b: Self::Words) -> Self::Words {
+        from_fn(|i| a[i] ^ b[i])
     }
 
     #[inline(always)]
@@ -127,18 +129,22 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn dot_signed(self, sums: Self::Words, codes: Self::Words, x: Self::Words) -> Self::Words {
-        from_fn(|i| dot_bytes(sums[i], codes[i].to_le_bytes().map(|c| i32::from(c as i8)), x[i]))
+    fn interleave(self, a: Self::Words, b: Self::Words) -> [Self::Words; 2] {
+        let sides: [[u8; 4 * LANES]; 2] = bytemuck::cast([a, b]);
+        let half = |first: usize| -> [u8; 4 * LANES] {
+            from_fn(|i| sides[i % 2][i / 16 * 16 + first + i % 16 / 2])
+        };
+        bytemuck::cast([half(0), half(8)])
     }
 
     #[inline(always)]
-    fn dot_unsigned<const N: usize>(
-        self,
-        sums: Self::Words,
-        codes: [Self::Words; N],
-        x: [Self::Words; N],
-    ) -> Self::Words {
-        // Codes below 128 read the same as signed bytes.
-        (0..N).fold(sums, |sums, i| self.dot_signed(sums, codes[i], x[i]))
+    fn dot(self, mut sums: Self::Words, codes: &[Self::Words], x: &[u32]) -> Self::Words {
+        let byte = |word: u32, i: usize| i32::from(word.to_le_bytes()[i] as i8);
+        for (codes, &x) in codes.iter().zip(x) {
+            for (sum, &codes) in sums.iter_mut().zip(codes) {
+                *sum = sum.wrapping_add_signed((0..4).map(|i| byte(codes, i) * byte(x, i)).sum());
+            }
+        }
+        sums
     }
 }

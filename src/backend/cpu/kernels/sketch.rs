@@ -1,0 +1,53 @@
+//! A two-bit likeness of a matrix: enough to tell which few outputs may be the largest.
+
+use half::f16;
+
+use super::{
+    fields::{Fields, LaneWriter},
+    layouts::{Codes, Factors, LOW_BITS, Layout, QuantizedLayout},
+};
+use crate::backend::cpu::simd::Simd;
+
+/// Four words of four quads each, then the scale. A weight is `scale * (code - 1.5)`.
+pub struct Sketch;
+
+impl Layout for Sketch {
+    const COLUMNS: usize = 64;
+    const BYTES: usize = 18;
+}
+
+impl Sketch {
+    pub fn pack(weights: &[f32; Self::COLUMNS], out: &mut LaneWriter) {
+        // For normal values, the best four even levels lie one deviation apart.
+        let mut squares = [0.0; 16];
+        for weights in weights.as_chunks::<16>().0 {
+            squares.iter_mut().zip(weights).for_each(|(sum, weight)| *sum += weight * weight);
+        }
+        let scale = (squares.iter().sum::<f32>() / Self::COLUMNS as f32).sqrt();
+        let codes = weights.map(|w| u8::from(w > -scale) + u8::from(w > 0.0) + u8::from(w > scale));
+        let steps: [[u32; 4]; 4] = bytemuck::cast(codes);
+        for (step, [a, b, c, d]) in steps.into_iter().enumerate() {
+            out.word(4 * step, a | b << 2 | c << 4 | d << 6);
+        }
+        out.field(16, f16::from_f32(scale).to_le_bytes());
+    }
+}
+
+impl QuantizedLayout for Sketch {
+    const CODES: Codes = Codes::Small { largest: 3, zero: 0 };
+
+    #[inline(always)]
+    fn step<S: Simd>(block: Fields<S>, step: usize) -> [S::Words; 4] {
+        let (s, mut quads) = (block.simd, [block.words(4 * step); 4]);
+        for (i, quad) in (0..).zip(&mut quads) {
+            *quad = s.mask(s.shift_right(*quad, 2 * i), 3 * LOW_BITS);
+        }
+        quads
+    }
+
+    #[inline(always)]
+    fn factors<S: Simd>(block: Fields<S>, _: usize) -> Factors<S::Floats> {
+        let (s, scale) = (block.simd, block.halves(16));
+        Factors { offset: Some(s.mul(scale, s.splat(1.5))), ..Factors::of(scale) }
+    }
+}

@@ -1,0 +1,90 @@
+//! Ops at the sizes where their work is cut up in more ways than a small model shows.
+
+use fastrand::Rng;
+
+use super::*;
+use crate::{
+    backend::{PAGE_TOKENS, Pairing, reference::Reference},
+    fixtures::assert_close,
+    quant::{
+        Format,
+        testing::{random_matrix, random_values},
+    },
+    sampling::best_token,
+};
+
+/// Attention of the last 80 of 1,200 positions, in steps of `rows`.
+fn attend_deep<B>(mut backend: B, rows: usize) -> Vec<f32>
+where
+    B: Backend<Buffer = Rows, Index = Vec<u32>, Vector = Vec<f32>>,
+{
+    let (rng, len) = (&mut Rng::with_seed(1), 1200);
+    let heads = GroupedHeads { query_heads: 6, cached_heads: 2, width: 16, scale: 0.7 };
+    let rope = Rope { frequencies: vec![0.01; 8], pairing: Pairing::Halves, magnitude: 1.0 };
+    let batch = |start: usize, rows: usize| Batch {
+        tokens: vec![0; rows],
+        positions: (start as u32..).take(rows).collect(),
+        tables: vec![0; rows],
+        pages: (0..(len / PAGE_TOKENS) as u32).rev().collect(),
+        first_position: 0,
+    };
+    let mut cache = backend.cache(len / PAGE_TOKENS, 64).unwrap();
+    let [mut keys, values] = [(); 2].map(|()| Rows::new(random_values(rng, len * 32), 32));
+    backend.store_grouped(&mut keys, &values, &rope, &batch(0, len), &mut cache);
+    let (mut all, mut out) = (Vec::new(), Rows::default());
+    for (start, queries) in
+        (len - 80..).step_by(rows).zip(random_values(rng, 80 * 96).chunks(rows * 96))
+    {
+        let mut queries = Rows::new(queries.into(), 96);
+        let batch = batch(start, queries.rows());
+        backend.attend_grouped(&mut queries, heads, &rope, &batch, &cache, &mut out);
+        all.extend(out.values());
+    }
+    all
+}
+
+#[test]
+fn deep_attention_is_the_same_however_it_is_shared_out() {
+    for set in InstructionSet::available() {
+        let run = |threads, rows| attend_deep(Cpu::new(threads, Some(set)).unwrap(), rows);
+        let whole = run(1, 80);
+        assert_close(&whole, &attend_deep(Reference, 80), 1e-2, set);
+        for (threads, rows) in [(1, 1), (2, 5), (1, 50), (7, 80), (7, 1)] {
+            assert!(run(threads, rows) == whole, "{set:?}, {threads} threads, {rows} rows");
+        }
+    }
+}
+
+#[test]
+fn large_products_of_mixed_formats_equal_their_rows_taken_alone() {
+    let (rng, mut cpu) = (&mut Rng::with_seed(1), Cpu::new(3, None).unwrap());
+    let matrices = [(Format::Iq4Nl, 1999), (Format::Bf16, 777), (Format::Iq4Nl, 5)]
+        .map(|(format, rows)| cpu.load_matrix(&[random_matrix(rng, format, rows, 512)]).unwrap());
+    let (x, mut outs) = (Rows::new(random_values(rng, 301 * 512), 512), <[Rows; 3]>::default());
+    cpu.project(&x, matrices.each_ref(), outs.each_mut());
+    for (matrix, out) in matrices.iter().zip(&outs) {
+        for row in 0..x.rows() {
+            let mut alone = Rows::default();
+            cpu.project(&Rows::new(x.row(row).into(), 512), [matrix], [&mut alone]);
+            assert!(alone.values() == out.row(row), "{matrix}, row {row}");
+        }
+    }
+}
+
+#[test]
+fn a_sketch_finds_the_largest_output() {
+    let (rng, mut cpu) = (&mut Rng::with_seed(1), Cpu::new(2, None).unwrap());
+    let host = random_matrix(rng, Format::Q6K, 16_003, 256);
+    let (sketch, matrix) =
+        (cpu.load_sketch(&host).unwrap().unwrap(), cpu.load_matrix(&[host]).unwrap());
+    let x = Rows::new(random_values(rng, 100 * 256), 256);
+    let [mut exact, mut peaks] = <[Rows; 2]>::default();
+    cpu.project(&x, [&matrix], [&mut exact]);
+    cpu.project_peaks(&x, &matrix, &sketch, &mut peaks);
+    let kept = peaks.values().iter().zip(exact.values()).filter(|(peak, _)| peak.is_finite());
+    assert!(
+        kept.clone().all(|(peak, exact)| peak == exact) && kept.count() < exact.values().len() / 10
+    );
+    let found = (0..100).filter(|&row| best_token(peaks.row(row)) == best_token(exact.row(row)));
+    assert!(found.count() >= 98);
+}

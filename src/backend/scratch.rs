@@ -1,0 +1,49 @@
+//! Host memory for weights and activations, in huge pages where the system has them.
+//!
+//! Decoding reads all the weights for every token, and a long prompt first touches hundreds of
+//! megabytes. Small pages would keep missing the TLB in the one, and keep faulting in the other.
+
+use std::{
+    io,
+    marker::PhantomData,
+    ops::{Deref, DerefMut},
+};
+
+use bytemuck::Pod;
+use memmap2::MmapMut;
+
+pub fn huge_pages(size: usize) -> io::Result<MmapMut> {
+    let bytes = MmapMut::map_anon(size)?;
+    #[cfg(target_os = "linux")]
+    let _ = bytes.advise(memmap2::Advice::HugePage);
+    Ok(bytes)
+}
+
+/// Working memory that only grows.
+#[derive(Default)]
+pub struct Scratch<T>(Option<MmapMut>, PhantomData<T>);
+
+impl<T: Pod> Scratch<T> {
+    /// Growing forgets the values. The threads that first write the new pages also pay for them.
+    pub fn reserve(&mut self, len: usize) {
+        if self.len() < len {
+            self.0 = None;
+            self.0 =
+                Some(huge_pages(len.next_power_of_two() * size_of::<T>()).expect("out of memory"));
+        }
+    }
+}
+
+impl<T: Pod> Deref for Scratch<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        self.0.as_deref().map_or(&[], bytemuck::cast_slice)
+    }
+}
+
+impl<T: Pod> DerefMut for Scratch<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        self.0.as_deref_mut().map_or(&mut [], bytemuck::cast_slice_mut)
+    }
+}

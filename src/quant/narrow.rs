@@ -1,0 +1,36 @@
+//! Rounds weights to Q8_0.
+
+use half::f16;
+
+/// Each block's largest magnitude becomes 127, as GGUF's own quantiser has it.
+pub fn to_q8_0(weights: &[f32], out: &mut [u8]) {
+    for (weights, block) in weights.as_chunks::<32>().0.iter().zip(out.as_chunks_mut::<34>().0) {
+        let scale = weights.iter().fold(0.0, |max: f32, weight| max.max(weight.abs())) / 127.0;
+        let inverse = if scale > 0.0 { 1.0 / scale } else { 0.0 };
+        block[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
+        for (code, weight) in block[2..].iter_mut().zip(weights) {
+            let level = weight * inverse;
+            *code = (level + 0.5f32.copysign(level)).clamp(-127.0, 127.0) as i8 as u8;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::quant::{Format, testing::random_values};
+
+    #[test]
+    fn each_weight_goes_to_its_nearest_level() {
+        let mut weights = random_values(&mut fastrand::Rng::with_seed(1), 320);
+        weights[..32].fill(0.0);
+        let (mut bytes, mut rounded) = ([0; 340], [0.0; 320]);
+        to_q8_0(&weights, &mut bytes);
+        Format::Q8_0.dequantize(&bytes, &mut rounded);
+        for (weights, rounded) in weights.chunks(32).zip(rounded.chunks(32)) {
+            let step = weights.iter().fold(0.0, |max: f32, x| max.max(x.abs())) / 127.0;
+            // Half a step, and 127 times the rounding of the scale to f16.
+            crate::fixtures::assert_close(rounded, weights, 0.563 * step, "Q8_0");
+        }
+    }
+}
