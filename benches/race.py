@@ -21,11 +21,13 @@ import sys
 import threading
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http.client import HTTPResponse
 from pathlib import Path
+from typing import Any
 
 STREAMS, DEPTH = 8, 2048
 LOWER_IS_BETTER = {"ready_s", "peak_gb"}
@@ -45,7 +47,12 @@ class Server:
     pid: int
     ready_s: float
 
-    def complete(self, prompt: list[int], tokens: int) -> Reply:
+    def post(self, route: str, body: Mapping[str, object]) -> HTTPResponse:
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(self.url + route, json.dumps(body).encode(), headers)
+        return opener.open(request, timeout=3600)
+
+    def chunks(self, prompt: list[int], tokens: int) -> Iterator[dict[str, Any]]:
         body = {
             "prompt": prompt,
             "max_tokens": tokens,
@@ -54,21 +61,16 @@ class Server:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        request = urllib.request.Request(
-            self.url + "/v1/completions",
-            json.dumps(body).encode(),
-            {"Content-Type": "application/json"},
-        )
+        with self.post("/v1/completions", body) as response:
+            yield from (json.loads(line[6:]) for line in response if line.startswith(b"data: {"))
+
+    def complete(self, prompt: list[int], tokens: int) -> Reply:
         clocks: list[float] = []
         usage: dict[str, int] = {}
-        with opener.open(request, timeout=3600) as response:
-            for line in response:
-                if not line.startswith(b"data: {"):
-                    continue
-                chunk = json.loads(line[6:])
-                usage = chunk.get("usage") or usage
-                if any(choice["text"] for choice in chunk.get("choices", [])):
-                    clocks.append(time.perf_counter())
+        for chunk in self.chunks(prompt, tokens):
+            usage = chunk.get("usage") or usage
+            if any(choice["text"] for choice in chunk.get("choices", [])):
+                clocks.append(time.perf_counter())
         if (usage.get("prompt_tokens"), usage.get("completion_tokens")) != (len(prompt), tokens):
             sys.exit(f"asked for {len(prompt)} + {tokens} tokens, but usage says {usage}")
         clocks = clocks or [time.perf_counter()]

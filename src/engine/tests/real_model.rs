@@ -150,7 +150,7 @@ fn so_it_does_on_llama() {
 }
 
 #[test]
-fn looked_up_drafts_save_steps_and_change_nothing() {
+fn looked_up_drafts_change_nothing_whether_right_or_wrong() {
     // Two tokens remain, one nine times as likely, so that runs repeat and sometimes break.
     let settings = Settings {
         logit_bias: vec![(TokenId(40), 2220.0), (TokenId(41), 2000.0)],
@@ -169,9 +169,9 @@ fn looked_up_drafts_save_steps_and_change_nothing() {
         };
         let (plain, drafted) = (run(0, 0), run(7, depth));
         assert!(drafted.sampled() == plain.sampled(), "{model}");
-        let rejected =
-            drafted.steps.iter().filter(|step| step.drafts.len() > step.accepted_drafts().max(1));
-        assert!(drafted.steps.len() < 100 && rejected.count() > 0, "{model}");
+        let looked_up = || drafted.steps.iter().filter(|step| step.drafts.len() > depth.max(1));
+        assert!(looked_up().any(|step| step.accepted_drafts() == step.drafts.len()), "{model}");
+        assert!(looked_up().any(|step| step.accepted_drafts() < step.drafts.len()), "{model}");
     }
 }
 

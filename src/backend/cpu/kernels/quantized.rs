@@ -53,26 +53,28 @@ impl<S: Simd, L: QuantizedLayout> Multiplier for Quantized<S, L> {
 
 impl<S: Simd, L: QuantizedLayout> Quantized<S, L> {
     fn sweep(&self, weights: Panels, x: &[Q8Block], mut out: Window) {
-        let rows = out.rows().min(MAX_TILE_ROWS);
-        for indices in weights.abreast::<PANELS>() {
-            let panels = indices.map(|index| weights.panel(index));
-            self.0.vectorize(
-                #[inline(always)]
-                || {
+        let (s, rows) = (self.0, out.rows().min(MAX_TILE_ROWS));
+        s.vectorize(
+            #[inline(always)]
+            || {
+                let mut sums = [[s.splat(0.0); PANELS]; MAX_TILE_ROWS];
+                for indices in weights.abreast::<PANELS>() {
+                    let panels = indices.map(|index| weights.panel(index));
                     // A constant lets the compiler drop the loop over rows.
-                    let sums = if rows == 1 {
-                        self.sums(panels, x, 1)
+                    if rows == 1 {
+                        self.add_panels(panels, x, &mut sums[..1]);
                     } else {
-                        self.sums(panels, x, rows)
-                    };
-                    for (sums, index) in sums.iter().zip(indices) {
-                        for (row, &sums) in sums[..rows].iter().enumerate() {
-                            store(self.0, sums, index, out.row_mut(row));
+                        self.add_panels(panels, x, &mut sums[..rows]);
+                    }
+                    for (row, sums) in sums[..rows].iter_mut().enumerate() {
+                        for (sums, index) in sums.iter_mut().zip(indices) {
+                            store(s, *sums, index, out.row_mut(row));
+                            *sums = s.splat(0.0);
                         }
                     }
-                },
-            );
-        }
+                }
+            },
+        );
     }
 
     #[inline(always)]
@@ -87,31 +89,24 @@ impl<S: Simd, L: QuantizedLayout> Quantized<S, L> {
     }
 
     #[inline(always)]
-    fn sums(
-        &self,
-        panels: [&[u8]; PANELS],
-        x: &[Q8Block],
-        rows: usize,
-    ) -> [[S::Floats; MAX_TILE_ROWS]; PANELS] {
+    fn add_panels(&self, panels: [&[u8]; PANELS], x: &[Q8Block], sums: &mut [[S::Floats; PANELS]]) {
         let (s, groups, block_bytes) = (self.0, L::COLUMNS / Q8Block::LEN, L::BYTES * S::LANES);
-        let blocks = x.chunks_exact(groups * rows);
+        let (rows, blocks) = (sums.len(), x.chunks_exact(groups * sums.len()));
         assert!(panels.iter().all(|panel| panel.len() == blocks.len() * block_bytes));
-        let mut sums = [[s.splat(0.0); MAX_TILE_ROWS]; PANELS];
         for (block, x) in blocks.enumerate() {
             for group in 0..groups {
                 let x = &x[group * rows..][..rows];
-                for (panel, sums) in panels.iter().zip(&mut sums) {
+                for (p, panel) in panels.iter().enumerate() {
                     // SAFETY: the panels' lengths were checked above.
                     let fields = unsafe { Fields::of_block(s, panel, block, block_bytes) };
                     fields.prefetch_beyond(group, groups);
                     let (codes, factors) = (self.codes(fields, group), L::factors(fields, group));
-                    for (sum, x) in sums.iter_mut().zip(x) {
-                        *sum = self.add_group(*sum, &codes, factors, x);
+                    for (sums, x) in sums.iter_mut().zip(x) {
+                        sums[p] = self.add_group(sums[p], &codes, factors, x);
                     }
                 }
             }
         }
-        sums
     }
 
     #[inline(always)]

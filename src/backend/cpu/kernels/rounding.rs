@@ -13,8 +13,8 @@ pub struct Q8Block {
     pub scale: f32,
     /// Minus the sum of the rounded values, which a weight's offset multiplies.
     pub minus_sum: f32,
-    /// Where the integer sums of the whole block, and of its first half, start, so that a weight's
-    /// zero drops out of them. The second half's is their difference.
+    /// Where the integer sums of the whole block and of its halves start, so that a weight's zero
+    /// drops out of them.
     pub start: i32,
     pub half_starts: [i32; 2],
 }
@@ -25,7 +25,8 @@ pub struct Rounding {
     /// The code of a weight of zero.
     pub zero: u8,
     /// Keeps the sums of two quads' products with any unsigned bytes up to 241 within 16 bits.
-    /// That saves half of the multiplies on x86 without VNNI, and costs up to two bits.
+    /// That saves half of the multiplies on x86 without VNNI, and costs up to two bits
+    /// where all values are large and of one sign, but usually less than one.
     pub has_headroom: bool,
 }
 

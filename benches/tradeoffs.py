@@ -1,0 +1,127 @@
+#!/usr/bin/env python3
+"""What xingserve's own settings cost and gain, timed from the client's side on loopback.
+
+    tradeoffs.py pauses SERVER MODEL      a stream's longest gap while a 2,048-token prompt is read
+    tradeoffs.py mtp SERVER MODEL         MTP on against off, for one stream and for eight
+    tradeoffs.py lookup SERVER MODEL      prompt lookup on against off; needs a trained chat model
+
+Leave the machine otherwise idle.
+"""
+
+import argparse
+import json
+import random
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+from race import DEPTH, STREAMS, Server, serve
+
+FLAGS = ["-c", "8192", "-np", str(STREAMS)]
+
+
+def random_prompt(seed: int, length: int) -> list[int]:
+    return random.Random(seed).choices(range(300, 32000), k=length)
+
+
+def pause_and_prefill(server: Server) -> tuple[float, float]:
+    clocks: list[float] = []
+    has_started, is_read = threading.Event(), threading.Event()
+
+    def stream() -> None:
+        for _ in server.chunks(random_prompt(0, 16), 4000):
+            clocks.append(time.perf_counter())
+            has_started.set()
+            if is_read.is_set():
+                return
+
+    with ThreadPoolExecutor(1) as pool:
+        streaming = pool.submit(stream)
+        has_started.wait(600)
+        start = time.perf_counter()
+        rate = DEPTH / (server.complete(random_prompt(1, DEPTH), 1).first - start)
+        is_read.set()
+        streaming.result()
+    return max(after - before for before, after in pairwise(clocks)), rate
+
+
+def pauses(command: str, model: str) -> None:
+    for rows in (16, 32, 128, 512):
+        flags = [*FLAGS, "--spec-type", "none", "--shared-ubatch-size", str(rows)]
+        with serve(command, model, flags) as server:
+            gap, rate = pause_and_prefill(server)
+        print(
+            f"--shared-ubatch-size {rows:<4} longest gap {gap:.2f} s, prefill {rate:.1f} tokens/s"
+        )
+
+
+def speed_up(
+    command: str, model: str, spec_type: str, turns: int, work: Callable[[Server, int], object]
+) -> float:
+    """Two servers take many short turns, so that the machine's noise falls on both alike."""
+    with (
+        serve(command, model, [*FLAGS, "--spec-type", "none"]) as off,
+        serve(command, model, [*FLAGS, "--spec-type", spec_type]) as on,
+    ):
+        seconds = {off.pid: 0.0, on.pid: 0.0}
+        for turn in range(turns):
+            results = []
+            for server in (off, on) if turn % 2 else (on, off):
+                start = time.perf_counter()
+                results.append(work(server, turn))
+                seconds[server.pid] += time.perf_counter() - start
+            assert results[0] == results[1], "speculation changed the output"
+        return seconds[off.pid] / seconds[on.pid]
+
+
+def decode(streams: int, server: Server, turn: int) -> list[str]:
+    def text(stream: int) -> str:
+        chunks = server.chunks(random_prompt(turn * streams + stream, 1), 25)
+        return "".join(choice["text"] for chunk in chunks for choice in chunk["choices"])
+
+    with ThreadPoolExecutor(streams) as pool:
+        return list(pool.map(text, range(streams)))
+
+
+def mtp(command: str, model: str) -> None:
+    for streams, turns in ((1, 40), (STREAMS, 10)):
+        ratio = speed_up(command, model, "draft-mtp", turns, partial(decode, streams))
+        print(f"{streams} at a time, {25 * streams * turns} tokens: MTP gives {ratio:.3f} times")
+
+
+def chat(question: str, server: Server, _: int) -> str:
+    messages = [{"role": "user", "content": question}]
+    body = {"messages": messages, "temperature": 0, "max_tokens": 200}
+    with server.post("/v1/chat/completions", body) as response:
+        return str(json.load(response)["choices"][0]["message"]["content"])
+
+
+def lookup(command: str, model: str) -> None:
+    source = Path(__file__).read_text()
+    code = source[source.index("def pause_and_prefill") : source.index("def pauses")]
+    for name, question in (
+        ("an edit", f"```python\n{code}```\nRepeat this code, with `clocks` renamed to `times`."),
+        ("prose", "Write a long story about a lighthouse."),
+    ):
+        ratio = speed_up(command, model, "ngram-simple", 4, partial(chat, question))
+        print(f"{name}: prompt lookup gives {ratio:.2f} times")
+
+
+def main() -> None:
+    measures = {"pauses": pauses, "mtp": mtp, "lookup": lookup}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("measure", choices=measures)
+    parser.add_argument("server")
+    parser.add_argument("model")
+    args = parser.parse_args()
+    measures[args.measure](args.server, args.model)
+
+
+if __name__ == "__main__":
+    main()
