@@ -102,11 +102,11 @@ pub struct Flags {
     /// A step computes at most this many tokens, and at most --ubatch-size
     #[arg(short, long, env = "LLAMA_ARG_BATCH", default_value = "2048", help_heading = "Engine")]
     pub batch_size: NonZeroU32,
-    /// (-ub)
+    /// (-ub) Larger steps read prompts a little faster, and take more memory
     #[arg(long, env = "LLAMA_ARG_UBATCH", default_value = "512", help_heading = "Engine")]
     pub ubatch_size: NonZeroU32,
-    /// Most prompt tokens in a step that streams are waiting for: fewer shorten their pauses, and
-    /// slow the prompt [default: 128 on the CPU; no limit on a card]
+    /// Most prompt tokens in a step while other requests are generating: fewer shorten their pauses,
+    /// and slow the prompt [default: 128 on the CPU; no limit on a card]
     #[arg(long, env = "XINGSERVE_SHARED_UBATCH", help_heading = "Engine")]
     pub shared_ubatch_size: Option<NonZeroU32>,
     /// Reuse cached prefixes, as is the default; --no-cache-prompt turns it off

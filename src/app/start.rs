@@ -116,6 +116,9 @@ pub fn start(flags: &Flags, model: &Model) -> Result<Started> {
     if let Err(reason) = &card {
         tracing::info!("running on the CPU: {reason:#}");
     }
+    if flags.spec_draft_model.is_some() && !wants_drafts {
+        tracing::warn!("MTP is off, so -md is not used");
+    }
     if wants_drafts && !flags.spec_type.is_empty() && draft.is_none() {
         tracing::warn!("{} has no draft block, so MTP is off", model.typed);
     }

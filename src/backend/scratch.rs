@@ -14,9 +14,13 @@ use memmap2::MmapMut;
 
 pub fn huge_pages(size: usize) -> io::Result<MmapMut> {
     let bytes = MmapMut::map_anon(size)?;
-    #[cfg(target_os = "linux")]
-    let _ = bytes.advise(memmap2::Advice::HugePage);
+    prefer_huge_pages(&bytes);
     Ok(bytes)
+}
+
+pub fn prefer_huge_pages(_bytes: &MmapMut) {
+    #[cfg(target_os = "linux")]
+    let _ = _bytes.advise(memmap2::Advice::HugePage);
 }
 
 /// Working memory that only grows.

@@ -10,9 +10,11 @@ use crate::worker::Outcome;
 
 /// One step in so many tries a neighbouring depth, to keep its figures fresh.
 const TRIAL_INTERVAL: usize = 24;
-/// What is left of the acceptance counts after a step. Without drafts they fade, the estimate
-/// returns to the assumed one, and drafting gets another chance.
+/// What is left of a depth's acceptance counts after a step that tested it.
 const COUNT_DECAY: f64 = 0.99;
+/// And after one that did not. The estimate creeps back to the assumed one, so that drafting gets
+/// another chance.
+const IDLE_DECAY: f64 = 0.998;
 const ASSUMED_ACCEPTANCE: f64 = 0.7;
 /// The assumption counts as this many drafts, so that a few early misses do not end drafting.
 const ASSUMED_DRAFTS: f64 = 4.0;
@@ -59,19 +61,28 @@ impl DepthPolicy {
             .fold(1.0, |later, counts| 1.0 + chance(counts) * later)
     }
 
+    /// Whether the choice does not wait for more typical steps of this kind.
+    pub fn is_settled(&self, sequences: usize, depth: usize) -> bool {
+        self.allowed.start() == self.allowed.end() || self.seconds(sequences, depth).is_some()
+    }
+
+    fn seconds(&self, sequences: usize, depth: usize) -> Option<f64> {
+        let time = self.step_times.get(&(sequences, depth))?;
+        (time.observed >= WARM_UP_STEPS).then_some(time.seconds)
+    }
+
     pub fn choose(&mut self, sequences: usize) -> usize {
         let (least, most) = (*self.allowed.start(), *self.allowed.end());
         let (mut best, mut best_rate) = (least, 0.0);
         for depth in least..=most {
-            let time = self.step_times.get(&(sequences, depth));
-            let Some(time) = time.filter(|time| time.observed >= WARM_UP_STEPS) else {
+            let Some(seconds) = self.seconds(sequences, depth) else {
                 // Climb for as long as it helps.
                 if depth <= best + 1 {
                     return depth;
                 }
                 break;
             };
-            let rate = self.expected_tokens(depth) / time.seconds;
+            let rate = self.expected_tokens(depth) / seconds;
             if rate > best_rate {
                 (best, best_rate) = (depth, rate);
             }
@@ -89,8 +100,10 @@ impl DepthPolicy {
         for (i, counts) in self.acceptance.iter_mut().enumerate() {
             let tested = outcomes.iter().filter(|o| i < o.drafts.len() && i <= o.accepted_drafts());
             let accepted = outcomes.iter().filter(|o| i < o.accepted_drafts());
-            counts.tested = COUNT_DECAY * counts.tested + tested.count() as f64;
-            counts.accepted = COUNT_DECAY * counts.accepted + accepted.count() as f64;
+            let (tested, accepted) = (tested.count() as f64, accepted.count() as f64);
+            let decay = if tested > 0.0 { COUNT_DECAY } else { IDLE_DECAY };
+            counts.tested = decay * counts.tested + tested;
+            counts.accepted = decay * counts.accepted + accepted;
         }
         let depth = outcomes.first().map_or(0, |outcome| outcome.drafts.len());
         if let Some(time) = time.filter(|_| outcomes.iter().all(|o| o.drafts.len() == depth)) {
@@ -139,6 +152,17 @@ mod tests {
         assert_eq!(settles_at(&mut policy, 0.95, 0.3), 3);
         assert_eq!(settles_at(&mut policy, 0.6, 0.4), 1);
         assert_eq!(settles_at(&mut policy, 0.8, 1.2), 0);
+    }
+
+    #[test]
+    fn useless_drafts_cost_little_from_the_first_step_on() {
+        let (mut policy, mut drafts) = (DepthPolicy::new(0..=3), 0);
+        for _ in 0..1000 {
+            let depth = policy.choose(1);
+            observe(&mut policy, depth, 0, 0.3);
+            drafts += depth;
+        }
+        assert!(drafts < 40, "{drafts} drafts");
     }
 
     #[test]

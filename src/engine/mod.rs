@@ -136,9 +136,11 @@ impl Core {
     fn step(&mut self) -> anyhow::Result<()> {
         let start = Instant::now();
         let running = self.scheduler.load().running;
+        let draft_block = self.policy.choose(running);
         // In a crowd a wrong draft's row costs as much as any other, so there are fewer.
         let lookup = self.most_looked_up.div_ceil(running.max(1));
-        self.scheduler.plan(Depths { draft_block: self.policy.choose(running), lookup });
+        let lookup = if self.policy.is_settled(running, draft_block) { lookup } else { 0 };
+        self.scheduler.plan(Depths { draft_block, lookup });
         self.publish_stats();
         let mut step = self.scheduler.step();
         let is_typical =

@@ -92,7 +92,7 @@ impl Checkpoint {
         self.tensors.values().map(|tensor| tensor.bytes.len()).sum()
     }
 
-    /// As they go to the device.
+    /// As they go to the device. The small gates, which are never narrowed, count as if they were.
     pub fn sizes(&self) -> impl Iterator<Item = TensorSize> {
         self.tensors.iter().map(|(name, tensor)| TensorSize {
             layer: names::layer_of(name),

@@ -110,7 +110,8 @@ impl<B: Backend> ModelWorker<B> {
         first_rows
     }
 
-    /// Returns where the wanted rows have come out. A draft block needs all rows' hidden states.
+    /// Returns where the wanted rows have come out. A draft block needs all rows' hidden states,
+    /// and picking out most of the rows would save nothing.
     fn forward(&mut self, wanted: Vec<Wanted>) -> Vec<Wanted> {
         if self.decoder.can_draft() || 2 * wanted.len() > self.layout.rows() {
             self.decoder.forward(&self.layout);

@@ -17,9 +17,11 @@ use super::{
 use crate::backend::{
     Batch, PAGE_TOKENS,
     host::{History, Rows},
+    scratch::prefer_huge_pages,
 };
 
-const STRETCH_TOKENS: usize = 6 * CHUNK_TOKENS;
+const STRETCH_TOKENS: usize = 5 * CHUNK_TOKENS;
+const MOST_PARTIAL_VALUES: usize = 1 << 25;
 /// Most queries that share the widening of the cache; they stay in the second-level cache.
 const TASK_QUERIES: usize = 32;
 
@@ -34,7 +36,9 @@ impl Cache {
         let size = pages.saturating_mul(PAGE_TOKENS * width * size_of::<f16>());
         ensure!(size > 0, "the cache is empty");
         let bytes = MmapOptions::new().len(size).no_reserve_swap().map_anon();
-        Ok(Self { bytes: bytes.context("no memory is left for the cache")?, width })
+        let bytes = bytes.context("no memory is left for the cache")?;
+        prefer_huge_pages(&bytes);
+        Ok(Self { bytes, width })
     }
 
     /// Writes each row of `parts`, side by side, at its position.
@@ -93,18 +97,18 @@ impl Machine {
         let (rows, heads) = (queries.rows(), cached_heads * group);
         out.reshape(rows, heads * value_len);
 
-        let stretches =
-            batch.positions.iter().max().map_or(0, |&last| last as usize / STRETCH_TOKENS + 1);
-        let is_scarce = rows * heads * stretches < TASK_QUERIES * pool.threads();
-        cut_tasks(
-            tasks,
-            batch,
-            cached_heads,
-            group,
-            if is_scarce { 2 * kernels.lanes() } else { TASK_QUERIES },
-        );
-        let parts = if tasks.len() < 8 * pool.threads() { stretches } else { 1 };
-        let partial_len = value_len + 2;
+        let longest = batch.positions.iter().max().map_or(0, |&last| last as usize + 1);
+        let (most_stretches, partial_len) = (longest.div_ceil(STRETCH_TOKENS), value_len + 2);
+        let can_split = rows * heads * most_stretches * partial_len <= MOST_PARTIAL_VALUES;
+        let most_parts = if can_split { most_stretches } else { 1 };
+        // Smaller tasks repeat work, so they are only for threads that would otherwise be idle.
+        for task_queries in [TASK_QUERIES, 2 * kernels.lanes(), kernels.lanes()] {
+            cut_tasks(tasks, batch, cached_heads, group, task_queries);
+            if tasks.len() * most_parts >= pool.threads() {
+                break;
+            }
+        }
+        let parts = if tasks.len() < 4 * pool.threads() { most_parts } else { 1 };
         partials.reshape(if parts > 1 { rows * parts } else { 0 }, heads * partial_len);
         let (out_window, partial_window) = (Window::from(&mut *out), Window::from(&mut *partials));
 
@@ -116,7 +120,7 @@ impl Machine {
                 values: &queries.row(row)[head * key_len..][..key_len],
                 end: batch.history(row).positions.end,
             };
-            let queries = Vec::from_iter(numbers.clone().map(place).map(query));
+            let picked = Vec::from_iter(numbers.clone().map(place).map(query));
             let History { pages, positions } = batch.history(place(numbers.end - 1).0);
             let over = |stretch: usize| {
                 let ((key, value), start) = (columns(*cached_head), stretch * STRETCH_TOKENS);
@@ -133,7 +137,7 @@ impl Machine {
                 }
             };
             if parts > 1 {
-                return kernels.attend(&over(part), &queries, &mut |i, softmax, sums| {
+                return kernels.attend(&over(part), &picked, &mut |i, softmax, sums| {
                     let (row, head) = place(numbers.start + i);
                     let (row, at) = (row * parts + part, head * partial_len);
                     // SAFETY: each query has its own place in each part.
@@ -146,7 +150,7 @@ impl Machine {
             let (mut merged, stretches) =
                 ([None; TASK_QUERIES], positions.end.div_ceil(STRETCH_TOKENS));
             for stretch in 0..stretches {
-                kernels.attend(&over(stretch), &queries, &mut |i, softmax, sums| {
+                kernels.attend(&over(stretch), &picked, &mut |i, softmax, sums| {
                     let (row, head) = place(numbers.start + i);
                     let at = head * value_len;
                     // SAFETY: each query has its own place.

@@ -11,6 +11,7 @@ use crate::backend::{host::Rows, scratch::Scratch};
 
 /// Most rows in a task. Their activations stay in the second-level cache.
 const BAND_ROWS: usize = 192;
+const FEWEST_BAND_ROWS: usize = 4;
 /// Quantised weights that several tiles read stay there too.
 const REUSED_BYTES: usize = 256 << 10;
 /// Otherwise long tasks give long streams. Towards the end they shrink, so that threads end together.
@@ -120,7 +121,7 @@ impl Machine {
         let Self { pool, kernels, stopwatch, plan, .. } = self;
         let lap = stopwatch.lap("prepare rows");
         let multiplier = |stack: usize| kernels.multiplier(stacks[stack].packing);
-        plan.cut_rows(stacks, |i| group(i).rows, multiplier);
+        plan.cut_rows(stacks, pool.threads(), |i| group(i).rows, multiplier);
         plan.cut_tasks(stacks, pool.threads());
         let Plan { tiles, bands, tasks, prepared } = plan;
 
@@ -172,17 +173,24 @@ impl Plan {
     fn cut_rows(
         &mut self,
         stacks: &[&Packed],
+        threads: usize,
         rows_of: impl Fn(usize) -> Range<usize>,
         multiplier: impl Fn(usize) -> Box<dyn Multiplier>,
     ) {
         self.tiles.clear();
         self.bands.clear();
+        // A narrow matrix, like a router, can be shared out only by rows.
+        let widest =
+            stacks.iter().map(|s| s.count * s.outputs / s.lanes / TASK_PANELS_MULTIPLE).max();
+        let fewest_bands = (2 * threads).div_ceil(widest.unwrap_or(0).max(1));
         let mut used = 0;
         for stack in (0..stacks.len()).filter(|&stack| first_alike(stacks, stack) == stack) {
             let multiplier = multiplier(stack);
             let row_words = multiplier.row_words(stacks[stack].inputs);
             for group in 0..stacks[stack].count {
-                for rows in even_runs(rows_of(group), BAND_ROWS) {
+                let band_rows = rows_of(group).len().div_ceil(fewest_bands);
+                for rows in even_runs(rows_of(group), band_rows.clamp(FEWEST_BAND_ROWS, BAND_ROWS))
+                {
                     let start = used;
                     for rows in even_runs(rows.clone(), multiplier.tile_rows(rows.len())) {
                         let words = used..used + rows.len() * row_words;

@@ -13,12 +13,12 @@ use crate::{
     sampling::best_token,
 };
 
-/// Attention of the last 80 of 1,200 positions, in steps of `rows`.
+/// Attention of the last 80 of 1,008 positions, in steps of `rows`.
 fn attend_deep<B>(mut backend: B, rows: usize) -> Vec<f32>
 where
     B: Backend<Buffer = Rows, Index = Vec<u32>, Vector = Vec<f32>>,
 {
-    let (rng, len) = (&mut Rng::with_seed(1), 1200);
+    let (rng, len) = (&mut Rng::with_seed(1), 1008);
     let heads = GroupedHeads { query_heads: 6, cached_heads: 2, width: 16, scale: 0.7 };
     let rope = Rope { frequencies: vec![0.01; 8], pairing: Pairing::Halves, magnitude: 1.0 };
     let batch = |start: usize, rows: usize| Batch {

@@ -60,6 +60,8 @@ pub struct FeedForward {
     dense: Inner,
     routed: Inner,
     routes: Routes,
+    /// The input and the output of experts that run on the host.
+    on_host: [Rows; 2],
 }
 
 /// What `route` writes.
@@ -78,7 +80,13 @@ impl FeedForward {
         let [logits, experts, factors, order, tiles, counters] =
             [(); 6].map(|()| Allocation::empty(device));
         let routes = Routes { logits, experts, factors, order, tiles, counters };
-        Self { device: Arc::clone(device), dense: inner(), routed: inner(), routes }
+        Self {
+            device: Arc::clone(device),
+            dense: inner(),
+            routed: inner(),
+            routes,
+            on_host: Default::default(),
+        }
     }
 
     /// Writes the first part of `out`, which already has its shape.
@@ -168,25 +176,26 @@ impl FeedForward {
 
     /// Writes the routed experts' sum as the second part of `out`.
     fn run_on_host(
-        &self,
+        &mut self,
         cpu: &mut Cpu,
         x: &Buffer,
         experts: &Glu<Packed>,
         chosen: usize,
         out: &mut Buffer,
     ) -> Result<()> {
-        let (mut input, mut numbers, mut factors) =
-            (Rows::default(), vec![0u32; x.rows * chosen], vec![0.0; x.rows * chosen]);
-        x.download(0..x.rows, &mut input)?;
+        let [input, sums] = &mut self.on_host;
+        let (mut numbers, mut factors) = (vec![0u32; x.rows * chosen], vec![0.0; x.rows * chosen]);
+        x.download(0..x.rows, input)?;
         self.routes.experts.read(0, &mut numbers)?;
         self.routes.factors.read(0, &mut factors)?;
         let choices = numbers
             .into_iter()
             .zip(factors)
             .map(|(expert, weight)| Choice { expert: expert as usize, weight });
-        let mut sums = Rows::new(vec![0.0; x.rows * out.width], out.width);
-        cpu.add_experts(&input, experts, choices, &mut sums);
-        out.upload(&sums);
+        sums.reshape(x.rows, out.width);
+        sums.values_mut().fill(0.0);
+        cpu.add_experts(input, experts, choices, sums);
+        out.upload(sums);
         Ok(())
     }
 }

@@ -10,12 +10,14 @@ use std::{cell::RefCell, ops::Range};
 
 use half::f16;
 
-use super::elementwise::exp;
+use super::{elementwise::exp, fields::CACHE_LINE};
 use crate::backend::{cpu::simd::Simd, host::History, scratch::Scratch};
 
 pub const CHUNK_TOKENS: usize = 96;
 /// The tiles' heights divide a chunk, but may overhang a row by less than this.
 const OVERHANG: usize = 16;
+/// A head is a sliver of each row, which the processor does not prefetch by itself.
+const PREFETCH_TOKENS: usize = 12;
 
 /// The keys and values of one sequence in one cached head.
 pub struct CachedHead<'a> {
@@ -27,6 +29,13 @@ pub struct CachedHead<'a> {
     /// The positions to attend to.
     pub history: History<'a>,
     pub scale: f32,
+}
+
+impl CachedHead<'_> {
+    #[inline(always)]
+    fn row(&self, position: usize) -> &[f16] {
+        &self.cache[self.history.cache_row(position) * self.width..][..self.width]
+    }
 }
 
 pub struct Query<'a> {
@@ -129,12 +138,22 @@ impl Chunk<'_> {
     #[inline(always)]
     fn fill<S: Simd>(&mut self, simd: S, head: &CachedHead, is_shared: bool) {
         for (position, out) in self.positions.clone().zip(self.rows.chunks_exact_mut(self.stride)) {
-            let row = &head.cache[head.history.cache_row(position) * head.width..][..head.width];
+            let ahead = head.row((position + PREFETCH_TOKENS).min(head.history.position()));
+            prefetch(simd, &ahead[head.key.clone()]);
+            let row = head.row(position);
             widen(simd, &row[head.key.clone()], out);
             if !is_shared {
+                prefetch(simd, &ahead[head.value.clone()]);
                 widen(simd, &row[head.value.clone()], &mut out[self.value_start..]);
             }
         }
+    }
+}
+
+#[inline(always)]
+fn prefetch<S: Simd>(simd: S, halves: &[f16]) {
+    for line in halves.chunks(CACHE_LINE / size_of::<f16>()) {
+        simd.prefetch(line.as_ptr().cast());
     }
 }
 
@@ -152,8 +171,8 @@ impl<'a, const VECTORS: usize, const WIDTH: usize, const HEIGHT: usize>
 {
     fn new(queries: &[Query], memory: &'a mut [[f32; WIDTH]]) -> Self {
         memory.as_flattened_mut().fill(0.0);
-        let ((columns, sums), mut ends) =
-            (memory.split_at_mut(queries[0].values.len()), [0; WIDTH]);
+        let (columns, sums) = memory.split_at_mut(queries[0].values.len());
+        let mut ends = [queries[0].end as u32; WIDTH];
         for (lane, query) in queries.iter().enumerate() {
             columns.iter_mut().zip(query.values).for_each(|(column, &x)| column[lane] = x);
             ends[lane] = query.end as u32;
@@ -162,12 +181,13 @@ impl<'a, const VECTORS: usize, const WIDTH: usize, const HEIGHT: usize>
         Self { queries: columns, sums, ends, max: [max; WIDTH], total: [total; WIDTH] }
     }
 
-    /// A position that a query does not see gets a weight of exactly zero, and changes nothing.
+    /// A position that a query does not see changes nothing for it, even if it holds NaN.
     #[inline(always)]
     fn fold<S: Simd>(&mut self, s: S, chunk: &Chunk, scale: f32) {
         let Range { start, end } = chunk.positions;
-        let tokens =
-            end.min(self.ends.into_iter().fold(0, u32::max) as usize).saturating_sub(start);
+        let seen = |query_end: u32| end.min(query_end as usize).saturating_sub(start);
+        let tokens = seen(self.ends.into_iter().fold(0, u32::max));
+        let seen_by_all = seen(self.ends.into_iter().fold(u32::MAX, u32::min));
         let mut weights = [[0.0; WIDTH]; CHUNK_TOKENS];
         for (first, out) in (0..tokens).step_by(HEIGHT).zip(weights.as_chunks_mut().0) {
             Self::tile(
@@ -194,7 +214,14 @@ impl<'a, const VECTORS: usize, const WIDTH: usize, const HEIGHT: usize>
         self.max = max;
         for weights in &mut *weights {
             for lane in 0..WIDTH {
-                weights[lane] = exp(weights[lane] - max[lane]);
+                weights[lane] -= max[lane];
+            }
+        }
+        for weight in weights.as_flattened_mut() {
+            *weight = exp(*weight);
+        }
+        for weights in &*weights {
+            for lane in 0..WIDTH {
                 self.total[lane] += weights[lane];
             }
         }
@@ -206,7 +233,23 @@ impl<'a, const VECTORS: usize, const WIDTH: usize, const HEIGHT: usize>
                 }
             }
             let values = &chunk.rows[chunk.value_start + index * HEIGHT..];
-            Self::tile(s, weights, values, [1, chunk.stride], sums);
+            Self::tile(s, &weights[..seen_by_all], values, [1, chunk.stride], sums);
+            for token in seen_by_all..tokens {
+                let (mut added, position) = (*sums, (start + token) as u32);
+                Self::tile(
+                    s,
+                    &weights[token..=token],
+                    &values[token * chunk.stride..],
+                    [1, 0],
+                    &mut added,
+                );
+                for (sums, added) in sums.iter_mut().zip(added) {
+                    for lane in 0..WIDTH {
+                        sums[lane] =
+                            if position < self.ends[lane] { added[lane] } else { sums[lane] };
+                    }
+                }
+            }
         }
     }
 

@@ -10,7 +10,7 @@ use super::{
     fields::LaneWriter,
     layouts::{self, FileLayout, Layout},
     sketch::Sketch,
-    slim::{Palette, SlimBf16, Slimmer, Stray},
+    slim::{MOST_STRAYS, Palette, SlimBf16, Slimmer, Stray},
 };
 use crate::{
     backend::{cpu::simd::Simd, scratch::huge_pages},
@@ -102,6 +102,12 @@ impl Packed {
                     });
                 }
             })?;
+        // The sample may have missed an odd matrix of the stack.
+        let weights = packed.count * packed.outputs * packed.inputs;
+        if packed.strays.len() as f64 > 2.0 * MOST_STRAYS * weights as f64 {
+            drop(packed);
+            return Self::plain(stack, lanes);
+        }
         let start =
             |panel| packed.strays.partition_point(|s| (s.output as usize) < panel * lanes) as u32;
         let stray_starts = (0..=packed.bytes.len() / packed.panel_bytes).map(start).collect();

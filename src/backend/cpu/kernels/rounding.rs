@@ -40,7 +40,7 @@ impl Q8Block {
     pub fn of(x: &[f32; Self::LEN], rounding: Rounding) -> Self {
         let mut scale = largest(x) / 127.0;
         if rounding.has_headroom {
-            // Each of the four codes may be rounded up by a half.
+            // Rounding adds at most 2 to four codes, and their sum is a whole number.
             scale = scale.max(largest(&one_sided_sums(x)) / (HEADROOM_SUM as f32 - 1.25));
         }
         let inverse = if scale > 1e-32 { 1.0 / scale } else { 0.0 };

@@ -19,7 +19,7 @@ use crate::{backend::cpu::simd::Simd, weights::HostMatrix};
 pub type Palette = [i8; 16];
 
 /// A stray takes about as long as 30 other weights.
-const MOST_STRAYS: f64 = 0.003;
+pub const MOST_STRAYS: f64 = 0.003;
 const SAMPLED_WEIGHTS: usize = 1 << 17;
 
 #[derive(Clone, Copy)]
@@ -54,7 +54,7 @@ pub struct Slimmer {
 }
 
 impl Slimmer {
-    /// `None` if too many weights would be strays.
+    /// `None` if too many weights of a sample would be strays.
     pub fn fit(stack: &[HostMatrix]) -> Option<Self> {
         let HostMatrix { rows, columns, .. } = stack[0];
         let stride = (stack.len() * rows * columns / SAMPLED_WEIGHTS).clamp(1, stack.len() * rows);

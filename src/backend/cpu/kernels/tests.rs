@@ -202,25 +202,28 @@ proptest! {
         let (key, value) = (16..16 + 16 * key, 16 * value_start..16 * (value_start + value));
         let mut pages = Vec::from_iter(0..14);
         rng.shuffle(&mut pages);
-        let history = History { pages: &pages, positions: first..first + len };
+        let history = History { pages: &pages, positions: first..first + len + 1 };
         let mut cache = vec![f16::NAN; pages.len() * PAGE_TOKENS * width];
-        for position in history.positions.clone() {
+        for position in first..first + len {
             let row = &mut cache[history.cache_row(position) * width..][..width];
             row.iter_mut().zip(random_values(rng, width)).for_each(|(cached, x)| *cached = f16::from_f32(x));
         }
+        // The last position is broken, and only a last query sees it.
         let values = random_values(rng, count * key.len());
-        let queries = Vec::from_iter(values.chunks(key.len()).map(|values| Query { values, end: first + rng.usize(1..=len) }));
+        let mut queries = Vec::from_iter(values.chunks(key.len()).map(|values| Query { values, end: first + rng.usize(1..=len) }));
         let wide = Rows::new(cache.iter().map(|x| x.to_f32()).collect(), width);
         let twin = |query: &Query| {
             let history = History { pages: &pages, positions: first..query.end };
             reference::attend(query.values, scale, &wide, &history, key.clone(), value.clone())
         };
         let expected: Vec<f32> = queries.iter().flat_map(twin).collect();
+        queries.push(Query { values: queries[0].values, end: first + len + 1 });
         let head = CachedHead { cache: &cache, width, key, value, history, scale };
         for kernels in all_kernels() {
             let mut out = Vec::new();
             kernels.attend(&head, &queries, &mut |_, softmax, sums| out.extend(sums.iter().map(|sum| sum / softmax.total)));
-            assert_close(&out, &expected, 1e-4, kernels.name());
+            assert_close(&out[..expected.len()], &expected, 1e-4, kernels.name());
+            assert!(out[expected.len()..].iter().all(|x| x.is_nan()));
         }
     }
 }
