@@ -70,6 +70,8 @@ pub trait Memory: Sized + Send + 'static {
 pub trait Backend: Memory {
     /// A stack of one or more matrices `[outputs, inputs]`, in the back end's own layout.
     type Matrix: Send;
+    /// A small likeness of a matrix, for `project_peaks`.
+    type Sketch: Send;
     /// A layer's routed experts.
     type Experts: Send;
     /// One layer's share of the page pool, `[pages, PAGE_TOKENS, width]`.
@@ -88,8 +90,8 @@ pub trait Backend: Memory {
         self.load_matrix(&[matrix])
     }
 
-    /// A small likeness of a matrix, for `project_peaks`, if this back end gains by one.
-    fn load_sketch(&self, _matrix: &HostMatrix) -> Result<Option<Self::Matrix>> {
+    /// `None` if this back end gains nothing by one.
+    fn load_sketch(&self, _matrix: &HostMatrix) -> Result<Option<Self::Sketch>> {
         Ok(None)
     }
 
@@ -113,7 +115,7 @@ pub trait Backend: Memory {
         &mut self,
         x: &Self::Buffer,
         matrix: &Self::Matrix,
-        _sketch: &Self::Matrix,
+        _sketch: &mut Self::Sketch,
         out: &mut Self::Buffer,
     ) {
         self.project(x, [matrix], [out]);

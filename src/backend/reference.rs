@@ -59,6 +59,7 @@ pub(super) fn attend(
 
 impl Backend for Reference {
     type Matrix = Vec<Rows>;
+    type Sketch = ();
     type Experts = Glu<Vec<Rows>>;
     type Cache = Rows;
     const CACHE_VALUE_BYTES: usize = size_of::<f32>();

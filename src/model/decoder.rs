@@ -171,9 +171,10 @@ impl<B: Backend> Decoder<B> {
         let backend = &mut self.pass.backend;
         backend.reshape(&mut self.picked, rows.len(), self.blueprint.hidden);
         self.mover.copy(backend, &self.hidden, rows.zip(0..), &mut self.picked);
-        let drafter = self.drafter.as_ref().filter(|_| head != Head::Trunk);
-        let matrix = drafter.and_then(Drafter::head).unwrap_or(&self.trunk.head);
-        match drafter.and_then(Drafter::sketch).filter(|_| head == Head::Draft { is_rough: true }) {
+        let drafter = self.drafter.as_mut().filter(|_| head != Head::Trunk);
+        let (own_head, sketch) = drafter.map(Drafter::head_and_sketch).unwrap_or_default();
+        let matrix = own_head.unwrap_or(&self.trunk.head);
+        match sketch.filter(|_| head == Head::Draft { is_rough: true }) {
             Some(sketch) => backend.project_peaks(&self.picked, matrix, sketch, &mut self.logits),
             None => backend.project(&self.picked, [matrix], [&mut self.logits]),
         }

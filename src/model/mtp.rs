@@ -29,7 +29,7 @@ pub struct DraftBlock<B: Backend> {
     embedding: Option<B::Table>,
     head: Option<B::Matrix>,
     /// Of whichever head is used. A draft needs only its best token, and never changes the output.
-    sketch: Option<B::Matrix>,
+    sketch: Option<B::Sketch>,
     token_norm: Norm<B>,
     hidden_norm: Norm<B>,
     fuse: B::Matrix,
@@ -96,12 +96,8 @@ impl<B: Backend> Drafter<B> {
         }
     }
 
-    pub fn head(&self) -> Option<&B::Matrix> {
-        self.block.head.as_ref()
-    }
-
-    pub fn sketch(&self) -> Option<&B::Matrix> {
-        self.block.sketch.as_ref()
+    pub fn head_and_sketch(&mut self) -> (Option<&B::Matrix>, Option<&mut B::Sketch>) {
+        (self.block.head.as_ref(), self.block.sketch.as_mut())
     }
 }
 

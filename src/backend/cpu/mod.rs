@@ -23,6 +23,7 @@ use self::{
     attention::{Cache, Sharing},
     feed_forward::FeedForward,
     kernels::Kernels,
+    peaks::Sketch,
     pool::Pool,
 };
 pub use self::{
@@ -115,6 +116,7 @@ impl Cpu {
 
 impl Backend for Cpu {
     type Matrix = Packed;
+    type Sketch = Sketch;
     type Experts = Glu<Packed>;
     type Cache = Cache;
     const CACHE_VALUE_BYTES: usize = size_of::<f16>();
@@ -123,8 +125,8 @@ impl Backend for Cpu {
         self.machine.kernels.pack(stack)
     }
 
-    fn load_sketch(&self, matrix: &HostMatrix) -> Result<Option<Packed>> {
-        Packed::sketch(matrix, self.machine.kernels.lanes())
+    fn load_sketch(&self, matrix: &HostMatrix) -> Result<Option<Sketch>> {
+        Ok(Packed::sketch(matrix, self.machine.kernels.lanes())?.map(Sketch::new))
     }
 
     fn load_experts(&self, _layer: usize, stacks: Glu<Vec<HostMatrix>>) -> Result<Self::Experts> {
@@ -150,7 +152,7 @@ impl Backend for Cpu {
         self.machine.project(x, matrices, outs);
     }
 
-    fn project_peaks(&mut self, x: &Rows, matrix: &Packed, sketch: &Packed, out: &mut Rows) {
+    fn project_peaks(&mut self, x: &Rows, matrix: &Packed, sketch: &mut Sketch, out: &mut Rows) {
         self.machine.project_peaks(x, matrix, sketch, out);
     }
 

@@ -8,7 +8,7 @@ use crate::{
     fixtures::assert_close,
     quant::{
         Format,
-        testing::{random_matrix, random_values},
+        testing::{quantize, random_matrix, random_values},
     },
     sampling::best_token,
 };
@@ -72,19 +72,27 @@ fn large_products_of_mixed_formats_equal_their_rows_taken_alone() {
 }
 
 #[test]
-fn a_sketch_finds_the_largest_output() {
-    let (rng, mut cpu) = (&mut Rng::with_seed(1), Cpu::new(2, None).unwrap());
-    let host = random_matrix(rng, Format::Q6K, 16_003, 256);
-    let (sketch, matrix) =
-        (cpu.load_sketch(&host).unwrap().unwrap(), cpu.load_matrix(&[host]).unwrap());
-    let x = Rows::new(random_values(rng, 100 * 256), 256);
-    let [mut exact, mut peaks] = <[Rows; 2]>::default();
-    cpu.project(&x, [&matrix], [&mut exact]);
-    cpu.project_peaks(&x, &matrix, &sketch, &mut peaks);
-    let kept = peaks.values().iter().zip(exact.values()).filter(|(peak, _)| peak.is_finite());
-    assert!(
-        kept.clone().all(|(peak, exact)| peak == exact) && kept.count() < exact.values().len() / 10
-    );
-    let found = (0..100).filter(|&row| best_token(peaks.row(row)) == best_token(exact.row(row)));
-    assert!(found.count() >= 98);
+fn a_sketch_finds_the_largest_output_even_beside_huge_columns() {
+    for huge in [1.0, 30.0] {
+        let (rng, mut cpu) = (&mut Rng::with_seed(1), Cpu::new(2, None).unwrap());
+        // As in a trained model, the huge columns say little about which output is best.
+        let mut weights = random_values(rng, 16_003 * 256);
+        weights.iter_mut().step_by(64).for_each(|weight| *weight = 1.0 + *weight / huge);
+        let bytes = quantize(Format::Q4_0, &weights).into();
+        let host = HostMatrix { format: Format::Q4_0, rows: 16_003, columns: 256, bytes };
+        let mut sketch = cpu.load_sketch(&host).unwrap().unwrap();
+        let matrix = cpu.load_matrix(&[host]).unwrap();
+        let mut x = Rows::new(random_values(rng, 100 * 256), 256);
+        x.values_mut().iter_mut().step_by(64).for_each(|x| *x *= huge);
+
+        let [mut exact, mut peaks] = <[Rows; 2]>::default();
+        cpu.project(&x, [&matrix], [&mut exact]);
+        cpu.project_peaks(&x, &matrix, &mut sketch, &mut peaks);
+        let kept = peaks.values().iter().zip(exact.values()).filter(|(peak, _)| peak.is_finite());
+        assert!(kept.clone().all(|(peak, exact)| peak == exact));
+        assert!(kept.count() < exact.values().len() / 10);
+        let is_found = |&row: &usize| best_token(peaks.row(row)) == best_token(exact.row(row));
+        let found = (0..100).filter(is_found).count();
+        assert!(found >= 98, "{found} with columns of {huge}");
+    }
 }

@@ -89,6 +89,7 @@ impl Cuda {
 
 impl Backend for Cuda {
     type Matrix = Matrix;
+    type Sketch = ();
     type Experts = Experts;
     type Cache = Cache;
     const CACHE_VALUE_BYTES: usize = 2;

@@ -95,6 +95,7 @@ fn slim_bf16_keeps_every_weight_to_the_bit() {
     let matrix = HostMatrix { format: Format::Bf16, rows: 203, columns: 64, bytes };
     for kernels in all_kernels() {
         let packed = Packed::smallest(std::slice::from_ref(&matrix), kernels.lanes()).unwrap();
+        println!("{} kernels", kernels.name());
         assert_eq!(packed.packing, Packing::SlimBf16);
         for column in 0..64 {
             let unit = Rows::new((0..64).map(|i| f32::from(i == column)).collect(), 64);

@@ -22,7 +22,6 @@ pub const MAX_LANES: usize = 16;
 
 /// How a processor multiplies a weight's code by an activation, which is always a signed byte.
 #[derive(Clone, Copy, PartialEq)]
-#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "the others are x86's"))]
 pub enum ByteProduct {
     Signed,
     Unsigned,
