@@ -8,8 +8,9 @@ use super::Cpu;
 use crate::backend::scratch::huge_pages;
 
 /// Well beyond a last-level cache.
-const PROBE_BYTES: usize = 512 << 20;
-const TASK_BYTES: usize = 1 << 20;
+const PROBE_BYTES: usize = 512 * TASK_BYTES;
+/// No power of two, or a task's streams would compete for the same cache sets.
+const TASK_BYTES: usize = 1_000 << 10;
 /// Noise only ever slows a pass, so the fastest one counts.
 const PASSES: usize = 16;
 

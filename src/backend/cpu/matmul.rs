@@ -16,7 +16,7 @@ const FEWEST_BAND_ROWS: usize = 4;
 const REUSED_BYTES: usize = 256 << 10;
 /// Otherwise long tasks give long streams. Towards the end they shrink, so that threads end together.
 const STREAMED_BYTES: Range<usize> = 48 << 10..2 << 20;
-/// As many as a kernel takes abreast.
+/// As many as a kernel takes abreast; a lone row of a quantised product takes twice that.
 const TASK_PANELS_MULTIPLE: usize = 4;
 /// Fewer values are prepared sooner than a region is handed over.
 const SHARED_PREPARATION_VALUES: usize = 1 << 14;
@@ -218,10 +218,11 @@ impl Plan {
             let (matrix, mut first) = (stacks[stack], 0);
             let is_reused = bands[band].rows.len() > MAX_TILE_ROWS && matrix.is_quantized();
             let most_bytes = if is_reused { REUSED_BYTES } else { STREAMED_BYTES.end };
+            let is_lone = bands[band].rows.len() == 1 && matrix.is_quantized();
+            let abreast = if is_lone { 2 * TASK_PANELS_MULTIPLE } else { TASK_PANELS_MULTIPLE };
             while first < matrix.outputs {
                 let bytes = (bytes_left / (2 * threads)).clamp(STREAMED_BYTES.start, most_bytes);
-                let panels =
-                    bytes.div_ceil(matrix.panel_bytes).next_multiple_of(TASK_PANELS_MULTIPLE);
+                let panels = bytes.div_ceil(matrix.panel_bytes).next_multiple_of(abreast);
                 let outputs = first..matrix.outputs.min(first + panels * matrix.lanes);
                 bytes_left -= matrix.bytes_for(outputs.len());
                 first = outputs.end;

@@ -43,6 +43,9 @@ impl<S: Simd, L: FloatLayout> Multiplier for Float<S, L> {
     }
 
     fn prepare(&self, rows: &[&[f32]], tile: &mut [u32]) {
+        if let [row] = rows {
+            return tile.copy_from_slice(bytemuck::cast_slice(row));
+        }
         let blocks: &mut [[f32; FLOAT_BLOCK]] = bytemuck::cast_slice_mut(tile);
         for (block, out) in blocks.chunks_exact_mut(rows.len()).enumerate() {
             out.iter_mut().zip(rows).for_each(|(out, row)| *out = row.as_chunks().0[block]);

@@ -116,7 +116,7 @@ impl<S: Simd> Kernels for S {
     }
 
     fn touch(&self, bytes: &[u8]) -> u8 {
-        const STREAMS: usize = 4;
+        const STREAMS: usize = 8;
         let (stream_bytes, mut sum) = (bytes.len() / STREAMS, 0);
         for at in (0..stream_bytes).step_by(CACHE_LINE) {
             for byte in (0..STREAMS).map(|stream| &bytes[stream * stream_bytes + at]) {

@@ -16,8 +16,6 @@ use crate::backend::cpu::{
     window::Window,
 };
 
-const PANELS: usize = 4;
-
 pub struct Quantized<S, L>(pub S, pub L);
 
 impl<S: Simd, L: QuantizedLayout> Multiplier for Quantized<S, L> {
@@ -46,26 +44,33 @@ impl<S: Simd, L: QuantizedLayout> Multiplier for Quantized<S, L> {
     fn multiply(&self, weights: Panels, prepared: &[u32], mut out: Window) {
         let (x, groups) = (bytemuck::cast_slice(prepared), weights.matrix.inputs / Q8Block::LEN);
         for rows in even_runs(0..out.rows(), MAX_TILE_ROWS) {
-            self.sweep(weights, &x[rows.start * groups..rows.end * groups], out.rows_mut(rows));
+            let (x, out) = (&x[rows.start * groups..rows.end * groups], out.rows_mut(rows));
+            // One row is bound by memory alone, and gains by more streams.
+            if out.rows() == 1 {
+                self.sweep::<8, 1>(weights, x, out)
+            } else {
+                self.sweep::<4, MAX_TILE_ROWS>(weights, x, out)
+            }
         }
     }
 }
 
 impl<S: Simd, L: QuantizedLayout> Quantized<S, L> {
-    fn sweep(&self, weights: Panels, x: &[Q8Block], mut out: Window) {
-        let (s, rows) = (self.0, out.rows().min(MAX_TILE_ROWS));
+    fn sweep<const PANELS: usize, const MOST_ROWS: usize>(
+        &self,
+        weights: Panels,
+        x: &[Q8Block],
+        mut out: Window,
+    ) {
+        let s = self.0;
         s.vectorize(
             #[inline(always)]
             || {
-                let mut sums = [[s.splat(0.0); PANELS]; MAX_TILE_ROWS];
+                let rows = out.rows().clamp(1, MOST_ROWS);
+                let mut sums = [[s.splat(0.0); PANELS]; MOST_ROWS];
                 for indices in weights.abreast::<PANELS>() {
                     let panels = indices.map(|index| weights.panel(index));
-                    // A constant lets the compiler drop the loop over rows.
-                    if rows == 1 {
-                        self.add_panels(panels, x, &mut sums[..1]);
-                    } else {
-                        self.add_panels(panels, x, &mut sums[..rows]);
-                    }
+                    self.add_panels(panels, x, &mut sums[..rows]);
                     for (row, sums) in sums[..rows].iter_mut().enumerate() {
                         for (sums, index) in sums.iter_mut().zip(indices) {
                             store(s, *sums, index, out.row_mut(row));
@@ -89,7 +94,12 @@ impl<S: Simd, L: QuantizedLayout> Quantized<S, L> {
     }
 
     #[inline(always)]
-    fn add_panels(&self, panels: [&[u8]; PANELS], x: &[Q8Block], sums: &mut [[S::Floats; PANELS]]) {
+    fn add_panels<const PANELS: usize>(
+        &self,
+        panels: [&[u8]; PANELS],
+        x: &[Q8Block],
+        sums: &mut [[S::Floats; PANELS]],
+    ) {
         let (s, groups, block_bytes) = (self.0, L::COLUMNS / Q8Block::LEN, L::BYTES * S::LANES);
         let (rows, blocks) = (sums.len(), x.chunks_exact(groups * sums.len()));
         assert!(panels.iter().all(|panel| panel.len() == blocks.len() * block_bytes));
