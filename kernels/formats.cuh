@@ -56,13 +56,13 @@ struct QuantizedGroup {
         const char* block = matrix + index * BLOCK_BYTES * PANEL;
         const int g = group % BLOCK_GROUPS;
 #pragma unroll
-        for (int i = 0; i < WORDS; i++) words[i] = field<uint32_t>(block, row, WORDS_AT + 4 * (WORDS * g + i));
+        for (int i = 0; i < WORDS; i++)
+            words[i] = field<uint32_t>(block, row, WORDS_AT + 4 * (WORDS * g + i));
         halves[0] = field<uint16_t>(block, row, SCALE_AT);
         if (FORMAT == FORMAT_Q4_K) halves[1] = field<uint16_t>(block, row, SCALE_AT + 2);
 #pragma unroll
         for (int i = 0; i < (IS_K ? 2 : 0); i++) {
-            bytes[i] = field<int8_t>(
-                block, row, FORMAT == FORMAT_Q4_K ? g + 8 * i : 2 * g + i);
+            bytes[i] = field<int8_t>(block, row, FORMAT == FORMAT_Q4_K ? g + 8 * i : 2 * g + i);
         }
     }
 
