@@ -8,8 +8,13 @@ use std::{collections::HashMap, ops::RangeInclusive, time::Duration};
 
 use crate::worker::Outcome;
 
-/// One step in so many tries a neighbouring depth, to keep its figures fresh.
-const TRIAL_INTERVAL: usize = 24;
+/// A neighbouring depth is tried now and then, to keep its figures fresh: at most once in so many
+/// steps,
+const TRIAL_INTERVAL: f64 = 24.0;
+/// and so seldom that trials waste no more than this share of the time.
+const TRIAL_WASTE: f64 = 0.005;
+/// A depth is not timed while it would give less than this many times the tokens of the one before.
+const PROMISING_GAIN: f64 = 1.15;
 /// What is left of a depth's acceptance counts after a step that tested it.
 const COUNT_DECAY: f64 = 0.99;
 /// And after one that did not. The estimate creeps back to the assumed one, so that drafting gets
@@ -41,13 +46,20 @@ pub struct DepthPolicy {
     acceptance: Vec<Counts>,
     /// By number of sequences and depth.
     step_times: HashMap<(usize, usize), StepTime>,
-    steps: usize,
+    steps_since_trial: usize,
+    next_trial_is_deeper: bool,
 }
 
 impl DepthPolicy {
     pub fn new(allowed: RangeInclusive<usize>) -> Self {
         let acceptance = vec![Counts::default(); *allowed.end()];
-        Self { allowed, acceptance, step_times: HashMap::new(), steps: 0 }
+        Self {
+            allowed,
+            acceptance,
+            step_times: HashMap::new(),
+            steps_since_trial: 0,
+            next_trial_is_deeper: true,
+        }
     }
 
     fn expected_tokens(&self, depth: usize) -> f64 {
@@ -77,7 +89,8 @@ impl DepthPolicy {
         for depth in least..=most {
             let Some(seconds) = self.seconds(sequences, depth) else {
                 // Climb for as long as it helps.
-                if depth <= best + 1 {
+                let gain = self.expected_tokens(depth) / self.expected_tokens(best);
+                if depth == least || depth == best + 1 && gain >= PROMISING_GAIN {
                     return depth;
                 }
                 break;
@@ -87,12 +100,18 @@ impl DepthPolicy {
                 (best, best_rate) = (depth, rate);
             }
         }
-        self.steps += 1;
-        match self.steps % (2 * TRIAL_INTERVAL) {
-            0 => best.saturating_sub(1).max(least),
-            TRIAL_INTERVAL => most.min(best + 1),
-            _ => best,
+        let trial = if self.next_trial_is_deeper { best + 1 } else { best.saturating_sub(1) };
+        let trial = trial.clamp(least, most);
+        // In steps at the best depth. A trial that has never been timed is taken to waste one.
+        let waste = self.seconds(sequences, trial).map_or(1.0, |seconds| {
+            (seconds * best_rate - self.expected_tokens(trial)) / self.expected_tokens(best)
+        });
+        self.steps_since_trial += 1;
+        if (self.steps_since_trial as f64) < TRIAL_INTERVAL.max(waste / TRIAL_WASTE) {
+            return best;
         }
+        (self.steps_since_trial, self.next_trial_is_deeper) = (0, !self.next_trial_is_deeper);
+        trial
     }
 
     /// `time` is `None` for a step that also read prompts or verified looked-up drafts.

@@ -1,7 +1,7 @@
 //! The rows of one forward pass, as the host lays them out.
 
 use crate::{
-    backend::{Batch, Memory},
+    backend::{Batch, Memory, PAGE_TOKENS},
     token::TokenId,
 };
 
@@ -46,6 +46,26 @@ impl Layout {
             self.tables.push(self.pages.len() as u32);
         }
         self.pages.extend(pages.iter().map(|page| page.0));
+    }
+
+    pub(super) fn append(&mut self, other: &Self) {
+        self.tokens.extend(&other.tokens);
+        self.positions.extend(&other.positions);
+        self.tables.extend(other.tables.iter().map(|table| table + self.pages.len() as u32));
+        self.pages.extend(&other.pages);
+    }
+
+    /// Whether a row of each is cached in the same place.
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        self.places().any(|place| other.places().any(|others| others == place))
+    }
+
+    /// Each row's page, and its offset there.
+    fn places(&self) -> impl Iterator<Item = (u32, usize)> {
+        self.positions.iter().zip(&self.tables).map(|(&position, &table)| {
+            let position = position as usize;
+            (self.pages[table as usize + position / PAGE_TOKENS], position % PAGE_TOKENS)
+        })
     }
 
     /// Only some of the rows.

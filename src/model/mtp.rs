@@ -5,6 +5,11 @@
 //! has none. So a page depends only on the tokens up to its end, and can be shared like the
 //! trunk's. Each page also keeps the hidden state of its last computed position, which is all that
 //! is needed to go on from there.
+//!
+//! Filling a row reads the block's input weights, so a few rows wait in a backlog for company. They
+//! are written before anything reads the cache, or writes to the same place.
+
+use std::mem;
 
 use anyhow::{Result, ensure};
 
@@ -17,6 +22,7 @@ use crate::{
 };
 
 const FUSE: &str = "nextn.eh_proj";
+const BACKLOG_ROWS: usize = 32;
 
 impl Blueprint {
     pub fn has_draft_block(&self, checkpoint: &Checkpoint) -> bool {
@@ -72,6 +78,9 @@ pub struct Drafter<B: Backend> {
     cache: B::Cache,
     /// `[pages, hidden]`
     last_hidden: B::Buffer,
+    backlog: Layout,
+    /// The hidden state before each of its rows. `[BACKLOG_ROWS, hidden]`
+    backlog_hidden: B::Buffer,
     embedded: B::Buffer,
     previous: B::Buffer,
     joined: B::Buffer,
@@ -90,6 +99,8 @@ impl<B: Backend> Drafter<B> {
             block,
             cache,
             last_hidden: backend.buffer(pages, hidden),
+            backlog: Layout::default(),
+            backlog_hidden: backend.buffer(BACKLOG_ROWS, hidden),
             embedded,
             previous,
             joined,
@@ -118,7 +129,9 @@ impl<B: Backend> Decoder<B> {
     /// Runs the rows through the draft block. Its output becomes the latest pass, so that a deeper
     /// draft can follow from it.
     pub fn draft(&mut self, layout: &Layout, previous: &[Previous]) {
-        self.enter_draft_block(layout, previous);
+        self.write_backlog();
+        self.gather(previous, None);
+        self.enter_draft_block(layout);
         if let Some(Drafter { block, cache, .. }) = &mut self.drafter {
             block.layer.forward(&mut self.pass, cache);
             self.pass.finish(&block.exit, &mut self.hidden);
@@ -127,9 +140,17 @@ impl<B: Backend> Decoder<B> {
 
     /// Caches the rows in the draft block, and leaves the latest pass as it is.
     pub fn fill_draft_cache(&mut self, layout: &Layout, previous: &[Previous]) {
-        self.enter_draft_block(layout, previous);
-        if let Some(Drafter { block, cache, .. }) = &mut self.drafter {
-            block.layer.store(&mut self.pass, cache);
+        let Some(Drafter { backlog, .. }) = &self.drafter else { return };
+        if backlog.rows() + layout.rows() > BACKLOG_ROWS || backlog.overlaps(layout) {
+            self.write_backlog();
+        }
+        if layout.rows() > BACKLOG_ROWS {
+            self.gather(previous, None);
+            self.store_in_draft_block(layout);
+        } else if let Some(Drafter { backlog, .. }) = &mut self.drafter {
+            let first_row = backlog.rows();
+            backlog.append(layout);
+            self.gather(previous, Some(first_row));
         }
     }
 
@@ -141,23 +162,47 @@ impl<B: Backend> Decoder<B> {
         }
     }
 
-    fn enter_draft_block(&mut self, layout: &Layout, sources: &[Previous]) {
-        let Self { drafter: Some(drafter), pass, mover, .. } = self else { return };
-        let Drafter { block, last_hidden, embedded, previous, joined, .. } = drafter;
-        let backend = &mut pass.backend;
-        layout.upload(backend, 1, &mut pass.batch);
+    fn write_backlog(&mut self) {
+        let Some(drafter) = self.drafter.as_mut().filter(|d| d.backlog.rows() > 0) else { return };
+        let (backend, backlog) = (&self.pass.backend, mem::take(&mut drafter.backlog));
+        backend.reshape(&mut drafter.previous, backlog.rows(), self.blueprint.hidden);
+        let moves = (0..backlog.rows()).zip(0..);
+        self.mover.copy(backend, &drafter.backlog_hidden, moves, &mut drafter.previous);
+        self.store_in_draft_block(&backlog);
+    }
 
-        backend.reshape(previous, sources.len(), self.blueprint.hidden);
+    /// Fetches hidden states for the block to read now, or else into the backlog from some row on.
+    fn gather(&mut self, sources: &[Previous], backlog_row: Option<usize>) {
+        let Self { drafter: Some(drafter), pass, mover, .. } = self else { return };
+        let target = if backlog_row.is_some() {
+            &mut drafter.backlog_hidden
+        } else {
+            pass.backend.reshape(&mut drafter.previous, sources.len(), self.blueprint.hidden);
+            &mut drafter.previous
+        };
         let (mut from_pages, mut from_rows) = (Vec::new(), Vec::new());
-        for (row, source) in sources.iter().enumerate() {
+        for (row, source) in (backlog_row.unwrap_or(0)..).zip(sources) {
             match *source {
                 Previous::Page(page) => from_pages.push((page.index(), row)),
                 Previous::Row(source) => from_rows.push((source, row)),
             }
         }
-        mover.copy(backend, last_hidden, from_pages.into_iter(), previous);
-        mover.copy(backend, &self.hidden, from_rows.into_iter(), previous);
+        mover.copy(&pass.backend, &drafter.last_hidden, from_pages.into_iter(), target);
+        mover.copy(&pass.backend, &self.hidden, from_rows.into_iter(), target);
+    }
 
+    fn store_in_draft_block(&mut self, layout: &Layout) {
+        self.enter_draft_block(layout);
+        if let Some(Drafter { block, cache, .. }) = &mut self.drafter {
+            block.layer.store(&mut self.pass, cache);
+        }
+    }
+
+    fn enter_draft_block(&mut self, layout: &Layout) {
+        let Self { drafter: Some(drafter), pass, .. } = self else { return };
+        let Drafter { block, embedded, previous, joined, .. } = drafter;
+        let backend = &mut pass.backend;
+        layout.upload(backend, 1, &mut pass.batch);
         let table = block.embedding.as_ref().unwrap_or(&self.trunk.embedding);
         backend.embed(table, &pass.batch.tokens, 1, embedded);
         backend.norm(&[(embedded, &block.token_norm), (previous, &block.hidden_norm)], joined);

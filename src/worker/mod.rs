@@ -31,6 +31,12 @@ pub struct Span<'a> {
     pub scoring: Option<Scoring<'a>>,
 }
 
+impl Span<'_> {
+    fn asks_draft_block(&self) -> bool {
+        self.drafts > 0 && self.given_drafts.is_none()
+    }
+}
+
 /// Asks how likely the model finds tokens that are already known.
 pub struct Scoring<'a> {
     /// The row of the span that predicts the first of `targets`.

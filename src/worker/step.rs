@@ -69,7 +69,7 @@ impl<B: Backend> ModelWorker<B> {
     /// One pass of the draft block per depth, each fed by the one before.
     fn draft(&mut self, step: &[Span], outcomes: &mut [Outcome]) -> Result<()> {
         let mut drafting: Vec<(usize, Previous)> = (step.iter().enumerate())
-            .filter(|(_, span)| span.drafts > 0 && span.given_drafts.is_none())
+            .filter(|(_, span)| span.asks_draft_block())
             .map(|(i, span)| (i, Previous::Page(page_at(span, span.start - 1))))
             .collect();
         while !drafting.is_empty() {
@@ -168,7 +168,8 @@ impl<B: Backend> ModelWorker<B> {
             let accepted = &outcome.drafts[..outcome.accepted_drafts()];
             let end = span.start + span.tokens.len() + accepted.len();
             let row_of = |position: usize| first_row + position - span.start;
-            let first = span.start.max(1);
+            // Drafting has cached the first row already.
+            let first = if span.asks_draft_block() { span.start + 1 } else { span.start.max(1) };
             let tokens = span.tokens.iter().chain(accepted).copied();
             self.layout.push(tokens.skip(first - span.start), first, span.pages);
             previous.extend((first - 1..end - 1).map(|before| {

@@ -205,6 +205,31 @@ pub fn check_fixtures_drafts<B: Backend>(backend: fn() -> B) {
 }
 
 #[test]
+fn drafts_are_the_same_after_a_pause_in_drafting_on_pages_that_others_have_just_left() {
+    let last_drafts = |pause: usize, others: usize| {
+        let worker = ModelWorker::new(load(cpu(), &[XING], 8).unwrap());
+        let mut rig = Rig::new(worker, capacity(8, 64));
+        for other in 0..others {
+            rig.add(request(&prompt()[5 + other..][..3], 4, samplers()[0].clone(), 0));
+            rig.run(0);
+        }
+        let id = rig.add(request(&prompt()[..4], 90, samplers()[0].clone(), 0));
+        (0..pause).for_each(|_| _ = rig.step(0));
+        rig.step(3);
+        let known = [&prompt()[..4], &rig.transcripts[&id].tokens()[..pause]].concat();
+        (known, rig.transcripts[&id].steps[pause].drafts.clone())
+    };
+    for pause in [2, 13, 20, 45, 70] {
+        let (known, drafts) = last_drafts(pause, 2);
+        // One pass over the same tokens leaves nothing waiting to be cached.
+        let mut decoder = load(cpu(), &[XING], 8).unwrap();
+        let logits = decoder.run_sequence(&known, known.len()).draft;
+        assert_eq!(drafts[0], crate::sampling::best_token(&logits[logits.len() - 768..]));
+        assert_eq!(drafts, last_drafts(pause, 0).1, "after {pause} steps");
+    }
+}
+
+#[test]
 fn prompt_scores_are_the_fixtures_even_when_the_prompt_is_cached() {
     let (golden, decoder) = (Golden::xing(), load(cpu(), &[XING], 16).unwrap());
     let (tokens, logits) = (golden.tokens("a.input_ids"), golden.floats("a.logits"));
