@@ -50,9 +50,12 @@ impl Body {
         Self(fields.into())
     }
 
-    /// Front ends send an empty string or object for a setting that is not in use.
-    pub fn has(&self, field: &str) -> bool {
-        self.0.get(field).is_some_and(|value| value != "" && *value != Value::from(Map::new()))
+    /// By a path like `text.format`. Front ends send an empty string or object for a setting that is
+    /// not in use.
+    pub fn get(&self, path: &str) -> Option<&Value> {
+        let value = path.split('.').fold(&self.0, |object, member| &object[member]);
+        Some(value)
+            .filter(|&value| !value.is_null() && value != "" && *value != Value::from(Map::new()))
     }
 
     pub fn read<T: DeserializeOwned>(&self) -> Result<T, ApiError> {

@@ -8,18 +8,18 @@ use utoipa::ToSchema;
 
 use super::{
     body::Body,
-    conversation::ConversationFields,
+    conversation::{self, ConversationFields},
     deltas::{Delta, Stop},
     error::{ApiError, require},
-    generation::{Generation, Job},
+    generation::Generation,
     logprobs::{RankedLogprob, ranked},
     openai::{self, Reply, Wording},
-    openapi::GenerationRequest,
+    openapi::ChatRequest,
     service::Ready,
 };
 use crate::{
     sampling::Report,
-    text::{Encoding, Reasoning, Tokenizer},
+    text::{Reasoning, Segment, Tokenizer},
 };
 
 const MAX_TOP_LOGPROBS: usize = 20;
@@ -39,6 +39,9 @@ pub enum ReasoningFormat {
     Auto,
     /// The same
     Deepseek,
+    /// Thoughts go to `reasoning`
+    #[serde(alias = "parsed")]
+    Vllm,
     /// Thoughts stay in `content`, tags and all
     None,
 }
@@ -68,6 +71,36 @@ struct ChatMessage {
     content: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     reasoning_content: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    tool_calls: Vec<ChatCall>,
+}
+
+impl ChatMessage {
+    fn opening() -> Self {
+        Self { role: Some("assistant"), content: Some(String::new()), ..Self::default() }
+    }
+}
+
+/// In a stream, only a call's first chunk has its id, type and name.
+#[derive(Default, Serialize, ToSchema)]
+struct ChatCall {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    r#type: Option<&'static str>,
+    function: ChatFunction,
+}
+
+#[derive(Default, Serialize, ToSchema)]
+struct ChatFunction {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    arguments: String,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -78,7 +111,7 @@ struct ChatLogprobs {
 #[utoipa::path(
     post,
     path = "/v1/chat/completions",
-    request_body = inline(GenerationRequest<ChatFields, ConversationFields>),
+    request_body = inline(ChatRequest<ChatFields, ConversationFields>),
     responses(
         (status = OK, content((Reply<ChatChoice> = "application/json"), (Reply<ChatChunkChoice> = "text/event-stream"))),
         (status = BAD_REQUEST, body = ApiError),
@@ -86,7 +119,8 @@ struct ChatLogprobs {
 )]
 pub async fn chat(ready: Ready, body: Body) -> Result<Response, ApiError> {
     let prepared = ready.prepare(move |service| {
-        let (fields, conversation): (ChatFields, ConversationFields) = (body.read()?, body.read()?);
+        let (fields, exchange): (ChatFields, _) =
+            (body.read()?, conversation::read(service, &body)?);
         let generation = Generation::read(service, &body)?;
         let alternatives = fields.top_logprobs.unwrap_or(0);
         require(
@@ -95,28 +129,15 @@ pub async fn chat(ready: Ready, body: Body) -> Result<Response, ApiError> {
             format!("must be at most {MAX_TOP_LOGPROBS}"),
         )?;
         require(fields.logprobs || alternatives == 0, "top_logprobs", "needs logprobs to be true")?;
-        let is_free = conversation
-            .tool_choice
-            .as_ref()
-            .is_none_or(|choice| choice == "auto" || choice == "none");
-        require(is_free, "tool_choice", "only auto and none are supported")?;
 
-        let (ending, text) = (conversation.ending()?, conversation.render(service)?);
-        let splits = fields
-            .reasoning_format
-            .map_or(service.defaults.split_reasoning, |f| f != ReasoningFormat::None);
-        let job = Job {
-            prompts: vec![service.prompt_from_text("messages", &text, Encoding::VERBATIM)?],
-            report: fields.logprobs.then_some(Report { alternatives, after_chain: false }),
-            score_prompt: false,
-            reasoning: if splits {
-                Reasoning::after_chat_prompt(&text, ending)
-            } else {
-                Reasoning::Ignored
-            },
-        };
-        let wording =
-            Chat { tokenizer: Arc::clone(&service.tokenizer), has_logprobs: fields.logprobs };
+        let format = fields.reasoning_format.unwrap_or(service.defaults.reasoning_format);
+        let mut job = exchange.job(service, &generation)?;
+        job.report = fields.logprobs.then_some(Report { alternatives, after_chain: false });
+        if format == ReasoningFormat::None {
+            (job.reading.reasoning, job.reading.trims_start) = (Reasoning::Ignored, false);
+        }
+        let tokenizer = Arc::clone(&service.tokenizer);
+        let wording = Chat { tokenizer, has_logprobs: fields.logprobs, format };
         Ok((generation.start(service, &job)?, generation, wording))
     });
     let (deltas, generation, wording) = prepared.await?;
@@ -126,6 +147,37 @@ pub async fn chat(ready: Ready, body: Body) -> Result<Response, ApiError> {
 struct Chat {
     tokenizer: Arc<Tokenizer>,
     has_logprobs: bool,
+    format: ReasoningFormat,
+}
+
+impl Chat {
+    fn add(&self, segment: &Segment, message: &mut ChatMessage) {
+        match segment {
+            Segment::Reasoning(text) if self.format == ReasoningFormat::Vllm => {
+                *message.reasoning.get_or_insert_default() += text;
+            }
+            Segment::Reasoning(text) => *message.reasoning_content.get_or_insert_default() += text,
+            Segment::Content(text) => *message.content.get_or_insert_default() += text,
+            Segment::Call { index, name } => message.tool_calls.push(ChatCall {
+                index: Some(*index),
+                id: Some(format!("call_{:024x}", fastrand::u128(..1 << 96))),
+                r#type: Some("function"),
+                function: ChatFunction { name: Some(name.clone()), arguments: String::new() },
+            }),
+            Segment::Arguments { index, json } => {
+                let call = message
+                    .tool_calls
+                    .pop()
+                    .unwrap_or_else(|| ChatCall { index: Some(*index), ..ChatCall::default() });
+                message.tool_calls.push_mut(call).function.arguments += json;
+            }
+            Segment::CallEnd => {}
+        }
+    }
+
+    fn logprobs(&self, delta: &Delta) -> Option<ChatLogprobs> {
+        self.has_logprobs.then(|| ChatLogprobs { content: ranked(&self.tokenizer, &delta.tokens) })
+    }
 }
 
 impl Wording for Chat {
@@ -135,52 +187,37 @@ impl Wording for Chat {
     type Choice = ChatChoice;
     type ChunkChoice = ChatChunkChoice;
 
-    fn whole(&self, Delta { index, tokens, text, stop, .. }: Delta) -> ChatChoice {
-        let reasoning_content = Some(text.reasoning).filter(|text| !text.is_empty());
-        ChatChoice {
-            index,
-            message: ChatMessage {
-                role: Some("assistant"),
-                content: Some(text.content),
-                reasoning_content,
-            },
-            logprobs: self
-                .has_logprobs
-                .then(|| ChatLogprobs { content: ranked(&self.tokenizer, &tokens) }),
-            finish_reason: stop.as_ref().map(Stop::finish_reason),
-        }
+    fn whole(&self, delta: Delta) -> ChatChoice {
+        let mut message = ChatMessage::opening();
+        delta.output.segments().iter().for_each(|segment| self.add(segment, &mut message));
+        message.tool_calls.iter_mut().for_each(|call| call.index = None);
+        let finish_reason = delta.stop.as_ref().map(Stop::finish_reason);
+        ChatChoice { index: delta.index, message, logprobs: self.logprobs(&delta), finish_reason }
     }
 
-    /// The role, the text and the finish each get their own chunk, as from OpenAI.
+    /// The role, each segment and the finish get a chunk of their own, as from OpenAI.
     fn chunks(&self, delta: Delta) -> Vec<ChatChunkChoice> {
-        let is_first = delta.is_first;
-        let ChatChoice { index, message, logprobs, finish_reason } = self.whole(delta);
-        let chunk = |delta, logprobs, finish_reason| ChatChunkChoice {
-            index,
-            delta,
-            logprobs,
-            finish_reason,
+        let chunk = |message| ChatChunkChoice {
+            index: delta.index,
+            delta: message,
+            logprobs: None,
+            finish_reason: None,
         };
         let mut chunks = Vec::new();
-        if is_first {
-            let opening = ChatMessage {
-                role: message.role,
-                content: Some(String::new()),
-                reasoning_content: None,
-            };
-            chunks.push(chunk(opening, None, None));
+        for segment in delta.output.segments().iter().filter(|&s| *s != Segment::CallEnd) {
+            self.add(segment, &mut chunks.push_mut(chunk(ChatMessage::default())).delta);
         }
-        let added = ChatMessage {
-            role: None,
-            content: message.content.filter(|text| !text.is_empty()),
-            ..message
-        };
-        if added.content.is_some() || added.reasoning_content.is_some() || logprobs.is_some() {
-            chunks.push(chunk(added, logprobs, None));
+        // Log-probabilities and the prompt's progress need a chunk to ride on.
+        let is_mere_progress = delta.tokens.is_empty() && delta.stop.is_none() && !delta.is_first;
+        if self.has_logprobs || is_mere_progress {
+            let last = chunks.pop().unwrap_or_else(|| chunk(ChatMessage::default()));
+            chunks.push(ChatChunkChoice { logprobs: self.logprobs(&delta), ..last });
         }
-        if finish_reason.is_some() {
-            chunks.push(chunk(ChatMessage::default(), None, finish_reason));
-        }
-        chunks
+        let opening = delta.is_first.then(|| chunk(ChatMessage::opening()));
+        let closing = delta.stop.as_ref().map(|stop| ChatChunkChoice {
+            finish_reason: Some(stop.finish_reason()),
+            ..chunk(ChatMessage::default())
+        });
+        opening.into_iter().chain(chunks).chain(closing).collect()
     }
 }

@@ -20,7 +20,7 @@ use super::{
 use crate::{
     engine::Prompt,
     sampling::{Logprobs, Report},
-    text::{Detokenizer, Reasoning, Tokenizer},
+    text::{Detokenizer, Tokenizer},
     token::TokenId,
 };
 
@@ -108,10 +108,9 @@ pub async fn complete(ready: Ready, body: Body) -> Result<Response, ApiError> {
             has_logprobs: alternatives.is_some(),
         };
         let job = Job {
-            prompts,
             report: alternatives.map(|alternatives| Report { alternatives, after_chain: false }),
             score_prompt: fields.echo && alternatives.is_some(),
-            reasoning: Reasoning::Ignored,
+            ..generation.raw_job(service, prompts)?
         };
         Ok((generation.start(service, &job)?, generation, wording))
     });
@@ -201,7 +200,7 @@ impl Wording for Completion {
         CompletionChoice {
             index: delta.index,
             logprobs: self.has_logprobs.then(|| self.logprobs(prompt.chain(output))),
-            text: [echo.map_or("", |echo| &echo.text), &delta.text.content].concat(),
+            text: [echo.map_or("", |echo| &echo.text), &delta.output.content()].concat(),
             finish_reason: delta.stop.as_ref().map(Stop::finish_reason),
         }
     }

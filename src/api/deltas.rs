@@ -3,6 +3,7 @@
 
 use std::{mem, time::Instant};
 
+use axum::http::StatusCode;
 use futures_util::{
     Stream, StreamExt, TryStreamExt,
     stream::{self, BoxStream},
@@ -13,19 +14,25 @@ use super::{error::ApiError, usage::Tally};
 use crate::{
     engine::{Finish, Update},
     sampling::{Logprobs, Sampled},
-    text::{OutputReader, Text},
+    text::{Output, OutputReader},
 };
 
 #[derive(Clone, PartialEq)]
 pub enum Stop {
     Token,
     Word(String),
+    /// Either of those, after one or more tool calls.
+    Calls,
     Length,
 }
 
 impl Stop {
     pub fn finish_reason(&self) -> &'static str {
-        if *self == Self::Length { "length" } else { "stop" }
+        match self {
+            Self::Token | Self::Word(_) => "stop",
+            Self::Calls => "tool_calls",
+            Self::Length => "length",
+        }
     }
 }
 
@@ -43,17 +50,22 @@ pub struct Delta {
     /// For the prompt's tokens from the second on, if asked for. All come in the first delta.
     pub prompt_scores: Vec<Logprobs>,
     pub tokens: Vec<Emitted>,
-    pub text: Text,
+    pub output: Output,
     /// The choice's totals so far.
     pub tally: Tally,
     pub stop: Option<Stop>,
 }
 
 impl Delta {
+    /// Whether its step read part of the prompt.
+    pub fn is_progress(&self) -> bool {
+        self.tally.completion_tokens == self.tokens.len()
+    }
+
     fn absorb(&mut self, later: Self) {
         self.prompt_scores.extend(later.prompt_scores);
         self.tokens.extend(later.tokens);
-        self.text.append(&later.text);
+        self.output.append(later.output);
         (self.tally, self.stop) = (later.tally, later.stop);
     }
 }
@@ -62,6 +74,7 @@ impl Delta {
 pub struct Choice {
     updates: UnboundedReceiver<Update>,
     reader: OutputReader,
+    reports_progress: bool,
     next: Delta,
     started: Option<Instant>,
     first_token: Option<Instant>,
@@ -73,6 +86,7 @@ impl Choice {
         prompt_tokens: usize,
         updates: UnboundedReceiver<Update>,
         reader: OutputReader,
+        reports_progress: bool,
     ) -> Self {
         let next = Delta {
             index,
@@ -80,11 +94,11 @@ impl Choice {
             tally: Tally { prompt_tokens, ..Tally::default() },
             ..Delta::default()
         };
-        Self { updates, reader, next, started: None, first_token: None }
+        Self { updates, reader, reports_progress, next, started: None, first_token: None }
     }
 
     async fn next_delta(&mut self) -> Result<Delta, ApiError> {
-        while self.next.tokens.is_empty() && self.next.stop.is_none() {
+        loop {
             let update = self.updates.recv().await;
             let update = update.ok_or_else(|| {
                 ApiError::internal("the engine has stopped; see the server's log")
@@ -94,7 +108,15 @@ impl Choice {
                 tracing::error!("{problem}");
                 return Err(ApiError::internal(problem));
             }
+            let is_stuck = update.progress.finish == Some(Finish::Stuck);
             self.take(update);
+            if is_stuck && self.next.stop.is_none() {
+                let problem = "the grammar allows no next token, or is too complex to follow";
+                return Err(ApiError::new(StatusCode::BAD_REQUEST, problem));
+            }
+            if self.reports_progress || !self.next.tokens.is_empty() || self.next.stop.is_some() {
+                break;
+            }
         }
         let following =
             Delta { index: self.next.index, tally: self.next.tally, ..Delta::default() };
@@ -105,28 +127,33 @@ impl Choice {
         let Self { reader, next: delta, .. } = self;
         let (outcome, count) = (&progress.outcome, progress.outcome.sampled.len());
         delta.tally.drafts += outcome.drafts.len();
+        delta.tally.computed_tokens += progress.prompt_tokens;
         delta.prompt_scores.extend(progress.outcome.scores);
         for (i, sampled) in progress.outcome.sampled.into_iter().enumerate() {
             let (offset, is_last) = (reader.chars, i + 1 == count);
             if !(is_last && progress.finish == Some(Finish::StopToken)) {
-                reader.push(sampled.token, &mut delta.text);
+                reader.push(sampled.token, &mut delta.output);
             }
             delta.tokens.push(Emitted { sampled, offset });
             delta.tally.completion_tokens += 1;
             delta.tally.accepted_drafts += usize::from(!is_last);
-            // Whatever speculation accepted beyond a stop string does not count.
-            if reader.stopped_by().is_some() {
+            // Whatever speculation accepted beyond the end does not count.
+            if reader.is_over() {
                 break;
             }
         }
         delta.stop = match (reader.stopped_by(), progress.finish) {
             (Some(word), _) => Some(Stop::Word(word.to_owned())),
+            (None, _) if reader.is_over() => Some(Stop::Calls),
             (None, Some(Finish::StopToken)) => Some(Stop::Token),
             (None, Some(Finish::Length)) => Some(Stop::Length),
             (None, _) => None,
         };
-        if delta.stop.is_some() {
-            reader.finish(&mut delta.text);
+        if let Some(stop) = &mut delta.stop {
+            reader.finish(*stop == Stop::Length, &mut delta.output);
+            if reader.has_calls() && *stop != Stop::Length {
+                *stop = Stop::Calls;
+            }
         }
 
         let started = *self.started.get_or_insert(step.start);

@@ -10,20 +10,20 @@ use axum::{
 use serde::Serialize;
 use utoipa::ToSchema;
 
-#[derive(Debug, Serialize, ToSchema)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct ApiError {
     #[serde(skip)]
-    status: StatusCode,
+    pub status: StatusCode,
     pub error: Box<ErrorDetail>,
 }
 
-#[derive(Debug, Serialize, ToSchema)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct ErrorDetail {
     pub message: String,
     r#type: &'static str,
     /// The request field at fault.
     param: Option<String>,
-    code: Option<&'static str>,
+    pub code: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     n_prompt_tokens: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -58,6 +58,13 @@ impl ApiError {
         error
     }
 
+    pub fn not_text(field: &str, kind: &str) -> Self {
+        Self::invalid(
+            field,
+            format!("a part of type {kind:?} has no text, and this model reads only text"),
+        )
+    }
+
     pub fn internal(message: impl Display) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
     }
@@ -78,6 +85,11 @@ impl ApiError {
         };
         Self { status: StatusCode::BAD_REQUEST, error: Box::new(detail) }
     }
+
+    /// Of an overflow: the prompt's tokens, and the context's.
+    pub fn overflow_counts(&self) -> Option<(usize, usize)> {
+        self.error.n_prompt_tokens.zip(self.error.n_ctx)
+    }
 }
 
 /// A 400 that names `field`, unless `condition` holds.
@@ -91,6 +103,8 @@ impl IntoResponse for ApiError {
         if self.status == StatusCode::SERVICE_UNAVAILABLE {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("5"));
         }
+        // For routes that word their errors otherwise.
+        response.extensions_mut().insert(self);
         response
     }
 }

@@ -13,11 +13,12 @@ use super::{
     error::{ApiError, require},
     sampler_fields::SamplerChoices,
     service::Service,
+    shape,
 };
 use crate::{
     engine::{Prompt, Request},
-    sampling::{Report, Sampler},
-    text::{Encoding, OutputReader, Reasoning, StopStrings, dry_breakers},
+    sampling::{Grammar, Guide, Report, Sampler},
+    text::{Answer, Encoding, OutputReader, Reading, Shape, StopStrings, dry_breakers},
     token::TokenId,
 };
 
@@ -27,9 +28,6 @@ const MAX_CHOICES: usize = 128;
 const MAX_STOPS: usize = 1024;
 const MAX_STOP_BYTES: usize = 1024;
 
-/// Ignoring these would give an answer that breaks the client's constraint.
-const UNSUPPORTED_FIELDS: [&str; 3] = ["grammar", "json_schema", "structured_outputs"];
-
 #[derive(Deserialize, ToSchema)]
 pub struct GenerationFields {
     #[serde(default)]
@@ -37,15 +35,17 @@ pub struct GenerationFields {
     stream_options: Option<StreamOptions>,
     /// Choices per prompt. Choice `i` is sampled with `seed + i`.
     pub n: Option<usize>,
-    /// The first of these three that is given counts. -1 is the same as none.
+    /// The first of these four that is given counts. -1 is the same as none.
     max_completion_tokens: Option<i64>,
     max_tokens: Option<i64>,
+    max_output_tokens: Option<i64>,
     n_predict: Option<i64>,
     /// End-of-generation tokens are banned until this many have been generated.
     min_tokens: Option<usize>,
     #[serde(default)]
     ignore_eos: bool,
     stop: Option<Strings>,
+    stop_sequences: Option<Strings>,
     #[serde(default)]
     stop_token_ids: Vec<u32>,
     #[serde(default)]
@@ -59,7 +59,9 @@ pub struct GenerationFields {
     /// Puts `timings` in every chunk of a stream.
     #[serde(default)]
     pub timings_per_token: bool,
-    response_format: Option<ResponseFormat>,
+    /// Sends `prompt_progress` in a stream while the prompt is read.
+    #[serde(default)]
+    return_progress: bool,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -67,12 +69,6 @@ struct StreamOptions {
     include_usage: Option<bool>,
     /// Puts the choice's usage so far in every chunk.
     continuous_usage_stats: Option<bool>,
-}
-
-#[derive(Deserialize, ToSchema)]
-struct ResponseFormat {
-    /// Only `text` is supported.
-    r#type: Option<String>,
 }
 
 /// A token is an id or text; a bias is a number, or `false` for a ban.
@@ -88,33 +84,45 @@ pub struct Job {
     pub prompts: Vec<Prompt>,
     pub report: Option<Report>,
     pub score_prompt: bool,
-    pub reasoning: Reasoning,
+    /// Gives a delta for each step, also those that only read the prompt.
+    pub reports_progress: bool,
+    pub reading: Reading,
+    pub guide: Option<Guide>,
+    pub banned: Option<TokenId>,
+}
+
+impl Job {
+    pub fn new(prompts: Vec<Prompt>) -> Self {
+        Self {
+            prompts,
+            report: None,
+            score_prompt: false,
+            reports_progress: false,
+            reading: Reading::default(),
+            guide: None,
+            banned: None,
+        }
+    }
 }
 
 pub struct Generation {
     pub fields: GenerationFields,
     pub sampler: SamplerChoices,
     pub max_tokens: usize,
+    /// With the field that asks for it.
+    pub shape: Option<(&'static str, Shape)>,
 }
 
 impl Generation {
     pub fn read(service: &Service, body: &Body) -> Result<Self, ApiError> {
         let fields: GenerationFields = body.read()?;
-        for field in UNSUPPORTED_FIELDS {
-            require(!body.has(field), field, "constrained output is not supported")?;
-        }
-        let format = fields.response_format.as_ref().and_then(|format| format.r#type.as_deref());
-        require(
-            format.is_none_or(|format| format == "text"),
-            "response_format",
-            "only text is supported",
-        )?;
         let choices_are_valid = fields.n.is_none_or(|n| (1..=MAX_CHOICES).contains(&n));
         require(choices_are_valid, "n", format!("must be between 1 and {MAX_CHOICES}"))?;
 
         let limits = [
             ("max_completion_tokens", fields.max_completion_tokens),
             ("max_tokens", fields.max_tokens),
+            ("max_output_tokens", fields.max_output_tokens),
             ("n_predict", fields.n_predict),
         ];
         let mut max_tokens = service.defaults.max_tokens;
@@ -123,7 +131,45 @@ impl Generation {
             max_tokens = limit.try_into().unwrap_or(max_tokens);
         }
         let sampler = service.defaults.sampler.clone().overlay(body.read()?)?;
-        Ok(Self { fields, sampler, max_tokens })
+        Ok(Self { fields, sampler, max_tokens, shape: shape::read(body)? })
+    }
+
+    /// For a protocol that has no choices.
+    pub fn read_single(service: &Service, body: &Body) -> Result<Self, ApiError> {
+        let mut generation = Self::read(service, body)?;
+        generation.fields.n = None;
+        Ok(generation)
+    }
+
+    /// For the `answer`, with the request's shape added.
+    pub fn grammar(&self, service: &Service, answer: Answer) -> Result<Grammar, ApiError> {
+        let is_required = answer.calling.is_some_and(|calling| calling.is_required);
+        let shape = self.shape.as_ref().filter(|_| !is_required);
+        let can_end = !self.fields.ignore_eos || shape.is_none() && !is_required;
+        require(can_end, "ignore_eos", "cannot go with a schema, grammar or forced call")?;
+        let compile = |answer| service.grammars.compile(answer);
+        let whole = Answer { shape: shape.map(|(_, shape)| shape), ..answer };
+        compile(whole).map_err(|error| {
+            let is_at_fault = |_: &_| {
+                answer.calling.is_none() || compile(Answer { calling: None, ..whole }).is_err()
+            };
+            let field = shape.filter(is_at_fault).map_or("tools", |(field, _)| field);
+            ApiError::invalid(field, format!("cannot be compiled: {error:#}"))
+        })
+    }
+
+    /// For prompts that are not a conversation.
+    pub fn raw_job(&self, service: &Service, prompts: Vec<Prompt>) -> Result<Job, ApiError> {
+        let grammar =
+            self.shape.as_ref().map(|_| self.grammar(service, Answer::default())).transpose()?;
+        Ok(Job {
+            guide: Guide::new(None, grammar, service.tokenizer.end_tokens()),
+            ..Job::new(prompts)
+        })
+    }
+
+    pub fn shows_progress(&self) -> bool {
+        self.fields.stream && self.fields.return_progress
     }
 
     pub fn choices(&self) -> usize {
@@ -153,7 +199,13 @@ impl Generation {
             "prompt",
             format!("prompts times n must not exceed {MAX_SEQUENCES}"),
         )?;
-        let stops = fields.stop.clone().map_or_else(Vec::new, Vec::from);
+        let stops = Vec::from_iter(
+            [&fields.stop, &fields.stop_sequences]
+                .into_iter()
+                .flatten()
+                .cloned()
+                .flat_map(Vec::from),
+        );
         for (field, count) in
             [("stop", stops.len()), ("stop_token_ids", fields.stop_token_ids.len())]
         {
@@ -172,6 +224,7 @@ impl Generation {
         let mut settings = self.sampler.settings.clone();
         settings.report = job.report;
         settings.logit_bias = logit_bias(service, fields.logit_bias.as_ref())?;
+        settings.logit_bias.extend(job.banned.map(|token| (token, f32::NEG_INFINITY)));
         (settings.min_tokens, settings.end_tokens) = if fields.ignore_eos {
             (usize::MAX, tokenizer.end_tokens().to_vec())
         } else {
@@ -193,7 +246,8 @@ impl Generation {
                     Arc::clone(&settings),
                     seed.wrapping_add(nth as u64),
                     prompt.tokens(),
-                ),
+                )
+                .guided(job.guide.clone()),
                 prompt: prompt.clone(),
                 max_tokens: self.max_tokens,
                 stop_tokens: stop_tokens.clone(),
@@ -206,9 +260,12 @@ impl Generation {
                 Arc::clone(tokenizer),
                 prompt.tokens(),
                 stops.clone(),
-                job.reasoning,
+                job.reading.clone(),
             );
-            Choice::new(index, prompt.tokens().len(), updates, reader)
+            // Scores all come in the first delta.
+            let reports_progress =
+                (job.reports_progress || self.shows_progress()) && !job.score_prompt;
+            Choice::new(index, prompt.tokens().len(), updates, reader, reports_progress)
         };
         Ok(Deltas::new((0..sequences).map(choice).collect()))
     }

@@ -4,23 +4,30 @@
 //! cannot start still gets a real status.
 
 mod access;
+mod blocks;
 mod body;
 mod chat;
 mod completions;
+mod content;
 mod conversation;
 mod deltas;
 mod error;
+mod exchange;
 mod generation;
 mod logprobs;
+mod messages;
 mod metrics;
 mod native;
 mod openai;
 mod openapi;
 mod prompts;
+mod responses;
 mod sampler_fields;
 mod service;
+mod shape;
 mod sse;
 mod status;
+mod thinking;
 mod tokenize;
 mod usage;
 
@@ -74,13 +81,15 @@ pub fn router(lifecycle: Arc<Lifecycle>, access: Access) -> Router {
         .layer(SetRequestIdLayer::x_request_id(MakeRequestUuid))
         .layer(PropagateRequestIdLayer::x_request_id())
         .layer(access::cors(cors_origins))
-        .layer(CatchPanicLayer::custom(|_| {
-            ApiError::internal("the request failed").into_response()
-        }))
         .layer(DefaultBodyLimit::max(body::MAX_BYTES));
     routes
         .route("/v1/chat/completions", post(chat::chat))
         .route("/chat/completions", post(chat::chat))
+        .route("/v1/responses", post(responses::respond))
+        .route("/responses", post(responses::respond))
+        .route("/v1/responses/input_tokens", post(responses::input_tokens))
+        .route("/v1/messages", post(messages::create_message))
+        .route("/v1/messages/count_tokens", post(messages::count_tokens))
         .route("/v1/completions", post(completions::complete))
         .route("/completion", post(native::complete_natively))
         .route("/completions", post(native::complete_natively))
@@ -92,9 +101,14 @@ pub fn router(lifecycle: Arc<Lifecycle>, access: Access) -> Router {
         .route("/v1/models/{*id}", get(status::model))
         .route("/metrics", if metrics { get(metrics::metrics) } else { any(absent) })
         .route("/props", get(status::props))
+        .route("/model_info", get(status::model_info))
+        .route("/get_model_info", get(status::model_info))
+        .route("/server_info", get(status::model_info))
+        .route("/get_server_info", get(status::model_info))
         .route("/slots", if slots { get(status::slots) } else { any(absent) })
         .route("/openapi.json", get(openapi::openapi))
         .route_layer(middleware::from_fn_with_state(keys.into(), access::check_key))
+        .route("/", get("xingserve is running\n"))
         .route("/health", get(status::health))
         .route("/v1/health", get(status::health))
         .fallback(async |uri: Uri| {
@@ -106,6 +120,10 @@ pub fn router(lifecycle: Arc<Lifecycle>, access: Access) -> Router {
                 format!("{} does not take {method}", uri.path()),
             )
         })
+        .layer(CatchPanicLayer::custom(|_| {
+            ApiError::internal("the request failed").into_response()
+        }))
+        .layer(middleware::map_response(messages::reword_errors))
         .layer(layers)
         .with_state(lifecycle)
 }

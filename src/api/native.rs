@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::{
     Json,
-    response::{IntoResponse, Response},
+    response::{IntoResponse, Response, sse::Event},
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -19,10 +19,10 @@ use super::{
     openapi::GenerationRequest,
     prompts::PromptField,
     service::{Ready, Service},
-    sse::{self, json_event},
-    usage::Timings,
+    sse::{self, Translator, json_event},
+    usage::{PromptProgress, Timings},
 };
-use crate::{sampling::Report, text::Reasoning};
+use crate::sampling::Report;
 
 const MAX_PROBS: usize = 1000;
 
@@ -51,6 +51,8 @@ struct NativeReply {
     completion_probabilities: Option<Vec<Probabilities>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     timings: Option<Timings>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_progress: Option<PromptProgress>,
     #[serde(flatten)]
     summary: Option<Summary>,
 }
@@ -110,25 +112,16 @@ pub async fn complete_natively(ready: Ready, body: Body) -> Result<Response, Api
         require(fields.n_probs <= MAX_PROBS, "n_probs", format!("must be at most {MAX_PROBS}"))?;
         let report =
             Report { alternatives: fields.n_probs, after_chain: fields.post_sampling_probs };
-        let job = Job {
-            prompts: body
-                .read::<PromptField>()?
-                .encode(service)?
-                .into_iter()
-                .map(|(prompt, _)| prompt)
-                .collect(),
-            report: (fields.n_probs > 0).then_some(report),
-            score_prompt: false,
-            reasoning: Reasoning::Ignored,
-        };
+        let prompts = body.read::<PromptField>()?.encode(service)?;
+        let job =
+            generation.raw_job(service, prompts.into_iter().map(|(prompt, _)| prompt).collect())?;
+        let job = Job { report: (fields.n_probs > 0).then_some(report), ..job };
         Ok((generation.start(service, &job)?, generation, fields))
     });
     let (deltas, generation, fields) = prepared.await?;
     let native = Native { service: Arc::clone(&ready.0), fields, generation };
     if native.generation.fields.stream {
-        return Ok(sse::respond(&ready.0, deltas, move |delta| {
-            delta.into_iter().flat_map(|delta| native.chunks(delta)).map(json_event).collect()
-        }));
+        return Ok(sse::respond(&ready.0, deltas.into_stream(), native));
     }
     let replies: Vec<NativeReply> =
         deltas.fold().await?.into_iter().map(|whole| native.reply(whole)).collect();
@@ -145,19 +138,24 @@ struct Native {
     generation: Generation,
 }
 
-impl Native {
+impl Translator for Native {
     /// Clients read no text from the chunk that says `stop`.
-    fn chunks(&self, mut delta: Delta) -> impl Iterator<Item = NativeReply> + use<> {
+    fn delta(&mut self, mut delta: Delta) -> Vec<Event> {
+        let shows_progress = self.generation.shows_progress() && delta.is_progress();
+        let prompt_progress = shows_progress.then(|| delta.tally.into());
         let last = delta.stop.take().map(|stop| Delta {
             index: delta.index,
             tally: delta.tally,
             stop: Some(stop),
             ..Delta::default()
         });
-        [self.reply(delta)].into_iter().chain(last.map(|last| self.reply(last)))
+        let first = NativeReply { prompt_progress, ..self.reply(delta) };
+        [first].into_iter().chain(last.map(|last| self.reply(last))).map(json_event).collect()
     }
+}
 
-    fn reply(&self, Delta { index, tokens, text, tally, stop, .. }: Delta) -> NativeReply {
+impl Native {
+    fn reply(&self, Delta { index, tokens, output, tally, stop, .. }: Delta) -> NativeReply {
         let probabilities = ranked(&self.service.tokenizer, &tokens).into_iter().map(|entry| {
             if !self.fields.post_sampling_probs {
                 return Probabilities::Raw(entry);
@@ -173,7 +171,8 @@ impl Native {
         let shows_tokens = self.fields.return_tokens || self.generation.fields.stream;
         NativeReply {
             index,
-            content: text.content,
+            content: output.content(),
+            prompt_progress: None,
             tokens: tokens
                 .iter()
                 .filter(|_| shows_tokens)
@@ -188,7 +187,7 @@ impl Native {
                 .then(|| tally.into()),
             summary: stop.map(|stop| {
                 let (stop_type, stopping_word) = match stop {
-                    Stop::Token => ("eos", String::new()),
+                    Stop::Token | Stop::Calls => ("eos", String::new()),
                     Stop::Length => ("limit", String::new()),
                     Stop::Word(word) => ("word", word),
                 };

@@ -12,8 +12,8 @@ use super::{
     error::ApiError,
     generation::Generation,
     service::{Service, off_thread},
-    sse::{self, json_event},
-    usage::{Tally, Timings, Usage},
+    sse::{self, Translator, json_event},
+    usage::{PromptProgress, Tally, Timings, Usage},
 };
 
 #[derive(Serialize, ToSchema)]
@@ -29,6 +29,8 @@ pub struct Reply<C> {
     usage: Option<Usage>,
     #[serde(skip_serializing_if = "Option::is_none")]
     timings: Option<Timings>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_progress: Option<PromptProgress>,
 }
 
 /// How one route words its choices.
@@ -67,6 +69,7 @@ impl Heading {
             choices,
             usage: usage.map(Usage::from),
             timings: timings.map(Timings::from),
+            prompt_progress: None,
         }
     }
 }
@@ -92,24 +95,41 @@ pub async fn respond<W: Wording>(
         };
         return off_thread(word).await;
     }
-    let mut tallies = vec![Tally::default(); deltas.choices()];
-    Ok(sse::respond(service, deltas, move |delta| {
-        let chunk = |choices, usage, timings| {
-            json_event(heading.reply(W::CHUNK_OBJECT, choices, usage, timings))
-        };
-        let Some(delta) = delta else {
-            let total = Some(Tally::total(tallies.iter().copied(), generation.choices()));
-            let usage = generation.include_usage().then(|| chunk(Vec::new(), total, total));
-            return usage.into_iter().chain([Event::default().data("[DONE]")]).collect();
-        };
-        tallies[delta.index] = delta.tally;
+    let tallies = vec![Tally::default(); deltas.choices()];
+    Ok(sse::respond(
+        service,
+        deltas.into_stream(),
+        Chunks { heading, generation, wording, tallies },
+    ))
+}
+
+struct Chunks<W> {
+    heading: Heading,
+    generation: Generation,
+    wording: W,
+    tallies: Vec<Tally>,
+}
+
+impl<W: Wording> Translator for Chunks<W> {
+    fn delta(&mut self, delta: Delta) -> Vec<Event> {
+        let (generation, tally) = (&self.generation, delta.tally);
+        self.tallies[delta.index] = tally;
         let timings =
-            (delta.stop.is_some() || generation.fields.timings_per_token).then_some(delta.tally);
-        let usage = generation.continuous_usage().then_some(delta.tally);
-        wording
-            .chunks(delta)
-            .into_iter()
-            .map(|choice| chunk(vec![choice], usage, timings))
-            .collect()
-    }))
+            (delta.stop.is_some() || generation.fields.timings_per_token).then_some(tally);
+        let usage = generation.continuous_usage().then_some(tally);
+        let mut progress =
+            (generation.shows_progress() && delta.is_progress()).then(|| tally.into());
+        let chunk = |choice| {
+            let reply = self.heading.reply(W::CHUNK_OBJECT, vec![choice], usage, timings);
+            json_event(Reply { prompt_progress: progress.take(), ..reply })
+        };
+        self.wording.chunks(delta).into_iter().map(chunk).collect()
+    }
+
+    fn end(&mut self) -> Vec<Event> {
+        let total = Some(Tally::total(self.tallies.iter().copied(), self.generation.choices()));
+        let usage = self.heading.reply::<W::ChunkChoice>(W::CHUNK_OBJECT, Vec::new(), total, total);
+        let usage = self.generation.include_usage().then(|| json_event(usage));
+        usage.into_iter().chain([Event::default().data("[DONE]")]).collect()
+    }
 }

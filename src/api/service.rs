@@ -15,13 +15,14 @@ use axum::{
 use serde_json::{Map, Value};
 
 use super::{
+    chat::ReasoningFormat,
     error::{ApiError, require},
     sampler_fields::SamplerChoices,
     status::ModelCard,
 };
 use crate::{
     engine::{Capacity, Engine, Limits, Prompt, PromptError},
-    text::{ChatTemplate, Encoding, Tokenizer},
+    text::{ChatTemplate, Encoding, Grammars, Tokenizer},
     token::TokenId,
 };
 
@@ -33,6 +34,7 @@ pub struct Service {
     pub engine: Engine,
     pub tokenizer: Arc<Tokenizer>,
     pub template: ChatTemplate,
+    pub grammars: Grammars,
     pub limits: Limits,
     pub capacity: Capacity,
     pub can_draft: bool,
@@ -47,7 +49,9 @@ pub struct Defaults {
     pub sampler: SamplerChoices,
     pub max_tokens: usize,
     pub template_variables: Map<String, Value>,
-    pub split_reasoning: bool,
+    pub reasoning_format: ReasoningFormat,
+    pub reasoning_budget: Option<usize>,
+    pub quotes_control_tokens: bool,
     pub reuse_prefix: bool,
     pub keep_alive: Option<Duration>,
 }

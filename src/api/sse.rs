@@ -1,44 +1,78 @@
 //! Server-sent events.
 
-use std::{convert::Infallible, future::ready};
+use std::{convert::Infallible, time::Duration};
 
 use axum::response::{
     IntoResponse, Response,
-    sse::{Event, KeepAlive, Sse},
+    sse::{Event, Sse},
 };
-use futures_util::{StreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
 use serde::Serialize;
+use serde_json::Value;
+use tokio::time::{Instant, timeout_at};
 
-use super::{
-    deltas::{Delta, Deltas},
-    service::Service,
-};
+use super::{deltas::Delta, error::ApiError, service::Service};
+
+/// For a protocol's own pings, when comments have been turned off.
+const PING_INTERVAL: Duration = Duration::from_secs(30);
 
 pub fn json_event(data: impl Serialize) -> Event {
     Event::default().json_data(data).expect("wire types have string keys")
 }
 
-/// Streams the events that `translate` makes of each delta, and of the end (`None`). A failure is
-/// one error event, and ends the stream.
+/// An event that is named after its `type`.
+pub fn typed_event(data: Value) -> Event {
+    Event::default().event(data["type"].as_str().unwrap_or_default()).data(data.to_string())
+}
+
+/// Words a stream of deltas as one protocol's events.
+pub trait Translator: Send + 'static {
+    fn start(&mut self) -> Vec<Event> {
+        Vec::new()
+    }
+
+    fn delta(&mut self, delta: Delta) -> Vec<Event>;
+
+    fn end(&mut self) -> Vec<Event> {
+        Vec::new()
+    }
+
+    /// Ends the stream.
+    fn failure(&mut self, error: ApiError) -> Event {
+        json_event(error)
+    }
+
+    /// Breaks a silence, where a comment will not do.
+    fn ping(&mut self) -> Option<Event> {
+        None
+    }
+}
+
 pub fn respond(
     service: &Service,
-    deltas: Deltas,
-    mut translate: impl FnMut(Option<Delta>) -> Vec<Event> + Send + 'static,
+    deltas: impl Stream<Item = Result<Delta, ApiError>> + Send + Unpin + 'static,
+    mut translator: impl Translator,
 ) -> Response {
-    let with_end = deltas.into_stream().map(Some).chain(stream::once(ready(None)));
-    let events = with_end.scan(false, move |failed, item| {
-        ready((!*failed).then(|| {
-            let events = item.transpose().map(&mut translate);
-            *failed = events.is_err();
-            stream::iter(events.unwrap_or_else(|error| vec![json_event(error)]))
-        }))
-    });
-    let sse = Sse::new(events.flatten().map(Ok::<_, Infallible>));
-    let unbuffered = [("x-accel-buffering", "no")];
-    match service.defaults.keep_alive {
-        Some(interval) => {
-            (unbuffered, sse.keep_alive(KeepAlive::new().interval(interval))).into_response()
+    let (comments, first) = (service.defaults.keep_alive, translator.start());
+    let interval = comments.unwrap_or(PING_INTERVAL);
+    let rest = stream::unfold(Some((deltas, translator)), move |state| async move {
+        let ((mut deltas, mut translator), deadline) = (state?, Instant::now() + interval);
+        loop {
+            let events = match timeout_at(deadline, deltas.next()).await {
+                Ok(Some(Ok(delta))) => translator.delta(delta),
+                Ok(Some(Err(error))) => return Some((vec![translator.failure(error)], None)),
+                Ok(None) => return Some((translator.end(), None)),
+                Err(_) => {
+                    let comment = comments.map(|_| Event::DEFAULT_KEEP_ALIVE);
+                    let ping = Vec::from_iter(translator.ping().or(comment));
+                    return Some((ping, Some((deltas, translator))));
+                }
+            };
+            if !events.is_empty() {
+                return Some((events, Some((deltas, translator))));
+            }
         }
-        None => (unbuffered, sse).into_response(),
-    }
+    });
+    let events = stream::iter(first).chain(rest.flat_map(stream::iter));
+    ([("x-accel-buffering", "no")], Sse::new(events.map(Ok::<_, Infallible>))).into_response()
 }

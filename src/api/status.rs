@@ -5,7 +5,8 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use super::{error::ApiError, service::Ready};
+use super::{error::ApiError, sampler_fields::SamplerChoices, service::Ready};
+use crate::engine::Occupant;
 
 #[derive(Serialize, ToSchema)]
 pub struct Health {
@@ -81,6 +82,8 @@ pub struct Props {
     model_alias: String,
     model_path: String,
     chat_template: String,
+    /// What the template renders by itself. The server makes up for the rest.
+    chat_template_caps: Value,
     modalities: Value,
     build_info: &'static str,
     is_sleeping: bool,
@@ -89,7 +92,9 @@ pub struct Props {
 #[utoipa::path(get, path = "/props", responses((status = OK, body = Props)))]
 pub async fn props(Ready(service): Ready) -> Json<Props> {
     let params = service.defaults.sampler.describe(service.defaults.max_tokens);
+    let abilities = service.template.abilities;
     Json(Props {
+        chat_template_caps: json!({"supports_tools": abilities.tools, "supports_tool_calls": abilities.calls}),
         default_generation_settings: json!({"n_ctx": service.limits.context, "params": params}),
         total_slots: service.capacity.slots,
         model_alias: service.card.id.clone(),
@@ -101,6 +106,20 @@ pub async fn props(Ready(service): Ready) -> Json<Props> {
     })
 }
 
+#[derive(Serialize, ToSchema)]
+pub struct ModelInfo {
+    model_path: String,
+    served_model_name: String,
+    is_generation: bool,
+}
+
+/// How SGLang's router discovers a worker. Also at `/server_info`.
+#[utoipa::path(get, path = "/model_info", responses((status = OK, body = ModelInfo)))]
+pub async fn model_info(Ready(service): Ready) -> Json<ModelInfo> {
+    let (model_path, served_model_name) = (service.model_path.clone(), service.card.id.clone());
+    Json(ModelInfo { model_path, served_model_name, is_generation: true })
+}
+
 /// Slots are all alike and keep nothing between requests, so the busy ones are listed first.
 #[derive(Serialize, ToSchema)]
 pub struct Slot {
@@ -108,6 +127,29 @@ pub struct Slot {
     n_ctx: usize,
     speculative: bool,
     is_processing: bool,
+    #[serde(flatten)]
+    task: Option<Task>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Task {
+    id_task: u64,
+    n_prompt_tokens: usize,
+    params: Value,
+    /// One object, with `n_decoded` and `n_remain`.
+    next_token: Value,
+}
+
+impl From<&Occupant> for Task {
+    fn from(occupant: &Occupant) -> Self {
+        let Occupant { id, seed, prompt_tokens, generated_tokens, max_tokens, .. } = *occupant;
+        let settings = (*occupant.settings).clone();
+        let mut params = SamplerChoices { settings, seed: Some(seed), dry_breakers: Vec::new() }
+            .describe(max_tokens);
+        params.as_object_mut().map(|params| params.shift_remove("dry_sequence_breakers"));
+        let next_token = json!([{"has_next_token": true, "n_decoded": generated_tokens, "n_remain": max_tokens - generated_tokens}]);
+        Self { id_task: id, n_prompt_tokens: prompt_tokens, params, next_token }
+    }
 }
 
 #[utoipa::path(get, path = "/slots", params(("fail_on_no_slot" = Option<u8>, Query)), responses((status = OK, body = [Slot]), (status = SERVICE_UNAVAILABLE, body = ApiError)))]
@@ -115,8 +157,8 @@ pub async fn slots(
     Ready(service): Ready,
     RawQuery(query): RawQuery,
 ) -> Result<Json<Vec<Slot>>, ApiError> {
-    let (running, slots) = (service.engine.stats().load.running, service.capacity.slots);
-    if running == slots
+    let (occupants, slots) = (service.engine.stats().occupants, service.capacity.slots);
+    if occupants.len() == slots
         && query.unwrap_or_default().split('&').any(|pair| pair == "fail_on_no_slot=1")
     {
         return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no slot is free"));
@@ -125,7 +167,8 @@ pub async fn slots(
         id,
         n_ctx: service.limits.context,
         speculative: service.can_draft,
-        is_processing: id < running,
+        is_processing: id < occupants.len(),
+        task: occupants.get(id).map(Task::from),
     };
     Ok(Json((0..slots).map(slot).collect()))
 }

@@ -4,8 +4,16 @@ use axum::Json;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{body::Body, conversation::ConversationFields, error::ApiError, service::Ready};
-use crate::{text::Encoding, token::TokenId};
+use super::{
+    body::Body,
+    conversation::{self, ConversationFields},
+    error::ApiError,
+    service::Ready,
+};
+use crate::{
+    text::{Encoding, unquote},
+    token::TokenId,
+};
 
 /// The text is `content`, `prompt`, or the rendering of a chat request's `messages`.
 #[derive(Deserialize, ToSchema)]
@@ -47,11 +55,11 @@ enum Token {
 pub async fn tokenize(ready: Ready, body: Body) -> Result<Json<Tokenized>, ApiError> {
     let tokenized = ready.prepare(move |service| {
         let request: TokenizeRequest = body.read()?;
-        let (field, text) = match (request.content, request.prompt) {
-            (Some(content), _) => ("content", content),
-            (None, Some(prompt)) => ("prompt", prompt),
-            _ if body.has("messages") => {
-                ("messages", body.read::<ConversationFields>()?.render(service)?)
+        let (field, (text, how)) = match (request.content, request.prompt) {
+            (Some(content), _) => ("content", (content, Encoding::VERBATIM)),
+            (None, Some(prompt)) => ("prompt", (prompt, Encoding::VERBATIM)),
+            _ if body.get("messages").is_some() => {
+                ("messages", conversation::read(service, &body)?.render(service)?)
             }
             _ => {
                 return Err(ApiError::invalid(
@@ -65,7 +73,7 @@ pub async fn tokenize(ready: Ready, body: Body) -> Result<Json<Tokenized>, ApiEr
         let tokens = service.encode(
             field,
             &text,
-            Encoding { add_special, parse_special: request.parse_special.unwrap_or(true) },
+            Encoding { add_special, parse_special: request.parse_special.unwrap_or(true), ..how },
         )?;
         let describe = |&token: &TokenId| match request
             .with_pieces
@@ -116,7 +124,9 @@ pub struct Rendered {
 
 #[utoipa::path(post, path = "/apply-template", request_body = ConversationFields, responses((status = OK, body = Rendered), (status = BAD_REQUEST, body = ApiError)))]
 pub async fn apply_template(ready: Ready, body: Body) -> Result<Json<Rendered>, ApiError> {
-    let prompt =
-        ready.prepare(move |service| body.read::<ConversationFields>()?.render(service)).await?;
-    Ok(Json(Rendered { prompt }))
+    let rendered = ready.prepare(move |service| {
+        let (text, how) = conversation::read(service, &body)?.render(service)?;
+        Ok(Rendered { prompt: if how.is_quoted { unquote(&text) } else { text } })
+    });
+    rendered.await.map(Json)
 }

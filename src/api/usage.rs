@@ -9,6 +9,8 @@ use utoipa::ToSchema;
 pub struct Tally {
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
+    /// Of the prompt, so far. After a preemption they count again.
+    pub computed_tokens: usize,
     pub completion_tokens: usize,
     pub reasoning_tokens: usize,
     pub drafts: usize,
@@ -84,6 +86,26 @@ impl From<Tally> for Usage {
             completion_tokens_details: CompletionDetails {
                 reasoning_tokens: tally.reasoning_tokens,
             },
+        }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct PromptProgress {
+    total: usize,
+    cache: usize,
+    /// Cached tokens included.
+    processed: usize,
+    time_ms: u64,
+}
+
+impl From<Tally> for PromptProgress {
+    fn from(tally: Tally) -> Self {
+        Self {
+            total: tally.prompt_tokens,
+            cache: tally.cached_tokens,
+            processed: tally.prompt_tokens.min(tally.cached_tokens + tally.computed_tokens),
+            time_ms: tally.prompt_time.as_millis() as u64,
         }
     }
 }

@@ -181,9 +181,16 @@ pub struct Flags {
         help_heading = "Chat"
     )]
     pub reasoning_format: ReasoningFormat,
-    /// 0 turns thinking off, and -1 does not limit it
-    #[arg(long, env = "LLAMA_ARG_THINK_BUDGET", default_value_t = -1, value_parser = clap::value_parser!(i32).range(-1..=0), help_heading = "Chat")]
+    /// Most tokens in a thought, unless a request gives a number; 0 turns thinking off, and -1 does not limit it
+    #[arg(long, env = "LLAMA_ARG_THINK_BUDGET", default_value_t = -1, value_parser = clap::value_parser!(i32).range(-1..), help_heading = "Chat")]
     pub reasoning_budget: i32,
+    /// Read a control token that is spelled out in a message as that token, as the model's own tokenizer does
+    #[arg(long, env = "XINGSERVE_PARSE_SPECIAL", value_parser = switch, help_heading = "Chat")]
+    pub parse_special: bool,
+    /// Play this script in place of the model's weights
+    #[cfg(feature = "scripted")]
+    #[arg(long, help_heading = "Chat")]
+    pub script: Option<PathBuf>,
 
     /// Most tokens to generate for a request that sets no limit; -1 for none
     #[arg(short, long, alias = "predict", env = "LLAMA_ARG_N_PREDICT", default_value_t = -1, help_heading = "Request defaults")]

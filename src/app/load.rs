@@ -10,11 +10,9 @@ use super::{
     start::{Model, Started, start},
 };
 use crate::{
-    api::{
-        ApiError, Body, Defaults, ModelCard, ModelFacts, ReasoningFormat, SamplerChoices, Service,
-    },
+    api::{ApiError, Body, Defaults, ModelCard, ModelFacts, SamplerChoices, Service},
     engine::Limits,
-    text::{ChatTemplate, Tokenizer, built_in_template},
+    text::{ChatTemplate, Grammars, Tokenizer, built_in_template},
     weights::read_text,
 };
 
@@ -37,7 +35,7 @@ pub fn load(flags: &Flags) -> Result<Service> {
     spinner.enable_steady_tick(Duration::from_millis(200));
     let Started { engine, capacity, summary, can_draft, .. } = start(flags, &model)?;
     // After the weights, whose shapes vouch for the size of the vocabulary.
-    let tokenizer = Tokenizer::new(assets, blueprint.vocabulary).context(typed.clone())?;
+    let tokenizer = Arc::new(Tokenizer::new(assets, blueprint.vocabulary).context(typed.clone())?);
     drop(spinner);
     tracing::info!("loaded {typed}: {summary}");
     if assets.chat_template.is_none()
@@ -45,6 +43,12 @@ pub fn load(flags: &Flags) -> Result<Service> {
         && flags.chat_template_file.is_none()
     {
         tracing::warn!("the model has no chat template; using a built-in one");
+    }
+
+    if template.has_unknown_call_format() {
+        tracing::warn!(
+            "the chat template has a way of calling tools that is not known here; such calls will come back as text"
+        );
     }
 
     let facts = ModelFacts {
@@ -61,7 +65,8 @@ pub fn load(flags: &Flags) -> Result<Service> {
     let id = flags.alias.iter().find(|alias| !alias.is_empty()).cloned().unwrap_or(name);
     Ok(Service {
         engine,
-        tokenizer: Arc::new(tokenizer),
+        grammars: Grammars::new(Arc::clone(&tokenizer)),
+        tokenizer,
         template,
         limits: Limits { context: capacity.context, vocabulary: blueprint.vocabulary },
         capacity,
@@ -105,7 +110,9 @@ fn request_defaults(flags: &Flags, model: &Model) -> Result<Defaults> {
         sampler: sampler.overlay(flags.sampler.clone()).map_err(blame("the sampler flags"))?,
         max_tokens: flags.n_predict.try_into().unwrap_or(usize::MAX),
         template_variables,
-        split_reasoning: flags.reasoning_format != ReasoningFormat::None,
+        reasoning_format: flags.reasoning_format,
+        reasoning_budget: positive(flags.reasoning_budget),
+        quotes_control_tokens: !flags.parse_special,
         reuse_prefix: flags.cache_prompt && !flags.no_cache_prompt,
         keep_alive: positive(flags.sse_ping_interval)
             .map(|seconds| Duration::from_secs(seconds as u64)),

@@ -7,6 +7,8 @@ mod card;
 mod flags;
 mod load;
 mod machine;
+#[cfg(feature = "scripted")]
+mod scripted;
 mod start;
 
 use std::{

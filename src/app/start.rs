@@ -85,6 +85,10 @@ pub struct Plan<'a> {
 }
 
 pub fn start(flags: &Flags, model: &Model) -> Result<Started> {
+    #[cfg(feature = "scripted")]
+    if let Some(script) = flags.script.clone() {
+        return super::scripted::start(script, flags, model);
+    }
     let wants_drafts = flags.most_drafts(Speculation::DraftMtp) > 0;
     let separate = flags.spec_draft_model.as_ref().filter(|_| wants_drafts);
     let separate =

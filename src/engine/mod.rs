@@ -18,7 +18,7 @@ use std::{
     ops::RangeInclusive,
     sync::{Arc, Mutex, PoisonError, mpsc},
     thread::{self, JoinHandle},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -29,15 +29,20 @@ use self::{
     sequence::{Depths, SequenceId},
 };
 pub use self::{
-    request::{Finish, Limits, Prompt, PromptError, Request, Update},
+    request::{Finish, Limits, Occupant, Prompt, PromptError, Request, Update},
     scheduler::{Capacity, Load},
 };
 use crate::worker::Worker;
 
 /// Totals are since the start.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct Stats {
     pub load: Load,
+    pub occupants: Vec<Occupant>,
+    pub steps: u64,
+    /// A step's time is shared out by its rows.
+    pub prompt_time: Duration,
+    pub generation_time: Duration,
     /// Computed, so not counting prefix hits.
     pub prompt_tokens: u64,
     pub generated_tokens: u64,
@@ -94,7 +99,7 @@ impl Engine {
     }
 
     pub fn stats(&self) -> Stats {
-        *self.stats.lock().unwrap_or_else(PoisonError::into_inner)
+        self.stats.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 }
 
@@ -151,7 +156,13 @@ impl Core {
         let modelled = Vec::from_iter(modelled.map(|(outcome, _)| outcome));
         self.policy.observe(&modelled, is_typical.then_some(end - start));
 
+        let rows: usize = step.iter().map(|span| span.tokens.len() + span.drafts).sum();
         let progress = self.scheduler.commit(outcomes);
+        let prompt_rows: usize = progress.iter().map(|(_, progress)| progress.prompt_tokens).sum();
+        let prompt_time = (end - start) * prompt_rows as u32 / rows.max(1) as u32;
+        self.stats.steps += 1;
+        self.stats.prompt_time += prompt_time;
+        self.stats.generation_time += (end - start) - prompt_time;
         for (_, progress) in &progress {
             self.stats.prompt_tokens += progress.prompt_tokens as u64;
             self.stats.generated_tokens += progress.outcome.sampled.len() as u64;
@@ -172,6 +183,7 @@ impl Core {
 
     fn publish_stats(&mut self) {
         self.stats.load = self.scheduler.load();
-        *self.shared_stats.lock().unwrap_or_else(PoisonError::into_inner) = self.stats;
+        let stats = Stats { occupants: self.scheduler.occupants().collect(), ..self.stats };
+        *self.shared_stats.lock().unwrap_or_else(PoisonError::into_inner) = stats;
     }
 }

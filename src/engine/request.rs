@@ -2,7 +2,11 @@
 
 use std::{ops::Range, sync::Arc, time::Instant};
 
-use crate::{sampling::Sampler, token::TokenId, worker::Outcome};
+use crate::{
+    sampling::{Sampler, Settings},
+    token::TokenId,
+    worker::Outcome,
+};
 
 #[derive(Clone, Copy)]
 pub struct Limits {
@@ -68,6 +72,8 @@ pub enum Finish {
     Length,
     /// The model's logits were not numbers.
     Broken,
+    /// The request's grammar has no way on.
+    Stuck,
 }
 
 /// What one step did for one sequence.
@@ -79,6 +85,17 @@ pub struct Progress {
     /// Cut off where the sequence finished.
     pub outcome: Outcome,
     pub finish: Option<Finish>,
+}
+
+/// A running sequence, as an onlooker may see it.
+#[derive(Clone)]
+pub struct Occupant {
+    pub id: u64,
+    pub settings: Arc<Settings>,
+    pub seed: u64,
+    pub prompt_tokens: usize,
+    pub generated_tokens: usize,
+    pub max_tokens: usize,
 }
 
 pub struct Update {

@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 
 use super::{
     pages::PagePool,
-    request::{Progress, Request},
+    request::{Occupant, Progress, Request},
     sequence::{Depths, Sequence, SequenceId},
 };
 use crate::{
@@ -38,6 +38,9 @@ pub struct Load {
     pub waiting: usize,
     pub pages_held: usize,
     pub preemptions: u64,
+    /// Prompt tokens of all sequences that have started, and those of them that were cached.
+    pub prompt_tokens: u64,
+    pub cached_tokens: u64,
 }
 
 pub struct Scheduler {
@@ -46,14 +49,21 @@ pub struct Scheduler {
     /// Both in order of arrival.
     running: Vec<Sequence>,
     waiting: VecDeque<Sequence>,
-    preemptions: u64,
+    /// Only the totals are kept up to date.
+    totals: Load,
 }
 
 impl Scheduler {
     pub fn new(capacity: Capacity) -> Self {
         assert!(capacity.context <= capacity.pages * PAGE_TOKENS);
         let pool = PagePool::new(capacity.pages);
-        Self { capacity, pool, running: Vec::new(), waiting: VecDeque::new(), preemptions: 0 }
+        Self {
+            capacity,
+            pool,
+            running: Vec::new(),
+            waiting: VecDeque::new(),
+            totals: Load::default(),
+        }
     }
 
     pub fn add(&mut self, id: SequenceId, request: Request) {
@@ -72,8 +82,12 @@ impl Scheduler {
             running: self.running.len(),
             waiting: self.waiting.len(),
             pages_held: self.capacity.pages - self.pool.available(),
-            preemptions: self.preemptions,
+            ..self.totals
         }
+    }
+
+    pub fn occupants(&self) -> impl Iterator<Item = Occupant> {
+        self.running.iter().map(Sequence::describe)
     }
 
     /// Shares out the next step.
@@ -101,23 +115,30 @@ impl Scheduler {
     /// Gives each running sequence pages for the tokens it knows. Says whether that took a
     /// preemption.
     fn make_room(&mut self) -> bool {
-        let (preemptions, mut next) = (self.preemptions, 0);
+        let (preemptions, mut next) = (self.totals.preemptions, 0);
         while next < self.running.len() {
             if self.running[next].grow(&mut self.pool, 0) {
                 next += 1;
             } else if let Some(mut youngest) = self.running.pop() {
                 youngest.release(&mut self.pool);
                 self.waiting.push_front(youngest);
-                self.preemptions += 1;
+                self.totals.preemptions += 1;
             }
         }
-        self.preemptions > preemptions
+        self.totals.preemptions > preemptions
     }
 
     fn admit(&mut self) -> bool {
         let has_slot = self.running.len() < self.capacity.slots;
+        let is_new = self.waiting.front().is_some_and(|oldest| oldest.cached_tokens.is_none());
         let admitted = self.waiting.pop_front_if(|oldest| has_slot && oldest.admit(&mut self.pool));
-        admitted.map(|sequence| self.running.push(sequence)).is_some()
+        let Some(sequence) = admitted else { return false };
+        if is_new {
+            self.totals.prompt_tokens += sequence.prompt_len as u64;
+            self.totals.cached_tokens += sequence.cached_tokens.unwrap_or(0) as u64;
+        }
+        self.running.push(sequence);
+        true
     }
 
     /// Takes the outcomes of the planned step.

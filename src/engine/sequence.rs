@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc};
 use super::{
     lookup::Lookup,
     pages::PagePool,
-    request::{Finish, Progress, Request},
+    request::{Finish, Occupant, Progress, Request},
 };
 use crate::{
     backend::PAGE_TOKENS,
@@ -42,12 +42,12 @@ pub struct Sequence {
     computed: usize,
     pub pages: Vec<PageId>,
     pub share: Share,
-    prompt_len: usize,
+    pub prompt_len: usize,
     max_len: usize,
     /// Positions whose prediction of the next prompt token has yet to be reported.
     unscored: Range<usize>,
     /// Set when the sequence first runs.
-    cached_tokens: Option<usize>,
+    pub cached_tokens: Option<usize>,
     sampler: Sampler,
     stop_tokens: Vec<TokenId>,
     reuse_prefix: bool,
@@ -85,6 +85,18 @@ impl Sequence {
             cache_salt,
             speculate,
             lookup: Lookup::new(),
+        }
+    }
+
+    pub fn describe(&self) -> Occupant {
+        let (settings, seed) = self.sampler.settings();
+        Occupant {
+            id: self.id.0,
+            settings,
+            seed,
+            prompt_tokens: self.prompt_len,
+            generated_tokens: self.tokens.len() - self.prompt_len,
+            max_tokens: self.max_len - self.prompt_len,
         }
     }
 
@@ -199,8 +211,13 @@ impl Sequence {
             );
         }
         let is_full = self.tokens.len() == self.max_len && self.computed >= self.prompt_len;
-        let finish = stop.map(|_| Finish::StopToken).or(is_full.then_some(Finish::Length));
-        let finish = if outcome.is_broken { Some(Finish::Broken) } else { finish };
+        let finishes = [
+            (outcome.is_broken, Finish::Broken),
+            (stop.is_some(), Finish::StopToken),
+            (is_full, Finish::Length),
+            (self.sampler.is_stuck(), Finish::Stuck),
+        ];
+        let finish = finishes.into_iter().find_map(|(applies, finish)| applies.then_some(finish));
         Progress { cached_tokens: self.cached_tokens.unwrap_or(0), prompt_tokens, outcome, finish }
     }
 }

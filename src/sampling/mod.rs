@@ -7,6 +7,7 @@
 mod candidates;
 mod dry;
 mod feedback;
+mod guide;
 mod logprobs;
 mod settings;
 mod steps;
@@ -19,6 +20,7 @@ use self::feedback::Feedback;
 pub use self::{
     candidates::Candidates,
     dry::Breakers,
+    guide::{Grammar, Guide, Thought},
     logprobs::{Logprobs, Report},
     settings::{Settings, Stage},
 };
@@ -37,6 +39,7 @@ pub struct Sampler {
     history: Vec<TokenId>,
     emitted: usize,
     feedback: Feedback,
+    guide: Option<Guide>,
 }
 
 /// The uses of randomness, each with a stream of its own.
@@ -49,7 +52,26 @@ enum Chance {
 impl Sampler {
     pub fn new(settings: Arc<Settings>, seed: u64, prompt: &[TokenId]) -> Self {
         let feedback = Feedback::new(&settings);
-        Self { settings, seed, history: prompt.to_vec(), emitted: 0, feedback }
+        Self { settings, seed, history: prompt.to_vec(), emitted: 0, feedback, guide: None }
+    }
+
+    pub fn guided(self, guide: Option<Guide>) -> Self {
+        Self { guide, ..self }
+    }
+
+    /// Whether its grammar has failed, so that it can emit no more.
+    pub fn is_stuck(&self) -> bool {
+        self.guide.as_ref().is_some_and(Guide::is_stuck)
+    }
+
+    pub fn settings(&self) -> (Arc<Settings>, u64) {
+        (Arc::clone(&self.settings), self.seed)
+    }
+
+    /// The prompt, and what has been emitted.
+    #[cfg(feature = "scripted")]
+    pub fn history(&self) -> (&[TokenId], &[TokenId]) {
+        self.history.split_at(self.history.len() - self.emitted)
     }
 
     pub fn report(&self) -> Option<Report> {
@@ -78,6 +100,7 @@ impl Sampler {
     ) -> Option<Sampled> {
         let s = Arc::clone(&self.settings);
         candidates.reset_to(shortlist);
+        self.apply_mask(candidates).then_some(())?;
         self.apply_bias(candidates);
         let mut stages = s.active_stages().filter(|_| s.report.is_none());
         loop {
@@ -99,11 +122,20 @@ impl Sampler {
     /// Everything before the draw.
     fn narrow(&self, logits: &[f32], candidates: &mut Candidates) {
         candidates.reset(logits);
+        self.apply_mask(candidates);
         self.apply_bias(candidates);
         self.settings.active_stages().for_each(|stage| self.apply(stage, candidates));
         if self.settings.mirostat != 0 {
             steps::temperature(candidates, self.settings.temperature);
         }
+    }
+
+    /// Changes nothing, and returns false, if no candidate is allowed.
+    fn apply_mask(&self, candidates: &mut Candidates) -> bool {
+        let Some(guide) = &self.guide else { return true };
+        let has_any = candidates.all().iter().any(|candidate| guide.allows(candidate.token));
+        candidates.retain(|candidate| !has_any || guide.allows(candidate.token));
+        has_any
     }
 
     fn apply_bias(&self, candidates: &mut Candidates) {
@@ -138,6 +170,9 @@ impl Sampler {
         let token = self.feedback.draw(&self.settings, candidates, chance);
         self.history.push(token);
         self.emitted += 1;
+        if let Some(guide) = &mut self.guide {
+            guide.advance(token);
+        }
         token
     }
 

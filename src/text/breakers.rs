@@ -37,7 +37,7 @@ pub fn dry_breakers(tokenizer: &Tokenizer, texts: &[String]) -> Result<Breakers>
 /// Without the space that some tokenizers put at the start of a text: a newline takes that, and is
 /// then dropped.
 fn encode_mid_text(tokenizer: &Tokenizer, text: &str) -> Result<Vec<TokenId>> {
-    let lead = if tokenizer.dummy_prefix { "\n" } else { "" };
+    let lead = if tokenizer.adds_space() { "\n" } else { "" };
     let skipped = tokenizer.encode(lead, Encoding::VERBATIM)?.len();
     let tokens = tokenizer.encode(&format!("{lead}{text}"), Encoding::VERBATIM)?;
     Ok(tokens.into_iter().skip(skipped).collect())

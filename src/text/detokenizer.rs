@@ -25,7 +25,7 @@ impl Detokenizer {
 
     pub fn push(&mut self, tokenizer: &Tokenizer, token: TokenId) -> String {
         let (mut bytes, kind) = (tokenizer.bytes(token), tokenizer.kind(token));
-        if self.at_run_start && tokenizer.dummy_prefix && kind == PieceKind::Normal {
+        if self.at_run_start && tokenizer.adds_space() && kind == PieceKind::Normal {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }
         self.at_run_start =

@@ -1,22 +1,33 @@
-//! Between text and tokens: the tokenizer and chat template on the way in; detokenising, stop
-//! strings and the reasoning split on the way out. Knows neither HTTP nor devices.
+//! Between text and tokens: the tokenizer, chat template and grammars on the way in; detokenising,
+//! stop strings, reasoning and tool calls on the way out. Knows neither HTTP nor devices.
 
+mod adapt;
 mod breakers;
+mod calls;
 mod detokenizer;
+mod grammar;
+mod jinja;
 mod output;
 mod pipeline;
-mod python_json;
+mod quoting;
+mod segments;
 mod stops;
 mod template;
 #[cfg(test)]
 mod tests;
+mod thought;
 mod tokenizer;
 
 pub use self::{
     breakers::dry_breakers,
+    calls::{Tool, Toolbox},
     detokenizer::Detokenizer,
-    output::{OutputReader, Reasoning, Text},
+    grammar::{Answer, Calling, Grammars, Shape},
+    output::{OutputReader, Reading},
+    quoting::unquote,
+    segments::{Output, Segment},
     stops::StopStrings,
     template::{ChatTemplate, Conversation, Ending, built_in_template},
+    thought::Reasoning,
     tokenizer::{Encoding, Tokenizer},
 };

@@ -1,68 +1,44 @@
-//! Reads a model's output: detokenises it, ends it at a stop string, and splits off the reasoning.
+//! Reads a model's output: detokenises it, ends it at a stop string, and splits off the reasoning
+//! and the tool calls.
 //!
-//! Think tags are recognised by id, so a model that merely spells one out stays where it is. A
-//! thought that is never closed remains reasoning.
+//! Tags are recognised by id, so a model that merely spells one out stays where it is. A thought
+//! that is never closed remains reasoning.
 
 use std::{collections::VecDeque, mem, sync::Arc};
 
-use super::{Detokenizer, Ending, StopStrings, Tokenizer};
+use super::{
+    Detokenizer, Output, Reasoning, Segment, StopStrings, Tokenizer, Toolbox,
+    calls::{CALL_TAGS, CallReader},
+    thought::{CLOSE_THOUGHT, OPEN_THOUGHT},
+};
 use crate::{token::TokenId, weights::vocabulary::PieceKind};
 
-const OPEN_THOUGHT: &str = "<think>";
-const CLOSE_THOUGHT: &str = "</think>";
 /// Special tokens that are part of what a model says. The others are left out of its text.
-const MARKUP: [&str; 6] = [
+pub const MARKUP: [&str; 6] = [
     OPEN_THOUGHT,
     CLOSE_THOUGHT,
-    "<tool_call>",
-    "</tool_call>",
+    CALL_TAGS[0],
+    CALL_TAGS[1],
     "<tool_response>",
     "</tool_response>",
 ];
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Text {
-    pub reasoning: String,
-    pub content: String,
-}
-
-impl Text {
-    pub fn append(&mut self, later: &Self) {
-        self.reasoning += &later.reasoning;
-        self.content += &later.content;
-    }
-}
-
-/// Where the output stands with regard to reasoning.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Reasoning {
-    /// Tags are text like any other.
-    Ignored,
-    /// The model may yet open a thought.
-    Possible,
-    Open,
-    Over,
-}
-
-impl Reasoning {
-    pub fn after_chat_prompt(prompt: &str, ending: Ending) -> Self {
-        // Unless a message is being continued, a tag further back is only a user's text.
-        let is_open = |(_, rest): (&str, &str)| {
-            rest.trim().is_empty() || (ending == Ending::Continue && !rest.contains(CLOSE_THOUGHT))
-        };
-        if prompt.rsplit_once(OPEN_THOUGHT).is_some_and(is_open) {
-            Self::Open
-        } else {
-            Self::Possible
-        }
-    }
+/// What to look for in an output. By default it is all content.
+#[derive(Clone, Default)]
+pub struct Reading {
+    pub reasoning: Reasoning,
+    pub tools: Option<Toolbox>,
+    /// Whether whitespace at the start belongs to the markup.
+    pub trims_start: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Part {
     Reasoning,
     Content,
-    Tag,
+    ThinkTag,
+    OpenCall,
+    CloseCall,
 }
 
 pub struct OutputReader {
@@ -70,6 +46,8 @@ pub struct OutputReader {
     detokenizer: Detokenizer,
     stops: StopStrings,
     reasoning: Reasoning,
+    calls: Option<CallReader>,
+    tags: Vec<(TokenId, Part)>,
     /// What the text that `stops` holds back is made of, in bytes.
     held_parts: VecDeque<(Part, usize)>,
     /// Whitespace beside a tag belongs to the markup. `space` may yet turn out to be such.
@@ -85,18 +63,21 @@ impl OutputReader {
         tokenizer: Arc<Tokenizer>,
         prompt: &[TokenId],
         stops: StopStrings,
-        reasoning: Reasoning,
+        Reading { reasoning, tools, trims_start }: Reading,
     ) -> Self {
-        let has_tags =
-            [OPEN_THOUGHT, CLOSE_THOUGHT].iter().all(|tag| tokenizer.find(tag).is_some());
-        let reasoning = if has_tags { reasoning } else { Reasoning::Ignored };
+        let think_tags = tokenizer.think_tags().filter(|_| reasoning != Reasoning::Ignored);
+        let call_tags = tools.as_ref().and_then(|tools| tools.tag_tokens);
+        let tags = (think_tags.into_iter().flatten().zip([Part::ThinkTag; 2]))
+            .chain(call_tags.into_iter().flatten().zip([Part::OpenCall, Part::CloseCall]));
         Self {
             detokenizer: Detokenizer::after(&tokenizer, prompt),
             tokenizer,
             stops,
             reasoning,
+            calls: tools.map(CallReader::new),
+            tags: tags.collect(),
             held_parts: VecDeque::new(),
-            follows_tag: reasoning == Reasoning::Open,
+            follows_tag: trims_start || reasoning == Reasoning::Open,
             space: String::new(),
             reasoning_tokens: 0,
             chars: 0,
@@ -108,25 +89,35 @@ impl OutputReader {
         self.stops.matched()
     }
 
+    /// Whether the rest of the output is not wanted: after a stop string, or the one call allowed.
+    pub fn is_over(&self) -> bool {
+        self.stopped_by().is_some() || self.calls.as_ref().is_some_and(CallReader::is_over)
+    }
+
+    pub fn has_calls(&self) -> bool {
+        self.calls.as_ref().is_some_and(|calls| calls.count() > 0)
+    }
+
     /// Adds to `out` whatever this token settles.
-    pub fn push(&mut self, token: TokenId, out: &mut Text) {
+    pub fn push(&mut self, token: TokenId, out: &mut Output) {
         let tokenizer = Arc::clone(&self.tokenizer);
         let is = |tag: &&str| tokenizer.bytes(token) == tag.as_bytes();
-        let is_tag =
-            self.reasoning != Reasoning::Ignored && [OPEN_THOUGHT, CLOSE_THOUGHT].iter().any(is);
+        let tag = self.tags.iter().find(|(tag, _)| *tag == token).map(|&(_, part)| part);
         let is_hidden = tokenizer.kind(token) == PieceKind::Special && !MARKUP.iter().any(is);
         self.reasoning_tokens += usize::from(self.reasoning == Reasoning::Open);
-        if is_tag || is_hidden {
+        if tag.is_some() || is_hidden {
             let broken = self.detokenizer.flush();
             self.feed(self.part(), &broken, out);
         }
         let text = self.detokenizer.push(&tokenizer, token);
-        if is_tag {
+        if let Some(tag) = tag {
+            // A model that makes a call has stopped thinking, even if it forgot to say so.
             self.reasoning = match self.reasoning {
                 Reasoning::Possible | Reasoning::Open if is(&OPEN_THOUGHT) => Reasoning::Open,
+                unchanged if tag == Part::CloseCall => unchanged,
                 _ => Reasoning::Over,
             };
-            self.feed(Part::Tag, &text, out);
+            self.feed(tag, &text, out);
         } else if !is_hidden {
             if self.reasoning == Reasoning::Possible && !text.trim().is_empty() {
                 self.reasoning = Reasoning::Over;
@@ -135,32 +126,36 @@ impl OutputReader {
         }
     }
 
-    /// Adds to `out` all that was held back.
-    pub fn finish(&mut self, out: &mut Text) {
+    /// Adds to `out` all that was held back. A call that `was_cut` by a limit is left unfinished.
+    pub fn finish(&mut self, was_cut: bool, out: &mut Output) {
         let broken = self.detokenizer.flush();
         self.feed(self.part(), &broken, out);
         let rest = self.stops.flush();
         self.deliver(&rest, out);
-        out.reasoning += &mem::take(&mut self.space);
+        out.push(Segment::Reasoning(mem::take(&mut self.space)));
+        if let Some(calls) = &mut self.calls {
+            out.append(calls.finish(was_cut));
+        }
     }
 
     fn part(&self) -> Part {
         if self.reasoning == Reasoning::Open { Part::Reasoning } else { Part::Content }
     }
 
-    fn feed(&mut self, part: Part, text: &str, out: &mut Text) {
+    fn feed(&mut self, part: Part, text: &str, out: &mut Output) {
         self.chars += text.chars().count();
         self.held_parts.push_back((part, text.len()));
         let cleared = self.stops.push(text);
         self.deliver(&cleared, out);
     }
 
-    fn deliver(&mut self, mut cleared: &str, out: &mut Text) {
+    fn deliver(&mut self, mut cleared: &str, out: &mut Output) {
         while !cleared.is_empty()
             && let Some((part, len)) = self.held_parts.pop_front()
         {
             let (mut text, rest) = cleared.split_at(len.min(cleared.len()));
-            if text.len() < len {
+            let is_whole = text.len() == len;
+            if !is_whole {
                 self.held_parts.push_front((part, len - text.len()));
             }
             cleared = rest;
@@ -168,16 +163,23 @@ impl OutputReader {
                 text = text.trim_start();
                 self.follows_tag = text.is_empty();
             }
-            match part {
-                Part::Content => out.content += text,
-                Part::Reasoning => {
+            match (part, &mut self.calls) {
+                (Part::Reasoning, _) => {
                     self.space += text;
-                    out.reasoning.extend(self.space.drain(..self.space.trim_end().len()));
+                    let settled = self.space.drain(..self.space.trim_end().len());
+                    out.push(Segment::Reasoning(settled.collect()));
                 }
-                Part::Tag => {
+                (Part::ThinkTag, _) => {
                     self.space.clear();
                     self.follows_tag = true;
                 }
+                (Part::Content, Some(calls)) => out.append(calls.read(text)),
+                (Part::Content, None) => out.push(Segment::Content(text.to_owned())),
+                (Part::OpenCall | Part::CloseCall, Some(calls)) if is_whole => {
+                    self.space.clear();
+                    out.append(calls.read_tag(part == Part::OpenCall));
+                }
+                (Part::OpenCall | Part::CloseCall, _) => {}
             }
         }
     }

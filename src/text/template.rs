@@ -1,19 +1,15 @@
-//! The model's own Jinja chat template, rendered as Transformers renders it.
+//! The model's own chat template, and what it can and cannot render.
 
-use anyhow::{Context, Result, anyhow};
-use minijinja::{
-    Environment, Error, ErrorKind, Value,
-    syntax::SyntaxConfig,
-    value::{Serde, ValueKind},
-};
+use anyhow::{Context, Result};
 use serde_json::{Map, Value as Json, json};
 
-use super::python_json::tojson;
+use super::{
+    Tokenizer, Tool, Toolbox,
+    adapt::{self, content},
+    calls::{self, Format, JsonCalls},
+    jinja::Jinja,
+};
 use crate::weights::vocabulary::TextAssets;
-
-const NAME: &str = "chat";
-/// Instructions that one rendering may take; far more than any real conversation needs.
-const FUEL: u64 = 200_000_000;
 
 const CUT_MARK: &str = "CONTINUE_FROM_HERE";
 
@@ -48,64 +44,52 @@ pub struct Conversation {
     pub ending: Ending,
 }
 
+/// What the template puts in the prompt by itself. The rest is reworded for it.
+#[derive(Clone, Copy, Default)]
+pub struct Abilities {
+    pub late_system_messages: bool,
+    pub tools: bool,
+    pub calls: bool,
+}
+
 pub struct ChatTemplate {
     pub source: String,
-    environment: Environment<'static>,
-    keeps_late_system_messages: bool,
+    pub abilities: Abilities,
+    jinja: Jinja,
+    /// Of the calls that it writes.
+    format: Option<&'static dyn Format>,
 }
 
 impl ChatTemplate {
     /// `source` takes the place of the model's own template.
     pub fn new(assets: &TextAssets, source: Option<&str>) -> Result<Self> {
-        let mut environment = Environment::new();
-        environment
-            .set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-        environment.set_fuel(Some(FUEL));
-        environment
-            .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_filter("tojson", tojson);
-        // Jinja2 says no for `none`, which templates rely on.
-        environment.add_test("iterable", |value: &Value| {
-            value.kind() != ValueKind::None && value.try_iter().is_ok()
-        });
-        environment.add_function("raise_exception", |message: String| -> Result<(), Error> {
-            Err(Error::new(ErrorKind::InvalidOperation, message))
-        });
-        environment.add_function("strftime_now", |format: &str| {
-            let now = jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now());
-            now.map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
-        });
-        for (name, token) in [("bos_token", &assets.bos_token), ("eos_token", &assets.eos_token)] {
-            environment.add_global(name, token.clone().unwrap_or_default());
-        }
         let source = source.or(assets.chat_template.as_deref()).unwrap_or(CHATML);
-        // Jinja2 reads every line end in a template as a newline.
-        environment
-            .add_template_owned(NAME, source.replace("\r\n", "\n"))
-            .context("the chat template")?;
-
-        let mut template =
-            Self { source: source.to_owned(), environment, keeps_late_system_messages: true };
-        template.keeps_late_system_messages = template.shows_late_system_message();
-        Ok(template)
+        let tokens = [("bos_token", &assets.bos_token), ("eos_token", &assets.eos_token)];
+        let tokens = tokens.map(|(name, token)| (name, token.clone().unwrap_or_default()));
+        let jinja = Jinja::new(source, tokens).context("the chat template")?;
+        let (abilities, format) = probe(&jinja);
+        Ok(Self { source: source.to_owned(), abilities, jinja, format })
     }
 
-    fn shows_late_system_message(&self) -> bool {
-        let turns =
-            [("user", "first"), ("assistant", "reply"), ("system", "late-note"), ("user", "next")];
-        let messages =
-            turns.map(|(role, content)| json!({"role": role, "content": content})).into();
-        let probe =
-            Conversation { messages, tools: None, variables: Map::new(), ending: Ending::Answer };
-        self.render(probe).is_ok_and(|text| {
-            text.split_once("reply").is_some_and(|(_, rest)| rest.contains("late-note"))
-        })
+    /// Whether the model is taught to write calls in a way that we cannot read.
+    pub fn has_unknown_call_format(&self) -> bool {
+        self.abilities.calls && self.format.is_none()
+    }
+
+    pub fn toolbox(&self, tokenizer: &Tokenizer, tools: Vec<Tool>, is_parallel: bool) -> Toolbox {
+        Toolbox::new(tokenizer, self.format.unwrap_or(&JsonCalls), tools, is_parallel)
     }
 
     pub fn render(&self, conversation: Conversation) -> Result<String> {
-        let Conversation { mut messages, tools, mut variables, ending } = conversation;
-        if !self.keeps_late_system_messages {
-            messages = fold_system_messages(messages);
+        let Conversation { mut messages, mut tools, mut variables, ending } = conversation;
+        if !self.abilities.calls {
+            messages = adapt::inline_calls(messages);
+        }
+        if !self.abilities.late_system_messages {
+            messages = adapt::fold_system_messages(messages);
+        }
+        if let Some(tools) = tools.take_if(|_| !self.abilities.tools) {
+            adapt::inline_tools(&mut messages, &tools);
         }
         if let (Ending::Continue, Some(last)) = (ending, messages.last_mut()) {
             // The template will close the turn, so a mark shows where to cut.
@@ -121,8 +105,11 @@ impl ChatTemplate {
         variables.insert("messages".to_owned(), messages.into());
         variables.insert("tools".to_owned(), json!(tools));
 
-        let rendered = self.environment.get_template(NAME)?.render(Serde(variables));
-        let mut text = rendered.map_err(|error| anyhow!("the chat template failed: {error}"))?;
+        let mut text = self.jinja.render(&variables).or_else(|error| {
+            variables["tools"] =
+                tools.ok_or(error)?.into_iter().map(adapt::complete_tool).collect();
+            self.jinja.render(&variables)
+        })?;
         if ending == Ending::Continue {
             text.truncate(
                 text.rfind(CUT_MARK).context("the chat template drops the last message")?,
@@ -132,8 +119,47 @@ impl ChatTemplate {
     }
 }
 
-fn content(message: &Json) -> &str {
-    message["content"].as_str().unwrap_or_default()
+/// Renders small conversations, and looks for their parts in what comes out.
+fn probe(jinja: &Jinja) -> (Abilities, Option<&'static dyn Format>) {
+    let render = |messages: Json, tools: Json| {
+        let variables =
+            json!({"messages": messages, "tools": tools, "add_generation_prompt": true});
+        variables.as_object().and_then(|variables| jinja.render(variables).ok()).unwrap_or_default()
+    };
+    let turn = |role, content| json!({"role": role, "content": content});
+    let question = turn("user", "first");
+
+    let late = [
+        question.clone(),
+        turn("assistant", "reply"),
+        turn("system", "late-note"),
+        turn("user", "next"),
+    ];
+    let late = render(json!(late), Json::Null);
+    let late_system_messages =
+        late.split_once("reply").is_some_and(|(_, rest)| rest.contains("late-note"));
+
+    let (name, arguments, id) = ("probe_tool", json!({"city": "Probeville"}), "call12345");
+    let properties = json!({"city": {"type": "string", "description": "Where"}});
+    let parameters = json!({"type": "object", "properties": properties, "required": ["city"]});
+    let function = json!({"name": name, "description": "Looks", "parameters": parameters});
+    let offered = json!([{"type": "function", "function": function}]);
+    let tools = render(json!([question]), offered.clone()).contains(name);
+
+    let call =
+        json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
+    let round = render(
+        json!([
+            question,
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "name": name, "tool_call_id": id, "content": "probe-result"},
+        ]),
+        offered,
+    );
+    // A template that does not list tools gets our own description of them, which asks for JSON.
+    let calls = tools && round.contains("Probeville") && round.contains("probe-result");
+    let format = calls::format_of(&round, name, &arguments).filter(|_| calls);
+    (Abilities { late_system_messages, tools, calls }, format)
 }
 
 /// The reasoning of a message that breaks off before its answer.
@@ -144,26 +170,4 @@ fn unfinished_thought(message: &Json) -> Option<String> {
         .as_str()
         .filter(|thought| !thought.is_empty() && content(message).is_empty());
     spelled_out.or(apart).map(str::to_owned)
-}
-
-/// For templates that allow a system message only at the top. A later one stays in its place, so
-/// that the cached prefix survives, but as user text. Such templates often insist that roles take
-/// turns, so it joins a neighbour of the same role.
-fn fold_system_messages(messages: Vec<Json>) -> Vec<Json> {
-    let mut folded: Vec<Json> = Vec::new();
-    let mut last_was_system = false;
-    for mut message in messages {
-        let is_system = message["role"] == "system";
-        if is_system && folded.iter().any(|earlier| earlier["role"] != "system") {
-            message["role"] = json!("user");
-        }
-        match folded.last_mut() {
-            Some(last) if (is_system || last_was_system) && last["role"] == message["role"] => {
-                last["content"] = json!(format!("{}\n\n{}", content(last), content(&message)));
-            }
-            _ => folded.push(message),
-        }
-        last_was_system = is_system;
-    }
-    folded
 }

@@ -12,7 +12,7 @@ use crate::{
     },
 };
 
-fn open(file: &str) -> (Tokenizer, ChatTemplate) {
+pub fn open(file: &str) -> (Tokenizer, ChatTemplate) {
     let checkpoint = Checkpoint::open(&fixture(file)).unwrap();
     let assets = checkpoint.text().unwrap();
     (Tokenizer::new(assets, 768).unwrap(), ChatTemplate::new(assets, None).unwrap())
@@ -35,7 +35,7 @@ fn the_tokenizer_agrees_with_the_publishers() {
             for (key, parse_special) in [("ids", true), ("ids_specials_as_text", false)] {
                 let tokens = tokenizer.encode(
                     case["text"].as_str().unwrap(),
-                    Encoding { add_special: true, parse_special },
+                    Encoding { parse_special, ..Encoding::RAW_PROMPT },
                 );
                 assert_eq!(tokens.unwrap(), ids(&case[key]), "{file}: {key} of {}", case["text"]);
             }
@@ -56,7 +56,7 @@ fn the_tokenizer_agrees_with_the_publishers() {
 fn a_special_token_that_stands_alone_on_a_line_can_still_be_text() {
     let tokens = open(XING)
         .0
-        .encode("\n<think>\n", Encoding { add_special: false, parse_special: false })
+        .encode("\n<think>\n", Encoding { parse_special: false, ..Encoding::VERBATIM })
         .unwrap();
     assert!(!tokens.contains(&TokenId(9)));
 }
@@ -192,17 +192,55 @@ fn a_final_message_can_be_continued() {
     assert_eq!(text, "<_system><_user>Hi<_bot><think>\n\n</think>Well, ");
 }
 
+#[test]
+fn quoted_text_gets_the_tokens_that_it_would_if_there_were_no_control_tokens() {
+    let fragments = [
+        "<_end>",
+        "<_user>",
+        "<think>",
+        "</tool_call>",
+        "<_",
+        "end>",
+        "<",
+        " ",
+        "\n",
+        "a",
+        "重",
+        "\u{fdd0}",
+    ];
+    let ((tokenizer, _), mut rng) = (open(XING), fastrand::Rng::with_seed(4));
+    for _ in 0..2000 {
+        let text: String = (0..rng.usize(..8)).filter_map(|_| rng.choice(fragments)).collect();
+        let mut conversation =
+            conversation(json!([{"role": "user", "content": text}]), Ending::Answer);
+        conversation.quote(&tokenizer);
+        let quoted = conversation.messages[0]["content"].as_str().unwrap();
+        assert_eq!(unquote(quoted), text);
+        assert_eq!(
+            tokenizer.encode(quoted, Encoding { is_quoted: true, ..Encoding::VERBATIM }).unwrap(),
+            tokenizer
+                .encode(&text, Encoding { parse_special: false, ..Encoding::VERBATIM })
+                .unwrap(),
+            "{text:?}"
+        );
+    }
+}
+
 /// The reasoning and content of a scripted output.
 fn read(output: &str, start: Reasoning, stops: &[&str]) -> [String; 2] {
     let tokenizer = Arc::new(open(XING).0);
     let stops = StopStrings::new(stops.iter().map(|&stop| stop.to_owned()), false);
+    let reading = Reading { reasoning: start, ..Reading::default() };
     let (mut reader, mut text) =
-        (OutputReader::new(Arc::clone(&tokenizer), &[], stops, start), Text::default());
+        (OutputReader::new(Arc::clone(&tokenizer), &[], stops, reading), Output::default());
     for token in tokenizer.encode(output, Encoding::VERBATIM).unwrap() {
         reader.push(token, &mut text);
     }
-    reader.finish(&mut text);
-    [text.reasoning, text.content]
+    reader.finish(false, &mut text);
+    let thought = |segment: &Segment| {
+        if let Segment::Reasoning(text) = segment { text.clone() } else { String::new() }
+    };
+    [text.segments().iter().map(thought).collect(), text.content()]
 }
 
 #[test]

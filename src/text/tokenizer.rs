@@ -2,9 +2,14 @@
 
 use std::{collections::HashMap, sync::OnceLock};
 
+use aho_corasick::AhoCorasick;
 use anyhow::{Context, Error, Result, ensure};
+use tokenizers::{Model, OffsetType, PreTokenizer};
 
-use super::pipeline::{self, SPACE_MARK};
+use super::{
+    pipeline::{self, SPACE_MARK},
+    quoting::{MARK, without_marks},
+};
 use crate::{
     token::TokenId,
     weights::vocabulary::{Piece, PieceKind, TextAssets, Vocabulary},
@@ -16,12 +21,14 @@ pub struct Encoding {
     pub add_special: bool,
     /// Read a special token that is spelled out as that token, rather than as text.
     pub parse_special: bool,
+    /// The text was rendered from a quoted conversation.
+    pub is_quoted: bool,
 }
 
 impl Encoding {
     /// For text that already has its special tokens.
-    pub const VERBATIM: Self = Self { add_special: false, parse_special: true };
-    pub const RAW_PROMPT: Self = Self { add_special: true, parse_special: true };
+    pub const VERBATIM: Self = Self { add_special: false, parse_special: true, is_quoted: false };
+    pub const RAW_PROMPT: Self = Self { add_special: true, ..Self::VERBATIM };
 }
 
 pub struct Tokenizer {
@@ -34,8 +41,9 @@ pub struct Tokenizer {
     prefix: Option<TokenId>,
     end_tokens: Vec<TokenId>,
     longest_piece: usize,
-    /// Whether text gains a space in front when it is encoded.
-    pub(super) dummy_prefix: bool,
+    control_spellings: AhoCorasick,
+    newline: Option<TokenId>,
+    dummy_prefix: bool,
 }
 
 impl Tokenizer {
@@ -58,7 +66,13 @@ impl Tokenizer {
 
         let id_of = |text: &Option<String>| pipeline.token_to_id(text.as_ref()?).map(TokenId);
         let adds_bos = assets.add_bos && !matches!(assets.vocabulary, Vocabulary::Json(_));
+        let added = pipeline.get_added_tokens_decoder();
+        let controls =
+            added.values().filter(|token| token.special || looks_like_tag(&token.content));
+
         let mut tokenizer = Self {
+            control_spellings: AhoCorasick::new(controls.map(|token| &token.content))?,
+            newline: None,
             prefix: id_of(&assets.bos_token).filter(|_| adds_bos),
             end_tokens: assets.end_tokens.iter().copied().chain(id_of(&assets.eos_token)).collect(),
             longest_piece: table.iter().map(|(bytes, _)| bytes.len()).fold(1, usize::max),
@@ -70,6 +84,8 @@ impl Tokenizer {
         let probe = tokenizer.encode("a", Encoding::VERBATIM)?;
         tokenizer.dummy_prefix =
             probe.first().is_some_and(|&first| tokenizer.bytes(first).starts_with(b" "));
+        let newline = tokenizer.encode("\n", Encoding::VERBATIM)?.pop();
+        tokenizer.newline = newline.filter(|&last| tokenizer.bytes(last) == b"\n");
         Ok(tokenizer)
     }
 
@@ -81,7 +97,12 @@ impl Tokenizer {
         };
         let pipeline =
             if how.parse_special { &self.pipeline } else { self.plain_pipeline.get_or_init(blind) };
-        let encoded = pipeline.encode_fast(text, how.add_special).map_err(Error::from_boxed)?;
+        let encoded = if how.is_quoted {
+            encode_quoted(pipeline, text, how.add_special)
+        } else {
+            pipeline.encode_fast(text, how.add_special)
+        };
+        let encoded = encoded.map_err(Error::from_boxed)?;
         let prefix = self.prefix.filter(|_| how.add_special);
         Ok(prefix.into_iter().chain(encoded.get_ids().iter().copied().map(TokenId)).collect())
     }
@@ -91,6 +112,11 @@ impl Tokenizer {
         text.len() / self.longest_piece
     }
 
+    /// Whether text gains a space in front when it is encoded.
+    pub fn adds_space(&self) -> bool {
+        self.dummy_prefix
+    }
+
     pub fn vocabulary(&self) -> usize {
         self.table.len()
     }
@@ -98,6 +124,27 @@ impl Tokenizer {
     /// The token that is spelled exactly so.
     pub fn find(&self, piece: &str) -> Option<TokenId> {
         self.pipeline.token_to_id(piece).map(TokenId)
+    }
+
+    /// The token for a tag, unless the vocabulary has to spell it.
+    pub(super) fn tag(&self, tag: &str) -> Option<TokenId> {
+        let is_whole = |&token: &TokenId| {
+            matches!(self.kind(token), PieceKind::Special | PieceKind::UserDefined)
+        };
+        self.find(tag).filter(is_whole)
+    }
+
+    pub(super) fn tags(&self, [open, close]: [&str; 2]) -> Option<[TokenId; 2]> {
+        Some([self.tag(open)?, self.tag(close)?])
+    }
+
+    /// Finds the tokens that give a conversation its structure.
+    pub(super) fn control_spellings(&self) -> &AhoCorasick {
+        &self.control_spellings
+    }
+
+    pub(super) fn newline(&self) -> Option<TokenId> {
+        self.newline
     }
 
     /// Tokens that end a generation.
@@ -113,6 +160,32 @@ impl Tokenizer {
     pub(super) fn kind(&self, token: TokenId) -> PieceKind {
         self.table.get(token.index()).map_or(PieceKind::Control, |(_, kind)| *kind)
     }
+}
+
+/// Some vocabularies do not call their role markers special.
+fn looks_like_tag(piece: &str) -> bool {
+    piece.starts_with('<') && piece.ends_with('>')
+}
+
+/// The pipeline's own steps, with the marks taken out once the control tokens have been found.
+fn encode_quoted(
+    pipeline: &tokenizers::Tokenizer,
+    text: &str,
+    add_special: bool,
+) -> tokenizers::Result<tokenizers::Encoding> {
+    let mut parts =
+        pipeline.get_added_vocabulary().extract_and_normalize(pipeline.get_normalizer(), text);
+    parts.normalize(|part| {
+        if part.get().contains(MARK) {
+            part.filter(without_marks());
+        }
+        Ok(())
+    })?;
+    if let Some(pre_tokenizer) = pipeline.get_pre_tokenizer() {
+        pre_tokenizer.pre_tokenize(&mut parts)?;
+    }
+    parts.tokenize(|part| pipeline.get_model().tokenize(part.get()))?;
+    pipeline.post_process(parts.into_encoding(None, 0, OffsetType::None)?, None, add_special)
 }
 
 type ByteTable = Vec<(Box<[u8]>, PieceKind)>;

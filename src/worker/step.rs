@@ -139,7 +139,8 @@ impl<B: Backend> ModelWorker<B> {
                     }
                     Purpose::Sample { depth } => {
                         let on_track = sampled.iter().map(|s| &s.token).eq(&drafts[..depth]);
-                        if on_track && let Some(sampler) = &mut step[wanted.span].sampler {
+                        let sampler = step[wanted.span].sampler.as_mut();
+                        if let Some(sampler) = sampler.filter(|s| on_track && !s.is_stuck()) {
                             let mut token = (shortlists[row].as_ref())
                                 .and_then(|s| sampler.sample_shortlist(s, &mut self.candidates));
                             if token.is_none() {

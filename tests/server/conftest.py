@@ -1,5 +1,5 @@
 import pytest
-from harness import XING, Server
+from harness import XING, Actor, Server
 
 
 @pytest.fixture(scope="session")
@@ -7,4 +7,25 @@ def xing():
     """The tiny Xing4.0, always drafting two tokens."""
     flags = ["-c", "8192", "--spec-draft-n-min", "2", "--spec-draft-n-max", "2", "-a", "tiny"]
     with Server("-m", XING, *flags) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def actor(tmp_path_factory):
+    with Actor(tmp_path_factory.mktemp("actor"), "-c", "32768") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def plain_actor(tmp_path_factory):
+    """Its vocabulary has no tags, and its template knows no tools and no late system message."""
+    folder = tmp_path_factory.mktemp("plain")
+    (folder / "template").write_text(
+        "{% for m in messages %}"
+        "{% if m.role == 'system' and not loop.first %}{{ raise_exception('too late') }}{% endif %}"
+        "[{{ m.role }}]{{ m.content }}{{ eos_token }}"
+        "{% endfor %}[assistant]{{ bos_token }}"
+    )
+    flags = ["--chat-template-file", folder / "template", "-c", "32768"]
+    with Actor(folder, *flags, model=XING.with_name("llama-tiny")) as server:
         yield server

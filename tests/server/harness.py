@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import anthropic
 import openai
 
 ROOT = Path(__file__).parents[2]
@@ -16,11 +17,36 @@ BINARY = os.environ.get("XINGSERVE", ROOT / "target/debug/xingserve")
 FIXTURES = ROOT / "tests/fixtures"
 XING = FIXTURES / "xing4_0-tiny"
 GGUFS = FIXTURES / "xing4_0-tiny-gguf"
+CHAT = "/v1/chat/completions"
 GREEDY = {"temperature": 0, "repeat_penalty": 1}
+NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
+PARCEL = {
+    "type": "object",
+    "properties": {
+        "zip": {"type": "string"},
+        "kg": {"type": "integer"},
+        "tags": {"type": "array", "items": {"type": "string"}},
+        "note": {"type": "string"},
+    },
+    "required": ["zip"],
+}
 
 
 def user(text):
     return [{"role": "user", "content": text}]
+
+
+def tool(name, parameters=None, **more):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, **more}}
+
+
+def markup(name, **arguments):
+    """A call as Xing4.0 writes it."""
+    pairs = "".join(
+        f"<param_key>{key}</param_key><param_value>{value}</param_value>"
+        for key, value in arguments.items()
+    )
+    return f"<tool_call>{name}{pairs}</tool_call>"
 
 
 def wait_until(condition, seconds=60):
@@ -51,6 +77,16 @@ def refusal(*flags, env=None, cwd=None):
     return line
 
 
+def event_data(event):
+    *name, line = event.split("\n")
+    assert line.startswith("data: ")
+    if line == "data: [DONE]":
+        return "[DONE]"
+    data = json.loads(line[6:])
+    assert name == ([f"event: {data['type']}"] if "type" in data else [])
+    return data
+
+
 class Server:
     def __init__(self, *flags, env=None, wait=True, command=BINARY):
         self.port = free_port()
@@ -63,6 +99,9 @@ class Server:
         self.wait = wait
         self.url = f"http://127.0.0.1:{self.port}/v1"
         self.sdk = openai.OpenAI(base_url=self.url, api_key="none", max_retries=0)
+        self.anthropic = anthropic.Anthropic(
+            base_url=self.url.removesuffix("/v1"), api_key="none", max_retries=0
+        )
 
     def __enter__(self):
         try:
@@ -108,9 +147,11 @@ class Server:
         assert response.getheader("content-type") == "text/event-stream"
         assert response.getheader("cache-control") == "no-cache"
         *events, rest = response.read().decode().split("\n\n")
-        assert rest == "" and all(event.startswith(("data: ", ":")) for event in events)
-        data = [event[6:] for event in events if event.startswith("data: ")]
-        return [item if item == "[DONE]" else json.loads(item) for item in data]
+        assert rest == ""
+        return [event_data(event) for event in events if not event.startswith(":")]
+
+    def render(self, **body):
+        return self.post("/apply-template", **body)["prompt"]
 
     def chat(self, messages, extra=None, **fields):
         return self.sdk.chat.completions.create(
@@ -123,3 +164,24 @@ class Server:
     def metric(self, name):
         lines = self.request("GET", "/metrics").read().decode().splitlines()
         return next(float(line.split()[-1]) for line in lines if line.startswith(name))
+
+
+class Actor(Server):
+    """The real front end, scheduler and sampler, with a script in place of the weights."""
+
+    def __init__(self, folder, *flags, model=XING):
+        self.script = folder / "script.json"
+        super().__init__("-m", model, "--script", self.script, *flags)
+
+    def will_say(self, text, cuts=None):
+        """`cuts` are the counts of tokens after which a step ends; by default, all."""
+        self.script.write_text(json.dumps([{"say": text, "cuts": cuts}]))
+
+    def count(self, text):
+        return len(self.post("/tokenize", content=text)["tokens"])
+
+    def each_cutting(self, text):
+        """Steps of one token, of as many as can be, and with one cut at each place."""
+        for cuts in [None, [], *([cut] for cut in range(1, self.count(text)))]:
+            self.will_say(text, cuts)
+            yield

@@ -1,19 +1,13 @@
 import json
-from collections import Counter
 
 import openai
 import pytest
-from harness import GREEDY, XING, user
+from harness import GREEDY, NO_THINKING, XING, user
 
 QUESTION = user("are and weather question")
 # The fixture's greedy continuation of that question, which never closes its thought.
 THOUGHT = 'put Xgn#nunctionnowlrgu":ou little foypuparametersog within");{こ caféamlse'
-NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 CASES = json.loads((XING / "chat_cases.json").read_text())["cases"]
-
-
-def render(server, **body):
-    return server.post("/apply-template", **body)["prompt"]
 
 
 def test_a_reply_has_the_fixtures_text_as_reasoning(xing):
@@ -39,7 +33,7 @@ def test_closing_the_thought_starts_the_content(xing):
 
 @pytest.mark.parametrize("extra", [NO_THINKING, {"reasoning_effort": "none"}])
 def test_thinking_can_be_turned_off(xing, extra):
-    assert render(xing, messages=QUESTION, **extra).endswith("<_bot></think>")
+    assert xing.render(messages=QUESTION, **extra).endswith("<_bot></think>")
     message = xing.chat(QUESTION, GREEDY | extra, max_tokens=8).choices[0].message
     assert message.content and not hasattr(message, "reasoning_content")
 
@@ -98,15 +92,16 @@ def test_a_stop_string_ends_the_count_where_it_ends_the_text(xing):
     assert "n#nunc" in "".join(tokens) and "n#nunc" not in "".join(tokens[:-1])
 
 
-def test_a_banned_token_never_shows_and_drafts_go_on(xing):
-    def run(**extra):
-        reply = xing.chat(QUESTION, GREEDY | extra, max_tokens=60, logprobs=True)
-        assert reply.timings["draft_n"] > 0
-        return [entry.id for entry in reply.choices[0].logprobs.content]
-
-    ((commonest, _),) = Counter(run()).most_common(1)
-    extra = {"min_p": 0.1, "top_n_sigma": 1, "repeat_penalty": 1.2}
-    assert commonest not in run(logit_bias=[[commonest, False]], **extra)
+def test_a_stop_string_over_several_tokens_hides_what_speculation_accepted_after_it(actor):
+    options = {"stop": ["en bl"], "logprobs": True}
+    for _ in actor.each_cutting("red green blue and many more"):
+        whole = actor.chat(QUESTION, NO_THINKING, **options)
+        (choice,) = whole.choices
+        assert (choice.message.content, choice.finish_reason) == ("red gre", "stop")
+        tokens = [entry.token for entry in choice.logprobs.content]
+        assert len(tokens) == whole.usage.completion_tokens and "en bl" not in "".join(tokens[:-1])
+        chunks = actor.chat(QUESTION, NO_THINKING, stream=True, **options)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "red gre"
 
 
 def test_a_second_turn_reuses_the_first(xing):
@@ -126,20 +121,22 @@ def test_a_second_turn_reuses_the_first(xing):
 def test_the_recorded_conversations_render_and_tokenize(xing, case):
     body = {"messages": case["messages"], "tools": case.get("tools"), "add_generation_prompt": True}
     body["chat_template_kwargs"] = {"enable_thinking": case.get("enable_thinking")}
-    assert render(xing, **body) == case["text"]
+    assert xing.render(**body) == case["text"]
     assert xing.post("/tokenize", **body)["tokens"] == case["ids"]
 
 
 def test_content_parts_and_nulls_render_like_plain_text(xing):
     roles = ["developer", "user", "assistant", "tool"]
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
-    plain = render(xing, messages=[{"role": role, "content": "one\ntwo"} for role in roles])
-    assert render(xing, messages=[{"role": role, "content": parts} for role in roles]) == plain
+    plain = xing.render(messages=[{"role": role, "content": "one\ntwo"} for role in roles])
+    assert xing.render(messages=[{"role": role, "content": parts} for role in roles]) == plain
     assert plain.count("one\ntwo") == 4
-    messages = [*QUESTION, {"role": "assistant", "content": None, "tool_calls": None}, *QUESTION]
-    nulls = dict.fromkeys(["stop", "tools", "seed", "response_format", "stream", "n"])
-    assert "None" not in render(xing, messages=messages, **nulls)
-    xing.post("/v1/chat/completions", messages=messages, max_tokens=1, **nulls)
+    thought = {"role": "assistant", "content": None, "reasoning_content": "hm", "tool_calls": None}
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "ship", "arguments": "{}"}}]}
+    messages = [*QUESTION, thought, *QUESTION, call, {"role": "tool", "content": None}]
+    nulls = dict.fromkeys(["stop", "tools", "seed", "response_format", "max_tokens", "stream", "n"])
+    assert "None" not in xing.render(messages=messages, **nulls)
+    xing.post("/v1/chat/completions", messages=messages, n_predict=1, **nulls)
 
 
 @pytest.mark.parametrize("key", ["reasoning", "reasoning_content"])
@@ -150,13 +147,14 @@ def test_content_parts_and_nulls_render_like_plain_text(xing):
 def test_tool_history_renders_even_when_a_call_was_cut_off(xing, key, arguments, shown):
     call = {"function": {"name": "ship", "arguments": arguments}}
     turn = {"role": "assistant", key: "marker-77", "tool_calls": [call]}
-    prompt = render(xing, messages=[*QUESTION, turn, {"role": "tool", "content": "ok"}])
+    prompt = xing.render(messages=[*QUESTION, turn, {"role": "tool", "content": "ok"}])
     assert shown in prompt and "marker-77" in prompt
+    xing.chat([*QUESTION, turn, {"role": "tool", "content": "ok"}, *QUESTION], max_tokens=1)
 
 
 def test_a_final_assistant_message_is_continued(xing):
     messages = [*QUESTION, {"role": "assistant", "content": "It is"}]
-    assert render(xing, messages=messages).endswith("</think>It is")
+    assert xing.render(messages=messages).endswith("</think>It is")
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -174,7 +172,7 @@ def test_overflow_is_a_400_in_the_words_that_agents_know(xing, stream):
 @pytest.mark.parametrize("turn", [{"content": "<think>\nLet me"}, {"reasoning_content": "Let me"}])
 def test_an_unfinished_thought_is_continued_as_reasoning(xing, turn):
     messages = [*QUESTION, {"role": "assistant", **turn}]
-    assert render(xing, messages=messages).endswith("<_bot><think>\nLet me")
+    assert xing.render(messages=messages).endswith("<_bot><think>\nLet me")
     message = xing.chat(messages, GREEDY, max_tokens=4).choices[0].message
     assert message.reasoning_content and not message.content
 

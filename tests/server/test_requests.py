@@ -5,9 +5,8 @@ import random
 import re
 
 import pytest
-from harness import GREEDY, user
+from harness import CHAT, GREEDY, tool, user
 
-CHAT = "/v1/chat/completions"
 IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
 
 
@@ -33,8 +32,20 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
         (CHAT, {"repeat_last_n": -2}, "repeat_last_n"),
         (CHAT, {"adaptive_decay": 1}, "adaptive_decay"),
         (CHAT, {"reasoning_effort": "some"}, "reasoning_effort"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"reasoning_budget_tokens": -2}, "reasoning_budget_tokens"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
+        (CHAT, {"response_format": {"type": "xml"}}, "response_format"),
+        (CHAT, {"json_schema": {"type": "colour"}}, "json_schema"),
+        (CHAT, {"regex": "a", "grammar": 'root ::= "a"'}, "grammar"),
+        (CHAT, {"regex": "a", "ignore_eos": True}, "ignore_eos"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"tools": [tool("ship")], "tool_choice": tool("track")}, "tool_choice"),
+        (CHAT, {"tools": [tool("ship", {"$ref": "#/lost"}, strict=True)]}, "tools"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function.name"),
+        (CHAT, {"tools": [{"function": "ship"}]}, "tools[0].function.name"),
+        ("/v1/responses", {}, "input"),
+        ("/v1/responses", {"input": [{"content": "a"}]}, "input[0].role"),
+        ("/v1/responses", {"input": "a", "previous_response_id": "r"}, "previous_response_id"),
         ("/v1/completions", {"prompt": ""}, "prompt"),
         ("/v1/completions", {"prompt": []}, "prompt"),
         ("/v1/completions", {"prompt": [768]}, "prompt"),
@@ -114,12 +125,14 @@ def test_no_value_of_any_field_is_a_server_error(xing):
         ["é"],
         {},
         [[1, 1]],
+        [{}],
     ]
+    paths = [CHAT, "/v1/responses", "/v1/messages", "/v1/completions", "/completion", "/tokenize"]
     rng, statuses = random.Random(0), set()
-    for _ in range(1500):
-        body = {"messages": user("a"), "prompt": "a", "max_completion_tokens": 3}
+    for _ in range(2500):
+        body = {"messages": user("a"), "prompt": "a", "input": "a", "max_completion_tokens": 3}
         body |= {rng.choice(names): rng.choice(values) for _ in range(3)}
-        path = rng.choice([CHAT, "/v1/completions", "/completion", "/tokenize"])
+        path = rng.choice(paths)
         response = xing.request("POST", path, body)
         assert response.status in (200, 400) and b"server_error" not in response.read(), body
         statuses.add(response.status)

@@ -5,11 +5,22 @@ use std::fmt::Write;
 use minijinja::{Error, ErrorKind, Value, value::Kwargs};
 use serde_json::Value as Json;
 
+use crate::text::quoting::MARK;
+
 struct Style {
     ensure_ascii: bool,
     indent: Option<String>,
     item_separator: String,
     key_separator: String,
+}
+
+/// With Transformers' defaults.
+pub fn dumps(json: &Json) -> String {
+    let (item_separator, key_separator) = (", ".to_owned(), ": ".to_owned());
+    let mut out = String::new();
+    Style { ensure_ascii: false, indent: None, item_separator, key_separator }
+        .write(json, 0, &mut out);
+    out
 }
 
 pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
@@ -80,7 +91,7 @@ impl Style {
 
     fn write_string(&self, text: &str, out: &mut String) {
         for c in Json::from(text).to_string().chars() {
-            if self.ensure_ascii && c > '~' {
+            if self.ensure_ascii && c > '~' && c != MARK {
                 c.encode_utf16(&mut [0; 2])
                     .iter()
                     .for_each(|unit| _ = write!(out, "\\u{unit:04x}"));

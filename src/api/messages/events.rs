@@ -1,0 +1,173 @@
+//! A message, and the events by which a stream builds it.
+
+use axum::response::sse::Event;
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+use utoipa::ToSchema;
+
+use super::MessagesError;
+use crate::api::{
+    blocks::{Block, Blocks, Change, Kind},
+    deltas::{Delta, Stop},
+    error::ApiError,
+    service::Service,
+    sse::{Translator, typed_event},
+    usage::Tally,
+};
+
+/// Clients drop a thought that has none. We take any back.
+const SIGNATURE: &str = "xingserve";
+
+#[derive(Serialize, ToSchema)]
+pub struct MessageObject {
+    id: String,
+    r#type: &'static str,
+    role: &'static str,
+    model: String,
+    content: Vec<ContentBlock>,
+    stop_reason: Option<&'static str>,
+    stop_sequence: Option<String>,
+    usage: MessageUsage,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum ContentBlock {
+    Thinking {
+        thinking: String,
+        signature: &'static str,
+    },
+    Text {
+        text: String,
+    },
+    /// `input` is empty if the call was cut off.
+    ToolUse {
+        id: String,
+        name: String,
+        input: Map<String, Value>,
+    },
+}
+
+/// The first three add up to the prompt.
+#[derive(Serialize, ToSchema)]
+struct MessageUsage {
+    input_tokens: usize,
+    cache_read_input_tokens: usize,
+    cache_creation_input_tokens: usize,
+    output_tokens: usize,
+}
+
+impl From<&Block> for ContentBlock {
+    fn from(Block { kind, text, serial, .. }: &Block) -> Self {
+        match kind {
+            Kind::Reasoning => Self::Thinking {
+                thinking: text.clone(),
+                signature: if text.is_empty() { "" } else { SIGNATURE },
+            },
+            Kind::Content => Self::Text { text: text.clone() },
+            Kind::Call(name) => Self::ToolUse {
+                id: format!("toolu_{serial:032x}"),
+                name: name.clone(),
+                input: serde_json::from_str(text).unwrap_or_default(),
+            },
+        }
+    }
+}
+
+pub struct Reply {
+    id: String,
+    model: String,
+    blocks: Blocks,
+    tally: Tally,
+    stop: Option<Stop>,
+}
+
+impl Reply {
+    pub fn new(service: &Service) -> Self {
+        let (id, model) = (format!("msg_{:032x}", fastrand::u128(..)), service.card.id.clone());
+        Self { id, model, blocks: Blocks::default(), tally: Tally::default(), stop: None }
+    }
+
+    pub fn object(&self) -> MessageObject {
+        let Tally { prompt_tokens, cached_tokens, completion_tokens, .. } = self.tally;
+        let (stop_reason, stop_sequence) = match &self.stop {
+            None => (None, None),
+            Some(Stop::Token) => (Some("end_turn"), None),
+            Some(Stop::Calls) => (Some("tool_use"), None),
+            Some(Stop::Length) => (Some("max_tokens"), None),
+            Some(Stop::Word(word)) => (Some("stop_sequence"), Some(word.clone())),
+        };
+        MessageObject {
+            id: self.id.clone(),
+            r#type: "message",
+            role: "assistant",
+            model: self.model.clone(),
+            content: self.blocks.all.iter().map(ContentBlock::from).collect(),
+            stop_reason,
+            stop_sequence,
+            usage: MessageUsage {
+                input_tokens: prompt_tokens - cached_tokens,
+                cache_read_input_tokens: cached_tokens,
+                cache_creation_input_tokens: 0,
+                output_tokens: completion_tokens,
+            },
+        }
+    }
+}
+
+impl Translator for Reply {
+    fn delta(&mut self, Delta { is_first, output, tally, stop, .. }: Delta) -> Vec<Event> {
+        self.tally = tally;
+        let mut events = Vec::from_iter(
+            is_first.then(|| json!({"type": "message_start", "message": self.object()})),
+        );
+        let report = &mut |change: Change, index, block: &Block| {
+            events.extend(block_events(change, index, block))
+        };
+        self.blocks.extend(&output, report);
+        if let Some(stop) = &stop {
+            self.blocks.finish(*stop == Stop::Length, report);
+        }
+        self.stop = stop;
+        events.into_iter().map(typed_event).collect()
+    }
+
+    fn end(&mut self) -> Vec<Event> {
+        let MessageObject { stop_reason, stop_sequence, usage, .. } = self.object();
+        let delta = json!({"stop_reason": stop_reason, "stop_sequence": stop_sequence});
+        let events = [
+            json!({"type": "message_delta", "delta": delta, "usage": usage}),
+            json!({"type": "message_stop"}),
+        ];
+        events.map(typed_event).into()
+    }
+
+    fn failure(&mut self, error: ApiError) -> Event {
+        typed_event(json!(MessagesError::from(&error)))
+    }
+
+    fn ping(&mut self) -> Option<Event> {
+        Some(typed_event(json!({"type": "ping"})))
+    }
+}
+
+fn block_events(change: Change, index: usize, block: &Block) -> Vec<Value> {
+    let delta = |kind: &str, field: &str, text: &str| json!({"type": "content_block_delta", "index": index, "delta": {"type": kind, field: text}});
+    let stop = json!({"type": "content_block_stop", "index": index});
+    match (change, &block.kind) {
+        (Change::Opened, _) => {
+            vec![
+                json!({"type": "content_block_start", "index": index, "content_block": ContentBlock::from(block)}),
+            ]
+        }
+        (Change::Grew(more), Kind::Reasoning) => vec![delta("thinking_delta", "thinking", more)],
+        (Change::Grew(more), Kind::Content) => vec![delta("text_delta", "text", more)],
+        (Change::Grew(more), Kind::Call(_)) => {
+            vec![delta("input_json_delta", "partial_json", more)]
+        }
+        (Change::Closed, Kind::Reasoning) => {
+            vec![delta("signature_delta", "signature", SIGNATURE), stop]
+        }
+        (Change::Closed, _) => vec![stop],
+    }
+}

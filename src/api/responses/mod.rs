@@ -1,0 +1,69 @@
+//! `POST /v1/responses`. Nothing is stored, so a request brings its whole history.
+
+mod events;
+mod items;
+mod request;
+
+use axum::{
+    Json,
+    response::{IntoResponse, Response},
+};
+use futures_util::stream;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use self::{
+    events::{Reply, ResponseObject},
+    request::ResponsesFields,
+};
+use super::{
+    body::Body,
+    error::ApiError,
+    generation::Generation,
+    openapi::ExchangeRequest,
+    service::Ready,
+    sse::{self, Translator},
+};
+
+#[utoipa::path(
+    post,
+    path = "/v1/responses",
+    request_body = inline(ExchangeRequest<ResponsesFields>),
+    responses(
+        (status = OK, content((ResponseObject = "application/json"), (Object = "text/event-stream"))),
+        (status = BAD_REQUEST, body = ApiError),
+    )
+)]
+pub async fn respond(ready: Ready, body: Body) -> Result<Response, ApiError> {
+    let prepared = ready.prepare(move |service| {
+        let (exchange, names) = request::read(service, &body)?;
+        let generation = Generation::read_single(service, &body)?;
+        let deltas =
+            exchange.job(service, &generation).and_then(|job| generation.start(service, &job));
+        Ok((deltas, generation.fields.stream, Reply::new(service, &body, &generation, names)))
+    });
+    match prepared.await? {
+        (Ok(deltas), true, reply) => Ok(sse::respond(&ready.0, deltas.into_stream(), reply)),
+        // Codex recognises an overflow only as an event.
+        (Err(error), true, reply) if error.overflow_counts().is_some() => {
+            Ok(sse::respond(&ready.0, stream::iter([Err(error)]), reply))
+        }
+        (deltas, _, mut reply) => {
+            deltas?.fold().await?.into_iter().for_each(|whole| _ = reply.delta(whole));
+            Ok(Json(reply.object()).into_response())
+        }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct InputTokens {
+    object: &'static str,
+    input_tokens: usize,
+}
+
+#[utoipa::path(post, path = "/v1/responses/input_tokens", request_body = ResponsesFields, responses((status = OK, body = InputTokens), (status = BAD_REQUEST, body = ApiError)))]
+pub async fn input_tokens(ready: Ready, body: Body) -> Result<Json<InputTokens>, ApiError> {
+    let count =
+        ready.prepare(move |service| request::read(service, &body)?.0.count_tokens(service));
+    Ok(Json(InputTokens { object: "response.input_tokens", input_tokens: count.await? }))
+}

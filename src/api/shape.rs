@@ -1,0 +1,103 @@
+//! The fields that ask for structured output: OpenAI's, Anthropic's, llama-server's and vLLM's.
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use utoipa::ToSchema;
+
+use super::{body::Body, error::ApiError};
+use crate::text::Shape;
+
+/// Only one of them may be given.
+#[derive(Deserialize, ToSchema)]
+#[expect(dead_code, reason = "it is only described; `read` goes by `PLACES`")]
+pub struct ShapeFields {
+    /// A `type` of `text`, `json_object`, or `json_schema` with `json_schema.schema`.
+    response_format: Option<Value>,
+    json_schema: Option<Value>,
+    regex: Option<String>,
+    /// GBNF, or llguidance's Lark.
+    grammar: Option<String>,
+    /// One of `json`, `json_object`, `regex`, `choice` and `grammar`.
+    structured_outputs: Option<Value>,
+}
+
+type Reader = fn(&Value) -> Result<Option<Shape>, &'static str>;
+
+const PLACES: [(&str, Reader); 17] = [
+    ("response_format", format),
+    ("text.format", format),
+    ("output_config.format", format),
+    ("output_format", format),
+    ("json_schema", schema),
+    ("regex", regex),
+    ("grammar", grammar),
+    ("ebnf", grammar),
+    ("structured_outputs.json", schema),
+    ("structured_outputs.json_object", any_object),
+    ("structured_outputs.regex", regex),
+    ("structured_outputs.choice", choice),
+    ("structured_outputs.grammar", grammar),
+    ("guided_json", schema),
+    ("guided_regex", regex),
+    ("guided_choice", choice),
+    ("guided_grammar", grammar),
+];
+
+/// With the field that asks for it.
+pub fn read(body: &Body) -> Result<Option<(&'static str, Shape)>, ApiError> {
+    let mut found = None;
+    for (field, reader) in PLACES {
+        let shape = body.get(field).map_or(Ok(None), reader);
+        let Some(shape) = shape.map_err(|problem| ApiError::invalid(field, problem))? else {
+            continue;
+        };
+        if let Some((other, _)) = found.replace((field, shape)) {
+            return Err(ApiError::invalid(field, format!("cannot go with {other}")));
+        }
+    }
+    if found.is_none()
+        && body.get("structured_outputs").is_some_and(|given| given["json_object"] != false)
+    {
+        let problem = "expected one of json, json_object, regex, choice and grammar";
+        return Err(ApiError::invalid("structured_outputs", problem));
+    }
+    Ok(found)
+}
+
+fn format(format: &Value) -> Result<Option<Shape>, &'static str> {
+    let given =
+        [&format["json_schema"]["schema"], &format["schema"]].into_iter().find(|s| !s.is_null());
+    match (format["type"].as_str(), given) {
+        (Some("text"), _) => Ok(None),
+        (Some("json_object"), None) => any_object(&json!(true)),
+        (Some("json_object" | "json_schema"), Some(given)) => schema(given),
+        (Some("json_schema"), None) => Err("the schema is missing"),
+        _ => Err("expected an object whose type is text, json_object or json_schema"),
+    }
+}
+
+fn schema(schema: &Value) -> Result<Option<Shape>, &'static str> {
+    let parsed = schema.as_str().and_then(|text| serde_json::from_str(text).ok());
+    let schema = Some(parsed.unwrap_or_else(|| schema.clone()))
+        .filter(|s: &Value| s.is_object() || s.is_boolean());
+    Ok(Some(Shape::Schema(schema.ok_or("expected a JSON schema")?)))
+}
+
+fn any_object(switch: &Value) -> Result<Option<Shape>, &'static str> {
+    let is_on = switch.as_bool().ok_or("expected true or false")?;
+    Ok(is_on.then(|| Shape::Schema(json!({"type": "object"}))))
+}
+
+fn regex(regex: &Value) -> Result<Option<Shape>, &'static str> {
+    Ok(Some(Shape::Regex(regex.as_str().ok_or("expected a string")?.to_owned())))
+}
+
+fn grammar(source: &Value) -> Result<Option<Shape>, &'static str> {
+    let source = source.as_str().ok_or("expected a string")?;
+    Ok((!source.trim().is_empty()).then(|| Shape::Grammar(source.to_owned())))
+}
+
+fn choice(texts: &Value) -> Result<Option<Shape>, &'static str> {
+    let texts = Vec::deserialize(texts).ok().filter(|texts| !texts.is_empty());
+    Ok(Some(Shape::Choice(texts.ok_or("expected one or more strings")?)))
+}

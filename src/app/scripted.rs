@@ -1,0 +1,85 @@
+//! A stand-in for the model, for tests of the front end and of real clients. It says what a script
+//! tells it to, through the real scheduler and sampler. Only in builds with the `scripted` feature.
+
+use std::{fs, path::PathBuf};
+
+use anyhow::Result;
+use serde::Deserialize;
+
+use super::{
+    flags::{Flags, positive},
+    start::{Model, Started},
+};
+use crate::{
+    backend::PAGE_TOKENS,
+    engine::{Capacity, Drafting, Engine},
+    sampling::Candidates,
+    text::{Encoding, Tokenizer},
+    token::TokenId,
+    worker::{Outcome, Span, Worker},
+};
+
+const DEFAULT_CONTEXT: usize = 1 << 18;
+const MOST_DRAFTS: usize = 63;
+
+/// The script is a JSON array of these. Of those whose cue is in the prompt, the last is played.
+#[derive(Deserialize)]
+struct Line {
+    #[serde(default)]
+    cue: String,
+    say: String,
+    /// Counts of tokens after which a step ends. By default, all.
+    cuts: Option<Vec<usize>>,
+}
+
+struct Actor {
+    /// Read at each step, so that a test can change it between requests.
+    script: PathBuf,
+    tokenizer: Tokenizer,
+}
+
+pub fn start(script: PathBuf, flags: &Flags, model: &Model) -> Result<Started> {
+    let tokenizer = Tokenizer::new(model.checkpoint.text()?, model.blueprint.vocabulary)?;
+    let context = positive(flags.ctx_size).unwrap_or(DEFAULT_CONTEXT);
+    let pages = context.div_ceil(PAGE_TOKENS);
+    let capacity = Capacity { slots: 4, pages, step_rows: 4096, shared_prompt_rows: 4096, context };
+    let drafting = Drafting { draft_block: MOST_DRAFTS..=MOST_DRAFTS, most_looked_up: 0 };
+    let engine = Engine::start(Box::new(Actor { script, tokenizer }), capacity, drafting)?;
+    let summary = "played from a script".to_owned();
+    Ok(Started { engine, capacity, meter: None, has_mtp: false, can_draft: true, summary })
+}
+
+impl Worker for Actor {
+    fn run(&mut self, step: &mut [Span]) -> Result<Vec<Outcome>> {
+        let script: Vec<Line> = serde_json::from_slice(&fs::read(&self.script)?)?;
+        step.iter_mut().map(|span| self.play(&script, span)).collect()
+    }
+}
+
+impl Actor {
+    fn play(&self, script: &[Line], span: &mut Span) -> Result<Outcome> {
+        let mut outcome = Outcome::default();
+        let Some(sampler) = &mut span.sampler else { return Ok(outcome) };
+        let prompt = self.tokenizer.decode(sampler.history().0);
+        let line = script.iter().rfind(|line| prompt.contains(&line.cue));
+        let tokens =
+            self.tokenizer.encode(line.map_or("", |line| &line.say), Encoding::VERBATIM)?;
+        let cuts = line.and_then(|line| line.cuts.as_ref());
+        loop {
+            // Where a grammar forbids its line, it would rather stop than say something else.
+            let (mut logits, emitted) =
+                (vec![0.0; self.tokenizer.vocabulary()], sampler.history().1.len());
+            let mut favour = |token: &TokenId, logit| logits[token.index()] = logit;
+            self.tokenizer.end_tokens().iter().for_each(|token| favour(token, 50.0));
+            tokens.get(emitted).into_iter().for_each(|token| favour(token, 100.0));
+            let sampled = sampler.sample(&logits, &mut Candidates::default());
+            let token = sampled.token;
+            outcome.sampled.push(sampled);
+            let is_cut = cuts.is_none_or(|cuts| cuts.contains(&(emitted + 1)));
+            if is_cut || sampler.is_stuck() || outcome.drafts.len() == span.drafts {
+                return Ok(outcome);
+            }
+            outcome.drafts.push(token);
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Rewords a conversation for a template that has no place for some part of it.
+
+use serde_json::{Value as Json, json};
+
+use super::{calls::JsonCalls, jinja::dumps};
+
+pub fn content(message: &Json) -> &str {
+    message["content"].as_str().unwrap_or_default()
+}
+
+/// For templates that allow a system message only at the top. A later one stays in its place, so
+/// that the cached prefix survives, but as user text. Such templates often insist that roles take
+/// turns, so it joins a neighbour of the same role.
+pub fn fold_system_messages(messages: Vec<Json>) -> Vec<Json> {
+    let mut folded: Vec<Json> = Vec::new();
+    let (mut last_was_system, mut is_at_top) = (false, true);
+    for mut message in messages {
+        let is_system = message["role"] == "system";
+        is_at_top &= is_system;
+        if is_system && !is_at_top {
+            message["role"] = json!("user");
+        }
+        match folded.last_mut() {
+            Some(last) if (is_system || last_was_system) && last["role"] == message["role"] => {
+                append(last, "\n\n", content(&message));
+            }
+            _ => folded.push(message),
+        }
+        last_was_system = is_system;
+    }
+    folded
+}
+
+fn append(message: &mut Json, between: &str, more: &str) {
+    if let Json::String(text) = &mut message["content"] {
+        text.extend([between, more].into_iter().skip(usize::from(text.is_empty())));
+    }
+}
+
+/// Describes the tools at the end of the system message.
+pub fn inline_tools(messages: &mut Vec<Json>, tools: &[Json]) {
+    let list = Vec::from_iter(tools.iter().map(|tool| dumps(&tool["function"]))).join("\n");
+    let example = JsonCalls::write(&json!("the tool's name"), &json!({"a parameter": "its value"}));
+    let description = format!(
+        "You can call these tools:\n<tools>\n{list}\n</tools>\n\n\
+         To call one, write exactly this, and then wait for the result:\n{example}\n\
+         Once you have the result, or if no tool is needed, answer in plain text."
+    );
+    match messages.first_mut().filter(|first| first["role"] == "system") {
+        Some(system) => append(system, "\n\n", &description),
+        None => messages.insert(0, json!({"role": "system", "content": description})),
+    }
+}
+
+/// Makes calls part of the assistant's text, and their results part of the user's.
+pub fn inline_calls(messages: Vec<Json>) -> Vec<Json> {
+    let (mut inlined, mut follows_result): (Vec<Json>, bool) = (Vec::new(), false);
+    for mut message in messages {
+        let calls = message.as_object_mut().and_then(|message| message.shift_remove("tool_calls"));
+        for call in calls.as_ref().and_then(Json::as_array).into_iter().flatten() {
+            let text = JsonCalls::write(&call["function"]["name"], &call["function"]["arguments"]);
+            append(&mut message, "\n", &text);
+        }
+        let is_result = message["role"] == "tool";
+        if is_result {
+            let text = format!("<tool_response>\n{}\n</tool_response>", content(&message));
+            message = json!({"role": "user", "content": text});
+        }
+        match inlined.last_mut() {
+            Some(last) if follows_result && message["role"] == "user" => {
+                append(last, "\n", content(&message));
+            }
+            _ => inlined.push(message),
+        }
+        follows_result = is_result;
+    }
+    inlined
+}
+
+/// Some templates cannot do without the optional parts of a tool.
+pub fn complete_tool(mut tool: Json) -> Json {
+    if let Json::Object(function) = &mut tool["function"] {
+        function.entry("description").or_insert(json!(""));
+        if let Json::Object(schema) =
+            function.entry("parameters").or_insert(json!({"type": "object"}))
+        {
+            schema.entry("properties").or_insert(json!({}));
+        }
+    }
+    tool
+}

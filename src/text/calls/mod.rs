@@ -1,0 +1,98 @@
+//! Tool calls: read out of a model's answer as it comes, and described to the grammar.
+//!
+//! A call is a body between two tags. A [`Format`] knows the body and nothing else; to add one,
+//! write a file like `pairs.rs` and list it in [`FORMATS`]. Everything is read a character at a
+//! time, so it cannot matter how the text was cut into tokens or steps.
+
+mod json;
+mod loose;
+mod pairs;
+mod reader;
+mod schema;
+#[cfg(test)]
+mod tests;
+mod writer;
+
+use std::sync::Arc;
+
+use serde_json::Value as Json;
+
+use self::writer::Writer;
+pub use self::{json::JsonCalls, reader::CallReader};
+use super::{Segment, Tokenizer, grammar::Lark};
+use crate::token::TokenId;
+
+pub const CALL_TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
+
+/// In the order in which a template is tried against them.
+const FORMATS: [&dyn Format; 2] = [&JsonCalls, &pairs::XING4_0];
+
+pub trait Format: Sync {
+    fn tags(&self) -> [&'static str; 2] {
+        CALL_TAGS
+    }
+
+    fn body(&self) -> Box<dyn Body>;
+
+    /// An expression for the body of a call whose arguments fit the tool's schema.
+    fn grammar(&self, tool: &Tool, lark: &mut Lark) -> String;
+}
+
+/// Reads one body.
+pub trait Body: Send {
+    /// Returns false if `c` cannot be part of a call.
+    fn push(&mut self, c: char, writer: &mut Writer) -> bool;
+
+    /// Ends the open call, if nothing of it is missing. The model may have left out the tag.
+    fn close(&mut self, has_tag: bool, writer: &mut Writer);
+
+    /// Whether a tag that is spelled out here is only text.
+    fn is_in_string(&self) -> bool;
+}
+
+#[derive(Clone)]
+pub struct Tool {
+    pub name: String,
+    /// A JSON schema, or null for no arguments.
+    pub parameters: Json,
+    pub is_strict: bool,
+}
+
+/// The tools of one request, and how its model calls them.
+#[derive(Clone)]
+pub struct Toolbox {
+    pub tools: Arc<[Tool]>,
+    pub allows_parallel: bool,
+    pub(super) format: &'static dyn Format,
+    /// `None` where the vocabulary has to spell the tags.
+    pub tag_tokens: Option<[TokenId; 2]>,
+}
+
+impl Toolbox {
+    pub(super) fn new(
+        tokenizer: &Tokenizer,
+        format: &'static dyn Format,
+        tools: Vec<Tool>,
+        allows_parallel: bool,
+    ) -> Self {
+        let tag_tokens = tokenizer.tags(format.tags());
+        Self { tools: tools.into(), allows_parallel, format, tag_tokens }
+    }
+}
+
+/// The format that finds, in a template's `rendering`, the call that was put there.
+pub fn format_of(rendering: &str, name: &str, arguments: &Json) -> Option<&'static dyn Format> {
+    let call = [
+        Segment::Call { index: 0, name: name.to_owned() },
+        Segment::Arguments { index: 0, json: arguments.to_string() },
+        Segment::CallEnd,
+    ];
+    FORMATS.into_iter().find(|&format| {
+        let tools = Toolbox { tools: [].into(), allows_parallel: true, format, tag_tokens: None };
+        CallReader::new(tools).read(rendering).segments().windows(3).any(|found| found == call)
+    })
+}
+
+pub fn all_tags() -> impl Iterator<Item = &'static str> {
+    FORMATS.into_iter().flat_map(Format::tags)
+}

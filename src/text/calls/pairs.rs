@@ -1,0 +1,184 @@
+//! A name, then tagged keys and values, as Xing4.0 writes them. A string is written bare and any
+//! other value as JSON. The model's makers also read `name{…}` and the JSON format, and so do we.
+
+use std::mem;
+
+use serde_json::Value as Json;
+
+use super::{
+    Body, Format, Tool, Writer,
+    json::{Arguments, Envelopes},
+    schema::{Schema, listed_values, variants},
+    writer::MAX_NAME_BYTES,
+};
+use crate::text::grammar::{Lark, SPACE, literal};
+
+#[derive(Clone, Copy)]
+pub struct Pairs {
+    key: [&'static str; 2],
+    value: [&'static str; 2],
+}
+
+pub const XING4_0: Pairs =
+    Pairs { key: ["<param_key>", "</param_key>"], value: ["<param_value>", "</param_value>"] };
+
+impl Format for Pairs {
+    fn body(&self) -> Box<dyn Body> {
+        Box::new(PairsBody { tags: *self, place: Place::Name, text: String::new() })
+    }
+
+    fn grammar(&self, tool: &Tool, lark: &mut Lark) -> String {
+        let objects = variants(&tool.parameters, &tool.parameters);
+        let options = Vec::from_iter(objects.iter().map(|object| self.pairs(tool, object, lark)));
+        format!("{} {}", literal(&tool.name), lark.rule(&options.join(" | ")))
+    }
+}
+
+impl Pairs {
+    /// In the schema's order.
+    fn pairs(&self, tool: &Tool, object: &Schema, lark: &mut Lark) -> String {
+        let properties = object.get("properties").and_then(Json::as_object);
+        let required = object.get("required").and_then(Json::as_array).cloned().unwrap_or_default();
+        let mut members = properties.cloned().unwrap_or_default();
+        for key in required.iter().filter_map(Json::as_str) {
+            members.entry(key).or_insert(Json::Null);
+        }
+        let ([open_key, close_key], open_value) = (self.key, literal(self.value[0]));
+        let mut pairs = String::from(r#""""#);
+        for (key, schema) in &members {
+            let start = literal(&format!("{open_key}{key}{close_key}"));
+            let value = self.value(tool, schema, lark);
+            let count = if required.iter().any(|name| name == key) { "" } else { "?" };
+            pairs += &format!(" ({SPACE}? {start} {open_value} {value}){count}");
+        }
+        let others = object.get("additionalProperties").unwrap_or_default();
+        if members.is_empty()
+            && properties.is_none()
+            && tool.parameters.is_object()
+            && others != false
+        {
+            let start =
+                lark.terminal(&format!("{} /[^<]+/ {}", literal(open_key), literal(close_key)));
+            pairs +=
+                &format!(" ({SPACE}? {start} {open_value} {})*", self.value(tool, others, lark));
+        }
+        pairs
+    }
+
+    /// With its closing tag.
+    fn value(&self, tool: &Tool, schema: &Json, lark: &mut Lark) -> String {
+        let (root, close) = (&tool.parameters, self.value[1]);
+        let is_bare = |variant: &Schema| variant.get("type").is_none_or(|name| name == "string");
+        let (bare, others): (Vec<_>, Vec<_>) =
+            variants(root, schema).into_iter().partition(is_bare);
+        let others = if bare.is_empty() {
+            vec![schema.clone()]
+        } else {
+            others.into_iter().map(Json::from).collect()
+        };
+        let mut options = Vec::new();
+        for string in &bare {
+            options.push(lark.bare_string(string, listed_values(string), close));
+        }
+        for other in others {
+            options.push(format!(
+                "{} {}",
+                lark.json_within(root, other, tool.is_strict),
+                literal(close)
+            ));
+        }
+        lark.rule(&options.join(" | "))
+    }
+}
+
+struct PairsBody {
+    tags: Pairs,
+    place: Place,
+    /// Of the current place, as far as it has not been passed on.
+    text: String,
+}
+
+enum Place {
+    Name,
+    Key,
+    AfterKey(String),
+    Value,
+    AfterValue,
+    Object(Arguments),
+    Json(Envelopes),
+}
+
+impl Body for PairsBody {
+    fn push(&mut self, c: char, writer: &mut Writer) -> bool {
+        match &mut self.place {
+            Place::Json(envelopes) => return envelopes.push(c, writer),
+            Place::Object(arguments) => {
+                if arguments.push(c, writer) {
+                    self.place = Place::Json(Envelopes::default());
+                }
+                return true;
+            }
+            Place::Name if "{[".contains(c) && self.text.trim().is_empty() => {
+                self.place = Place::Json(Envelopes::default());
+                return self.push(c, writer);
+            }
+            Place::Name if c == '{' => {
+                self.place = Place::Object(Arguments::default());
+                return writer.begin(&self.text);
+            }
+            _ => self.text.push(c),
+        }
+        let Pairs { key, value } = self.tags;
+        let awaited = match self.place {
+            Place::Key => key[1],
+            Place::AfterKey(_) => value[0],
+            Place::Value => value[1],
+            _ => key[0],
+        };
+        if !self.text.ends_with(awaited) {
+            let may_begin_tag = |&len: &usize| self.text.ends_with(&awaited[..len]);
+            let settled = self.text.len() - (0..awaited.len()).rfind(may_begin_tag).unwrap_or(0);
+            if matches!(self.place, Place::Value) && writer.is_string(&self.text[..settled]) {
+                writer.text(self.text.drain(..settled).as_str());
+            }
+            return !matches!(self.place, Place::Name) || self.text.len() <= MAX_NAME_BYTES;
+        }
+        let text = mem::take(&mut self.text);
+        let text = &text[..text.len() - awaited.len()];
+        self.place = match &self.place {
+            Place::Name if !writer.begin(text) => return false,
+            Place::Key => Place::AfterKey(text.trim().to_owned()),
+            Place::AfterKey(key) => {
+                writer.key(key);
+                Place::Value
+            }
+            Place::Value => {
+                writer.value(text);
+                Place::AfterValue
+            }
+            _ => Place::Key,
+        };
+        true
+    }
+
+    fn close(&mut self, has_tag: bool, writer: &mut Writer) {
+        match self.place {
+            Place::Name if writer.begin(&self.text) => writer.end(),
+            Place::AfterValue => writer.end(),
+            Place::Key | Place::AfterKey(_) if has_tag => writer.end(),
+            Place::Value if has_tag => {
+                writer.value(&self.text);
+                writer.end();
+            }
+            _ => {}
+        }
+    }
+
+    fn is_in_string(&self) -> bool {
+        match &self.place {
+            Place::Object(arguments) => arguments.is_in_string(),
+            Place::Json(envelopes) => envelopes.is_in_string(),
+            place => matches!(place, Place::Value),
+        }
+    }
+}

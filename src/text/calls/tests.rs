@@ -1,0 +1,216 @@
+use serde_json::json;
+
+use super::{pairs::XING4_0, *};
+use crate::text::Output;
+
+fn toolbox(format: &'static dyn Format) -> Toolbox {
+    let parameters = json!({"$defs": {"count": {"type": "integer"}}, "properties": {
+        "zip": {"type": "string"},
+        "kg": {"$ref": "#/$defs/count"},
+        "tags": {"type": "array"},
+        "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "size": {"enum": ["1", "2"]},
+        "either": {"type": ["string", "boolean"]},
+    }});
+    let tool =
+        |name: &str| Tool { name: name.into(), parameters: parameters.clone(), is_strict: false };
+    Toolbox {
+        tools: [tool("ship"), tool("post__track")].into(),
+        allows_parallel: true,
+        format,
+        tag_tokens: None,
+    }
+}
+
+fn read<'a>(tools: Toolbox, pieces: impl IntoIterator<Item = &'a str>, was_cut: bool) -> Output {
+    let (mut reader, mut output) = (CallReader::new(tools), Output::default());
+    pieces.into_iter().for_each(|piece| output.append(reader.read(piece)));
+    output.append(reader.finish(was_cut));
+    output
+}
+
+/// A call is shown as `«name arguments»`.
+fn show(output: &Output) -> String {
+    let show = |segment: &Segment| match segment {
+        Segment::Call { name, .. } => format!("«{name} "),
+        Segment::CallEnd => "»".to_owned(),
+        Segment::Reasoning(text)
+        | Segment::Content(text)
+        | Segment::Arguments { json: text, .. } => text.clone(),
+    };
+    output.segments().iter().map(show).collect()
+}
+
+#[track_caller]
+fn check(format: &'static dyn Format, text: &str, expected: &str) {
+    assert_eq!(show(&read(toolbox(format), [text], false)), expected);
+}
+
+fn pair(key: &str, value: &str) -> String {
+    format!("<param_key>{key}</param_key><param_value>{value}</param_value>")
+}
+
+#[test]
+fn a_bare_value_gets_the_type_of_its_schema() {
+    for (key, value, json) in [
+        ("zip", "01067", r#""01067""#),
+        ("zip", "10115", r#""10115""#),
+        ("zip", "", r#""""#),
+        ("zip", "null", r#""null""#),
+        ("zip", "  \"a\\\n</param_key></tool_call>\n", r#""  \"a\\\n</param_key></tool_call>\n""#),
+        ("kg", " 3\n", "3"),
+        ("kg", "heavy", r#""heavy""#),
+        ("kg", "123456789012345678901234567890", "123456789012345678901234567890"),
+        ("tags", r#"["a"]"#, r#"["a"]"#),
+        ("tags", "('it\\'s', True, {'a': None},)", r#"["it's", true, {"a": null}]"#),
+        ("note", "true", r#""true""#),
+        ("note", "null", "null"),
+        ("note", "nullable", r#""nullable""#),
+        ("size", "2", r#""2""#),
+        ("either", "true", "true"),
+        ("either", "5", r#""5""#),
+        ("unlisted", "5", "5"),
+        ("unlisted", "five", r#""five""#),
+    ] {
+        let text = format!("<tool_call>ship{}</tool_call>", pair(key, value));
+        check(&XING4_0, &text, &format!(r#"«ship {{"{key}":{json}}}»"#));
+    }
+}
+
+#[test]
+fn xings_markup_is_read_as_loosely_as_its_makers_read_it() {
+    let (zip, call) = (pair("zip", "1"), r#"«ship {"zip":"1"}»"#);
+    check(
+        &XING4_0,
+        "<tool_call> ship\n<param_key> zip </param_key>\n<param_value>1</param_value>\n</tool_call>",
+        call,
+    );
+    check(&XING4_0, r#"<tool_call>ship{"zip": 1}</tool_call>"#, call);
+    check(&XING4_0, r#"<tool_call>{"name": "ship", "arguments": {"zip": "1"}}</tool_call>"#, call);
+    check(&XING4_0, &format!("<tool_call>ship{zip}"), call);
+    check(
+        &XING4_0,
+        &format!("<tool_call>ship{zip}<tool_call>track</tool_call>"),
+        &format!("{call}«post__track {{}}»"),
+    );
+    check(&XING4_0, "<tool_call>unheard_of</tool_call>", "«unheard_of {}»");
+}
+
+#[test]
+fn json_calls_are_read_in_each_form_that_models_write() {
+    for body in [
+        "\n{\"name\": \"ship\", \"arguments\": {\"zip\": \"1\", \"kg\": 3}}\n",
+        r#"[{"name":"ship","parameters":{"zip":1,"kg":"3"}}]"#,
+        r#"{"arguments": {"zip": "1", "kg": 3}, "name": "ship"}"#,
+        r#"{"name": "ship", "arguments": "{\"zip\": \"1\", \"kg\": 3}"}"#,
+        "{'name': 'ship', 'arguments': {'zip': '1', 'kg': 3}}",
+    ] {
+        check(
+            &JsonCalls,
+            &format!("<tool_call>{body}</tool_call>"),
+            r#"«ship {"zip":"1","kg":3}»"#,
+        );
+    }
+    check(
+        &JsonCalls,
+        "<tool_call>[{\"name\": \"track\"}, {\"name\": \"ship\", \"arguments\": {\"zip\": \"}\n</tool_call>\"}}]",
+        r#"«post__track {}»«ship {"zip":"}\n</tool_call>"}»"#,
+    );
+}
+
+#[test]
+fn text_around_calls_is_content_and_so_is_what_only_looks_like_a_call() {
+    check(&XING4_0, "Sure.\n<tool_call>ship</tool_call>\n\nDone. ", "Sure.«ship {}»Done. ");
+    for format in FORMATS {
+        for text in [
+            "a <tool",
+            "a </tool_call> b",
+            "Write <tool_call> and then a name </tool_call>.",
+            " \n",
+        ] {
+            check(format, text, text);
+        }
+    }
+}
+
+#[test]
+fn a_call_that_is_cut_off_is_not_closed_up() {
+    let pairs = "<tool_call>ship<param_key>zip</param_key><param_value>10</param_v";
+    let json = r#"<tool_call>{"name": "ship", "arguments": {"zip": "10"#;
+    for text in [pairs, json] {
+        assert_eq!(show(&read(toolbox(&XING4_0), [text], true)), r#"«ship {"zip":"10"#);
+    }
+}
+
+#[test]
+fn without_parallel_calls_the_first_is_the_last() {
+    let tools = Toolbox { allows_parallel: false, ..toolbox(&XING4_0) };
+    let text = "<tool_call>ship</tool_call> and <tool_call>track</tool_call>";
+    assert_eq!(show(&read(tools, [text], false)), "«ship {}»");
+}
+
+const FRAGMENTS: [&str; 26] = [
+    "<tool_call>",
+    "</tool_call>",
+    "<tool_call>ship<param_key>zip</param_key><param_value>",
+    r#"<tool_call>{"name": "ship", "arguments": {"#,
+    "<param_key>",
+    "</param_key>",
+    "<param_value>",
+    "</param_value>",
+    "</param_",
+    "<",
+    "ship",
+    "kg",
+    r#""zip": "#,
+    r#""kg": "#,
+    "{",
+    "}",
+    "[",
+    "]",
+    "\"",
+    "\\",
+    ",",
+    " ",
+    "\n",
+    "3",
+    "null",
+    "重",
+];
+
+fn jumble(rng: &mut fastrand::Rng) -> String {
+    (0..rng.usize(..14)).map(|_| FRAGMENTS[rng.usize(..FRAGMENTS.len())]).collect()
+}
+
+#[test]
+fn any_cutting_of_any_text_reads_the_same_and_a_whole_call_is_json() {
+    let (mut rng, mut whole_calls) = (fastrand::Rng::with_seed(7), 0);
+    for _ in 0..30_000 {
+        let (text, was_cut) = (jumble(&mut rng) + ["", "}}", "\"}}"][rng.usize(..3)], rng.bool());
+        let tools = toolbox(FORMATS[rng.usize(..FORMATS.len())]);
+        let whole = read(tools.clone(), [&*text], was_cut);
+        assert_eq!(
+            read(tools, text.split_inclusive(|_| rng.u8(..4) == 0), was_cut),
+            whole,
+            "{text}"
+        );
+        for neighbours in whole.segments().windows(2) {
+            if let [Segment::Arguments { json, .. }, Segment::CallEnd] = neighbours {
+                assert!(serde_json::from_str::<Json>(json).is_ok(), "{text} gave {json}");
+                whole_calls += 1;
+            }
+        }
+    }
+    assert!(whole_calls > 1000);
+}
+
+#[test]
+fn any_string_comes_back_as_it_was_written() {
+    let mut rng = fastrand::Rng::with_seed(8);
+    for _ in 0..2000 {
+        let value = jumble(&mut rng).replace("</param_value>", "");
+        let expected = format!("«ship {}»", json!({"zip": value}));
+        check(&XING4_0, &format!("<tool_call>ship{}</tool_call>", pair("zip", &value)), &expected);
+        check(&JsonCalls, &JsonCalls::write(&json!("ship"), &json!({"zip": value})), &expected);
+    }
+}

@@ -1,0 +1,183 @@
+//! Writes a grammar in llguidance's Lark dialect. Each method defines something, and returns the
+//! name by which to use it.
+//!
+//! A terminal is a regular expression, which is fast to follow; a rule may recurse. The lexer is
+//! greedy and never goes back, so text of any length shares a terminal with whatever ends it.
+
+use std::fmt::Write;
+
+use anyhow::{Result, ensure};
+use llguidance::regex_to_lark;
+use serde_json::{Map, Value as Json, json};
+
+/// A little whitespace. It is bounded, like that in JSON, so that a model cannot get lost in it.
+pub const SPACE: &str = "SPACE";
+const SPACE_PATTERN: &str = r"[ \n]{1,2}";
+const JSON_SPACE_PATTERN: &str = r" |\n[ \t]{0,40}";
+const MAX_BYTES: usize = 16 << 20;
+
+const ANY_TEXT: &str = "(?s:.*)";
+const DATE: &str = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])";
+const TIME: &str = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)";
+
+#[derive(Default)]
+pub struct Lark {
+    source: String,
+    names: usize,
+}
+
+pub fn literal(text: &str) -> String {
+    Json::from(text).to_string().replace('\x7f', r"\u007f")
+}
+
+fn pattern(regex: &str) -> String {
+    format!("/(?:{})/", regex_to_lark(regex, "dw"))
+}
+
+impl Lark {
+    /// A name that is to be defined later. One that starts with a capital is a terminal's.
+    pub fn name(&mut self, prefix: &str) -> String {
+        self.names += 1;
+        format!("{prefix}{}", self.names)
+    }
+
+    pub fn define(&mut self, name: &str, expression: &str) {
+        if self.source.len() <= MAX_BYTES {
+            _ = writeln!(self.source, "{name}: {expression}");
+        }
+    }
+
+    fn add(&mut self, prefix: &str, expression: &str) -> String {
+        let name = self.name(prefix);
+        self.define(&name, expression);
+        name
+    }
+
+    pub fn rule(&mut self, expression: &str) -> String {
+        self.add("r", expression)
+    }
+
+    pub fn terminal(&mut self, expression: &str) -> String {
+        self.add("T", expression)
+    }
+
+    /// The whole text must match, so anchors at its ends say nothing more.
+    pub fn regex(&mut self, regex: &str) -> String {
+        self.terminal(&pattern(without_anchors(regex).1))
+    }
+
+    pub fn choice<'a>(&mut self, texts: impl Iterator<Item = &'a str>) -> String {
+        self.terminal(&Vec::from_iter(texts.map(literal)).join(" | "))
+    }
+
+    /// Any text, up to and with the first `end`.
+    pub fn text_through(&mut self, end: &str) -> String {
+        let name = self.name("r");
+        self.define(&format!("{name}[lazy]"), &format!("/{ANY_TEXT}/ {}", literal(end)));
+        name
+    }
+
+    /// Unless it `is_strict`, keywords that cannot be followed are left out.
+    pub fn json(&mut self, schema: Json, is_strict: bool) -> String {
+        let mut schema = match schema {
+            Json::Object(schema) => schema,
+            Json::Bool(true) => Map::new(),
+            other => Map::from_iter([("allOf".to_owned(), json!([other]))]),
+        };
+        if let Json::Object(options) = schema.entry("x-guidance").or_insert(json!({})) {
+            options.entry("whitespace_pattern").or_insert(json!(JSON_SPACE_PATTERN));
+            options.entry("lenient").or_insert(json!(!is_strict));
+        }
+        self.rule(&format!("%json {}", Json::from(schema)))
+    }
+
+    /// The same for a `schema` whose references are to the `root` that it was taken from.
+    pub fn json_within(&mut self, root: &Json, mut schema: Json, is_strict: bool) -> String {
+        if self.source.len() <= MAX_BYTES && move_references(&mut schema) {
+            let mut root = root.clone();
+            move_references(&mut root);
+            root.as_object_mut().map(|root| root.shift_remove("$id"));
+            schema = json!({"allOf": [schema], "$defs": {"root": root}});
+        }
+        self.json(schema, is_strict)
+    }
+
+    /// A string of `schema`, with no quotes or escapes, and then `end`.
+    pub fn bare_string(
+        &mut self,
+        schema: &Map<String, Json>,
+        values: Option<&[Json]>,
+        end: &str,
+    ) -> String {
+        let text = |key| schema.get(key).and_then(Json::as_str);
+        let [least, most] = ["minLength", "maxLength"].map(|key| schema.get(key)?.as_u64());
+        let mut conditions = Vec::new();
+        conditions.extend(values.map(|values| self.choice(values.iter().filter_map(Json::as_str))));
+        conditions.extend(text("format").and_then(format_regex).map(|regex| pattern(&regex)));
+        conditions.extend(text("pattern").map(|regex| {
+            let (before, regex, after) = without_anchors(regex);
+            pattern(&format!("{before}(?:{regex}){after}"))
+        }));
+        if least.or(most).is_some() {
+            let most = most.map(|most| most.to_string()).unwrap_or_default();
+            conditions.push(format!("/(?s:.){{{},{most}}}/", least.unwrap_or(0)));
+        }
+        if conditions.is_empty() {
+            return self.text_through(end);
+        }
+        conditions.push(format!("~(/{ANY_TEXT}/ {} /{ANY_TEXT}/)", literal(end)));
+        self.terminal(&format!("({}) {}", conditions.join(" & "), literal(end)))
+    }
+
+    pub fn finish(self, start: &str) -> Result<String> {
+        ensure!(self.source.len() <= MAX_BYTES, "it is too large");
+        Ok(format!("start: {start}\n{SPACE}: /{SPACE_PATTERN}/\n{}", self.source))
+    }
+}
+
+/// With what a search for the regex would allow before and after it.
+fn without_anchors(regex: &str) -> (&str, &str, &str) {
+    let (before, regex) = regex.strip_prefix('^').map_or((ANY_TEXT, regex), |rest| ("", rest));
+    let is_unescaped = |rest: &&str| rest.chars().rev().take_while(|&c| c == '\\').count() % 2 == 0;
+    match regex.strip_suffix('$').filter(is_unescaped) {
+        Some(rest) => (before, rest, ""),
+        None => (before, regex, ANY_TEXT),
+    }
+}
+
+fn format_regex(format: &str) -> Option<String> {
+    Some(match format {
+        "date" => DATE.to_owned(),
+        "time" => TIME.to_owned(),
+        "date-time" => format!("{DATE}T{TIME}"),
+        "uuid" => "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}".to_owned(),
+        "email" => r"[\w%+-]+(\.[\w%+-]+)*@[a-zA-Z\d-]+(\.[a-zA-Z\d-]+)+".to_owned(),
+        _ => return None,
+    })
+}
+
+/// Points them into `$defs/root`, and returns whether there were any.
+fn move_references(schema: &mut Json) -> bool {
+    let mut has_any = false;
+    if let Some(Json::String(reference)) = schema.get_mut("$ref")
+        && reference.starts_with('#')
+    {
+        reference.insert_str(1, "/$defs/root");
+        has_any = true;
+    }
+    let visit = |inner| has_any |= move_references(inner);
+    match schema {
+        Json::Object(members) => members.values_mut().for_each(visit),
+        Json::Array(items) => items.iter_mut().for_each(visit),
+        _ => {}
+    }
+    has_any
+}
+
+/// llguidance's message, without its places in a source that the client never saw.
+pub fn explain(error: &anyhow::Error) -> String {
+    let message = error.to_string();
+    let is_cause = |line: &&str| !line.contains(" | ") && !line.starts_with('<');
+    let lines = Vec::from_iter(message.lines().take_while(is_cause).map(str::trim).take(8));
+    lines.join(" ")
+}

@@ -1,0 +1,180 @@
+"""Tool calls in chat, as the OpenAI SDK adds them up."""
+
+import json
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+from harness import CHAT, NO_THINKING, PARCEL, Actor, markup, tool, user
+
+QUESTION = user("Ship to 10115 and 20095")
+SHIP, TRACK = tool("ship", PARCEL), tool("track")
+# Every value is bounded, so that even a random model comes to an end.
+SMALL_PARCEL = {
+    "type": "object",
+    "properties": {
+        "zip": {"type": "string", "pattern": "^[0-9]{5}$"},
+        "kg": {"type": "integer", "minimum": 1, "maximum": 30},
+    },
+    "required": ["zip", "kg"],
+    "additionalProperties": False,
+}
+
+
+def summary(choice):
+    message = choice.message
+    calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or []]
+    return getattr(message, "reasoning_content", ""), message.content, calls, choice.finish_reason
+
+
+def ask(server, extra=NO_THINKING, **fields):
+    """Reasoning, content, calls and finish reason, which must be the same in a stream."""
+    fields = {"model": "any", "messages": QUESTION, "tools": [SHIP], "extra_body": extra} | fields
+    whole = summary(server.sdk.chat.completions.create(**fields).choices[0])
+    with server.sdk.chat.completions.stream(**fields) as stream:
+        list(stream)
+        assert summary(stream.current_completion_snapshot.choices[0]) == whole
+    return whole
+
+
+def test_parallel_calls_add_up_however_the_steps_fall(actor):
+    calls = [("ship", '{"zip":"10115"}'), ("ship", '{"zip":"20095"}')]
+    for _ in actor.each_cutting("Sure." + markup("ship", zip=10115) + markup("ship", zip=20095)):
+        assert ask(actor) == ("", "Sure.", calls, "tool_calls")
+    assert ask(actor, parallel_tool_calls=False) == ("", "Sure.", calls[:1], "tool_calls")
+
+
+def test_only_a_calls_first_delta_names_it_and_its_arguments_come_as_they_grow(actor):
+    actor.will_say(markup("ship", zip=10115) + markup("ship", zip=20095))
+    *chunks, _ = actor.events(CHAT, messages=QUESTION, tools=[SHIP], **NO_THINKING)
+    deltas = [d for chunk in chunks for d in chunk["choices"][0]["delta"].get("tool_calls", [])]
+    ids = set()
+    for index in (0, 1):
+        first, *rest = (delta for delta in deltas if delta["index"] == index)
+        assert (first["type"], first["function"]["name"]) == ("function", "ship")
+        assert len(rest) > 5
+        assert all(
+            (list(d), list(d["function"])) == (["index", "function"], ["arguments"]) for d in rest
+        )
+        ids.add(first["id"])
+    assert len(ids) == 2
+
+
+@pytest.mark.parametrize("close", ["</think>", ""])
+def test_a_call_can_start_in_the_step_that_ends_the_thought(actor, close):
+    for _ in actor.each_cutting("Use the tool now." + close + markup("ship", zip=1)):
+        assert ask(actor, None) == (
+            "Use the tool now.",
+            "",
+            [("ship", '{"zip":"1"}')],
+            "tool_calls",
+        )
+
+
+def test_a_call_that_the_limit_cuts_is_not_made_to_look_finished(actor):
+    text = markup("ship", zip=1, note="a long note")
+    limit = actor.count(text[: text.index(" note<")])
+    for _ in actor.each_cutting(text):
+        cut = [("ship", '{"zip":"1","note":"a long')]
+        assert ask(actor, max_tokens=limit) == ("", "", cut, "length")
+
+
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        (
+            {"zip": "01067", "kg": 3, "tags": '["a"]', "note": "true"},
+            {"zip": "01067", "kg": 3, "tags": ["a"], "note": "true"},
+        ),
+        ({"kg": "heavy"}, {"kg": "heavy"}),
+        ({"note": "  if x:\n\t重\n"}, {"note": "  if x:\n\t重\n"}),
+    ],
+)
+def test_types_come_from_the_schema(actor, written, read):
+    for _ in actor.each_cutting(markup("ship", **written)):
+        ((_, arguments),) = ask(actor)[2]
+        assert json.loads(arguments) == read
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_forced_call_is_made_even_by_a_random_model(xing, seed):
+    fields = {"tools": [tool("ship", SMALL_PARCEL), TRACK], "seed": seed, "max_tokens": 300}
+    named = ask(xing, messages=user("Good morning"), tool_choice=TRACK, **fields)
+    assert named == ("", "", [("track", "{}")], "tool_calls")
+    thinking = {"reasoning_budget_tokens": 10}
+    thought, content, ((_, arguments),), _ = ask(xing, thinking, tool_choice=SHIP, **fields)
+    assert thought and not content
+    jsonschema.validate(json.loads(arguments), SMALL_PARCEL)
+    _, content, calls, finish = ask(
+        xing, tool_choice="required", parallel_tool_calls=False, **fields
+    )
+    assert (content, finish) == ("", "tool_calls") and calls[0][0] in ("ship", "track")
+
+
+def test_with_a_choice_of_none_nothing_is_called(actor):
+    actor.will_say("No." + markup("ship", zip=1))
+    assert ask(actor, tool_choice="none") == ("", "No.", [], "stop")
+
+
+def test_a_strict_tool_is_held_to_its_schema(actor):
+    class Ship(pydantic.BaseModel):
+        kg: int
+
+    tools = [openai.pydantic_function_tool(Ship)]
+    fields = {"model": "any", "messages": QUESTION, "tools": tools, "extra_body": NO_THINKING}
+    actor.will_say("Sure." + markup("Ship", kg=3))
+    message = actor.sdk.chat.completions.parse(**fields).choices[0].message
+    assert (message.content, message.tool_calls[0].function.parsed_arguments) == (
+        "Sure.",
+        Ship(kg=3),
+    )
+    actor.will_say(markup("Ship", kg="heavy"))
+    (call,) = (
+        actor.chat(QUESTION, NO_THINKING, tools=tools, max_tokens=80).choices[0].message.tool_calls
+    )
+    assert call.function.arguments.startswith('{"kg":') and "heavy" not in call.function.arguments
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_odd_but_legal_schemas_are_taken(actor, plain_actor, choice, strict):
+    digits = {"type": "array", "items": {"type": "string", "pattern": "^\\d+$"}}
+    schemas = {
+        "a": None,
+        "b": {"type": "object", "properties": {}},
+        "c": {"type": "object", "properties": {"x": {"type": "string", "maxLength": 500_000}}},
+        "d": {"type": "object", "properties": {"x": digits}},
+    }
+    tools = [tool(name, schema, strict=strict) for name, schema in schemas.items()]
+    actor.will_say(markup("c", x="text") + markup("d", x='["12"]'))
+    plain_actor.will_say(
+        '<tool_call>{"name": "c", "arguments": {"x":"text"}}</tool_call>'
+        '<tool_call>{"name": "d", "arguments": {"x":["12"]}}</tool_call>'
+    )
+    for server in (actor, plain_actor):
+        calls = ask(server, tools=tools, tool_choice=choice, max_tokens=200)[2]
+        assert calls == [("c", '{"x":"text"}'), ("d", '{"x":["12"]}')]
+
+
+def test_a_template_without_tools_gets_them_as_text_and_its_json_calls_are_read(plain_actor):
+    call = '<tool_call>\n{"name": "ship", "arguments": {"zip": "10115"}}\n</tool_call>'
+    for _ in plain_actor.each_cutting("Sure.\n" + call):
+        assert ask(plain_actor) == ("", "Sure.", [("ship", '{"zip":"10115"}')], "tool_calls")
+    said = plain_actor.chat(QUESTION, tools=[SHIP]).choices[0].message.to_dict()
+    history = [*QUESTION, said, {"role": "tool", "content": "sent"}]
+    system, _, assistant, result, _ = plain_actor.render(messages=history, tools=[SHIP]).split(
+        "</s>"
+    )
+    assert system.startswith("[system]") and json.dumps(SHIP["function"]) in system
+    assert assistant == f"[assistant]Sure.\n{call}"
+    assert result == "[user]<tool_response>\nsent\n</tool_response>"
+
+
+def test_tools_are_printed_as_transformers_prints_them(tmp_path):
+    (tmp_path / "template").write_text("{{ tools | tojson }}")
+    tools = [tool("t", {"properties": {"z": {}, "a": {}}}, description="a<b & it's 重")]
+    with Actor(tmp_path, "--chat-template-file", tmp_path / "template") as server:
+        assert server.render(messages=QUESTION, tools=tools) == json.dumps(
+            tools, ensure_ascii=False
+        )
