@@ -141,33 +141,6 @@ fn render(source: &str, conversation: Conversation) -> String {
 }
 
 #[test]
-fn templates_run_as_in_transformers() {
-    let check = |source: &str, expected: &str| {
-        let mut conversation = conversation(json!([]), Ending::Answer);
-        conversation
-            .variables
-            .insert("x".into(), json!({"z": "a<b & it's 重😀", "a": [1e-7, 2.0, null, {}]}));
-        assert_eq!(render(source, conversation), expected);
-    };
-    check("{{ x | tojson }}", r#"{"z": "a<b & it's 重😀", "a": [1e-07, 2.0, null, {}]}"#);
-    check("{{ x.z | tojson(ensure_ascii=True) }}", r#""a<b & it's \u91cd\ud83d\ude00""#);
-    check("{{ x.a[2:] | tojson(indent=2) }}", "[\n  null,\n  {}\n]");
-    check(
-        "{{ {'b': 1, 'a': 2} | tojson(sort_keys=True, separators=(',', ':')) }}",
-        r#"{"a":2,"b":1}"#,
-    );
-    check(
-        "  {% if tools is iterable %}\r\nyes{% else %}\r\nno{% endif %}\r\n{{ eos_token }}\n",
-        "no<e>",
-    );
-    check("{{ strftime_now('%Y') | length }}", "4");
-    assert!(
-        render("{{ raise_exception('no way') }}", conversation(json!([]), Ending::Answer))
-            .contains("no way")
-    );
-}
-
-#[test]
 fn a_late_system_message_becomes_user_text_where_the_template_would_lose_it() {
     let turns =
         [("system", "A"), ("user", "B"), ("assistant", "C"), ("system", "D"), ("user", "E")];

@@ -135,6 +135,7 @@ pub struct Arguments {
     nesting: Nesting,
     place: Place,
     text: String,
+    mender: loose::StringMender,
 }
 
 #[derive(Default, PartialEq)]
@@ -173,7 +174,7 @@ impl Arguments {
                 writer.json("\"");
                 self.place = Place::String;
             }
-            (_, Place::String) if was_in_string => writer.json(&loose::escape_control(c)),
+            (_, Place::String) if was_in_string => writer.json(&self.mender.push(c)),
             _ if self.text.is_empty() && c.is_whitespace() => {}
             _ => self.text.push(c),
         }

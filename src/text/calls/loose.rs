@@ -1,5 +1,7 @@
 //! Values as models write them: JSON, or else a Python literal.
 
+use std::mem;
+
 use serde_json::Value as Json;
 
 /// The value, and its text as JSON. Text that is JSON already is kept, so that no digit is lost.
@@ -8,19 +10,46 @@ pub fn parse(text: &str) -> Option<(Json, String)> {
     read(text.trim().to_owned()).or_else(|| read(from_python(text.trim())))
 }
 
-/// A character of a string, made fit for JSON. Models leave line ends unescaped.
-pub fn escape_control(c: char) -> String {
-    match c {
-        '\n' => r"\n".to_owned(),
-        ..' ' => format!(r"\u{:04x}", u32::from(c)),
-        _ => c.into(),
+/// Makes the inside of a quoted string fit for JSON, as it comes. Models leave line ends unescaped,
+/// and write `\d` for `\\d`.
+#[derive(Default)]
+pub struct StringMender {
+    /// An escape that may yet turn out valid.
+    held: String,
+}
+
+impl StringMender {
+    pub fn push(&mut self, c: char) -> String {
+        const LONGEST: &str = r"\uXXXX\uXXXX";
+        if self.held.is_empty() && c != '\\' {
+            let quoted = Json::from(String::from(c)).to_string();
+            return if c < ' ' { quoted.trim_matches('"').to_owned() } else { c.into() };
+        }
+        self.held.push(c);
+        let fits = |(c, model): (char, char)| {
+            if model == 'X' { c.is_ascii_hexdigit() } else { c == model }
+        };
+        if serde_json::from_str::<String>(&format!("\"{}\"", self.held)).is_ok() {
+            mem::take(&mut self.held)
+        } else if self.held.len() < LONGEST.len()
+            && self.held.chars().zip(LONGEST.chars()).all(fits)
+        {
+            String::new()
+        } else {
+            let held = mem::take(&mut self.held);
+            let backslash = if held == r"\'" { "" } else { r"\\" };
+            backslash.to_owned() + &held.chars().skip(1).map(|c| self.push(c)).collect::<String>()
+        }
+    }
+
+    pub fn is_after_backslash(&self) -> bool {
+        self.held.ends_with('\\')
     }
 }
 
 fn from_python(literal: &str) -> String {
-    let (mut json, mut quote) = (String::new(), None);
-    let mut chars = literal.chars();
-    while let Some(c) = chars.next() {
+    let (mut json, mut quote, mut mender) = (String::new(), None, StringMender::default());
+    for c in literal.chars() {
         match (quote, c) {
             (None, '\'' | '"') => {
                 quote = Some(c);
@@ -39,16 +68,13 @@ fn from_python(literal: &str) -> String {
                     }
                 }
             }
-            (Some(_), '\\') => match chars.next() {
-                Some('\'') => json.push('\''),
-                escaped => json.extend([c].into_iter().chain(escaped)),
-            },
+            (Some(_), _) if mender.is_after_backslash() => json += &mender.push(c),
             (Some(open), _) if c == open => {
                 quote = None;
-                json.push('"');
+                json += &mender.push('"');
             }
-            (Some(_), '"') => json += "\\\"",
-            (Some(_), _) => json += &escape_control(c),
+            (Some(_), '"') => json.extend(['\\', '"'].map(|c| mender.push(c))),
+            (Some(_), _) => json += &mender.push(c),
         }
     }
     json

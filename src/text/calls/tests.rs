@@ -175,6 +175,9 @@ const FRAGMENTS: [&str; 26] = [
     "\n",
     "3",
     "null",
+    r"\ud83d",
+    r"\ude00",
+    "'",
     "重",
 ];
 
@@ -202,6 +205,20 @@ fn any_cutting_of_any_text_reads_the_same_and_a_whole_call_is_json() {
         }
     }
     assert!(whole_calls > 1000);
+}
+
+#[test]
+fn a_backslash_that_escapes_nothing_stands_for_itself() {
+    for (written, meant) in [
+        (
+            r#"{"zip": "\d+\u00e9\u12 \'\ud83d\ude00\ud83d"}"#,
+            r#"{"zip":"\\d+\u00e9\\u12 '\ud83d\ude00\\ud83d"}"#,
+        ),
+        (r#"{"tags": ['\d"\'']}"#, r#"{"tags":["\\d\"'"]}"#),
+    ] {
+        let call = format!(r#"<tool_call>{{"name": "ship", "arguments": {written}}}</tool_call>"#);
+        check(&JsonCalls, &call, &format!("«ship {meant}»"));
+    }
 }
 
 #[test]

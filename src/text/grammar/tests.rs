@@ -109,7 +109,7 @@ fn gbnf_means_what_it_means_to_llama_cpp() {
         &["1", "12 + (3+( 4 ))"],
         &["1 +", "(1", "1 "],
     );
-    check("root ::= <tool_call> \"\\n\" <[12]>", &["<tool_call>\n</tool_call>"], &["\n"]);
+    check("root ::= \"\\n\" <tool_call> <[12]>", &["\n<tool_call></tool_call>"], &["\n"]);
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::fmt::Write;
 use minijinja::{Error, ErrorKind, Value, value::Kwargs};
 use serde_json::Value as Json;
 
+use super::python;
 use crate::text::quoting::MARK;
 
 struct Style {
@@ -32,7 +33,8 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     }
     let indent = options.get::<Option<Value>>("indent")?;
     let indent = indent.map(|by| {
-        by.as_usize().map_or_else(|| by.to_string(), |spaces| " ".repeat(spaces.min(64)))
+        by.as_usize()
+            .map_or_else(|| by.to_string(), |spaces| " ".repeat(spaces.min(python::MOST_INDENT)))
     });
     let (item_separator, key_separator) =
         match options.get::<Option<Vec<String>>>("separators")?.as_deref() {
@@ -57,7 +59,7 @@ impl Style {
             }
             Json::String(text) => self.write_string(text, out),
             Json::Number(number) if number.is_f64() => {
-                *out += &python_float(number.as_f64().unwrap_or_default())
+                *out += &python::float(number.as_f64().unwrap_or_default())
             }
             other => *out += &other.to_string(),
         }
@@ -99,17 +101,5 @@ impl Style {
                 out.push(c);
             }
         }
-    }
-}
-
-/// Rust's debug form switches to an exponent where Python does, but writes it without sign or
-/// padding.
-fn python_float(x: f64) -> String {
-    let text = format!("{x:?}");
-    match text.split_once('e') {
-        Some((digits, exponent)) => {
-            format!("{digits}e{:+03}", exponent.parse::<i32>().unwrap_or_default())
-        }
-        None => text,
     }
 }

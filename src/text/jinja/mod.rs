@@ -1,6 +1,9 @@
 //! Jinja as Transformers runs it: minijinja, with its differences from Jinja2 and Python mended.
 
 mod json;
+mod python;
+#[cfg(test)]
+mod tests;
 
 use anyhow::{Result, anyhow};
 use minijinja::{
@@ -8,6 +11,7 @@ use minijinja::{
     syntax::SyntaxConfig,
     value::{Serde, ValueKind},
 };
+use regex::Regex;
 use serde_json::{Map, Value as Json};
 
 pub use self::json::dumps;
@@ -29,6 +33,9 @@ impl Jinja {
         environment.set_fuel(Some(FUEL));
         environment
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.set_formatter(|out, _, value| Ok(out.write_str(&python::string(value))?));
+        environment.add_filter("string", python::string);
+        environment.add_filter("indent", python::indent);
         environment.add_filter("tojson", json::tojson);
         // Jinja2 says no for `none`, which templates rely on.
         environment.add_test("iterable", |value: &Value| {
@@ -42,6 +49,9 @@ impl Jinja {
             now.map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
         });
         globals.into_iter().for_each(|(name, value)| environment.add_global(name, value));
+        // Transformers' `generation` block only marks text for training.
+        let source =
+            Regex::new(r"(\{%[-+]?\s*(?:end)?)generation\b")?.replace_all(source, "${1}with");
         // Jinja2 reads every line end in a template as a newline.
         environment.add_template_owned(NAME, source.replace("\r\n", "\n"))?;
         Ok(Self(environment))

@@ -1,0 +1,95 @@
+//! Values as Python prints them.
+
+use std::fmt::Write;
+
+use minijinja::{
+    Error, Value,
+    value::{Kwargs, ValueKind},
+};
+
+use crate::text::quoting::MARK;
+
+pub const MOST_INDENT: usize = 64;
+
+/// `str(value)`
+pub fn string(value: &Value) -> String {
+    match value.kind() {
+        ValueKind::String => value.to_string(),
+        _ => repr(value),
+    }
+}
+
+fn repr(value: &Value) -> String {
+    let items = || value.try_iter().into_iter().flatten();
+    match value.kind() {
+        ValueKind::String => quoted(value.as_str().unwrap_or_default()),
+        ValueKind::Number if !value.is_integer() => {
+            float(f64::try_from(value.clone()).unwrap_or_default())
+        }
+        ValueKind::Seq | ValueKind::Iterable if !value.is_tuple() => {
+            format!("[{}]", Vec::from_iter(items().map(|item| repr(&item))).join(", "))
+        }
+        ValueKind::Map => {
+            let entry = |key| {
+                format!("{}: {}", repr(&key), repr(&value.get_item(&key).unwrap_or_default()))
+            };
+            format!("{{{}}}", Vec::from_iter(items().map(entry)).join(", "))
+        }
+        _ => value.to_string(),
+    }
+}
+
+fn quoted(text: &str) -> String {
+    let quote = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
+    let mut out = String::from(quote);
+    for c in text.chars() {
+        _ = match (c, u32::from(c)) {
+            ('\\' | '\t' | '\n' | '\r', _) => write!(out, "{}", c.escape_default()),
+            _ if c == quote => write!(out, "\\{c}"),
+            _ if c == MARK || is_printable(c) => write!(out, "{c}"),
+            (_, code @ ..0x100) => write!(out, "\\x{code:02x}"),
+            (_, code @ ..0x1_0000) => write!(out, "\\u{code:04x}"),
+            (_, code) => write!(out, "\\U{code:08x}"),
+        };
+    }
+    out.push(quote);
+    out
+}
+
+/// Rust escapes the same categories as Python does, but for a combining mark that comes first.
+fn is_printable(c: char) -> bool {
+    matches!(c, ' '..='~') || format!(" {c}").escape_debug().count() == 2
+}
+
+/// Rust's debug form switches to an exponent where Python does, but writes it without sign or
+/// padding.
+pub fn float(x: f64) -> String {
+    let text = format!("{x:?}");
+    match text.split_once('e') {
+        Some((digits, exponent)) => {
+            format!("{digits}e{:+03}", exponent.parse::<i32>().unwrap_or_default())
+        }
+        None => text,
+    }
+}
+
+/// Jinja2's filter keeps a final newline, which minijinja's drops.
+pub fn indent(
+    text: &str,
+    width: Option<usize>,
+    first: Option<bool>,
+    blank: Option<bool>,
+    named: Kwargs,
+) -> Result<String, Error> {
+    let margin = " ".repeat(width.or(named.get("width")?).unwrap_or(4).min(MOST_INDENT));
+    let indents_first = first.or(named.get("first")?) == Some(true);
+    let indents_blank = blank.or(named.get("blank")?) == Some(true);
+    named.assert_all_used()?;
+    let text = format!("{text}\n");
+    let lines = text.lines().enumerate().map(|(index, line)| {
+        let is_indented =
+            if index == 0 { indents_first } else { indents_blank || !line.is_empty() };
+        format!("{}{line}", if is_indented { &margin } else { "" })
+    });
+    Ok(Vec::from_iter(lines).join("\n"))
+}

@@ -1,0 +1,55 @@
+//! Each expected text is what Jinja2 renders, set up as Transformers sets it up.
+
+use serde_json::json;
+
+use super::*;
+
+fn render(source: &str) -> Result<String> {
+    let variables = json!({
+        "tools": null,
+        "x": {"z": "a<b & it's 重😀", "a": [1e-7, 2.0, null, {}]},
+        "odd": ["\u{a0}\u{200b}\u{e0001}e\u{301}", "'\"\\\n", true, 1e21],
+    });
+    Jinja::new(source, [("eos_token", "<e>".to_owned())])?.render(variables.as_object().unwrap())
+}
+
+#[track_caller]
+fn check(source: &str, expected: &str) {
+    assert_eq!(render(source).unwrap(), expected);
+}
+
+#[test]
+fn tojson_is_pythons_dumps() {
+    check("{{ x | tojson }}", r#"{"z": "a<b & it's 重😀", "a": [1e-07, 2.0, null, {}]}"#);
+    check("{{ x.z | tojson(ensure_ascii=True) }}", r#""a<b & it's \u91cd\ud83d\ude00""#);
+    check("{{ x.a[2:] | tojson(indent=2) }}", "[\n  null,\n  {}\n]");
+    check(
+        "{{ {'b': 1, 'a': 2} | tojson(sort_keys=True, separators=(',', ':')) }}",
+        r#"{"a":2,"b":1}"#,
+    );
+}
+
+#[test]
+fn values_print_as_in_python() {
+    check("{{ x }}", r#"{'z': "a<b & it's 重😀", 'a': [1e-07, 2.0, None, {}]}"#);
+    check("{{ x.a[0] }} {{ odd[3] | string }} {{ (1, 2) }}", "1e-07 1e+21 (1, 2)");
+    check("{{ odd[0:1] | string }}", "['\\xa0\\u200b\\U000e0001e\u{301}']");
+    check("{{ odd[1:] }}", r#"['\'"\\\n', True, 1e+21]"#);
+}
+
+#[test]
+fn white_space_is_kept_and_dropped_as_in_jinja2() {
+    check(
+        "  {% if tools is iterable %}\r\nyes{% else %}\r\nno{% endif %}\r\n{{ eos_token }}\n",
+        "no<e>",
+    );
+    check(r"{{ 'a\n\nb\n' | indent(2, first=true) }}|", "  a\n\n  b\n|");
+    check(r"{{ 'a\n\nb' | indent(1, false, true) }}", "a\n \n b");
+}
+
+#[test]
+fn transformers_additions_are_there() {
+    check("a {%- generation -%} b {% endgeneration %}\nc", "ab c");
+    check("{{ strftime_now('%Y') | length }}", "4");
+    assert!(render("{{ raise_exception('no way') }}").unwrap_err().to_string().contains("no way"));
+}
