@@ -62,8 +62,13 @@ impl Actor {
         let Some(sampler) = &mut span.sampler else { return Ok(outcome) };
         let prompt = self.tokenizer.decode(sampler.history().0);
         let line = script.iter().rfind(|line| prompt.contains(&line.cue));
-        let tokens =
-            self.tokenizer.encode(line.map_or("", |line| &line.say), Encoding::VERBATIM)?;
+        // A model goes on from the prompt's last token, and does not start a text of its own.
+        let last =
+            self.tokenizer.decode(sampler.history().0.last_chunk::<1>().map_or(&[], |last| last));
+        let encode =
+            |text: &str| self.tokenizer.encode(&format!("{last}{text}"), Encoding::VERBATIM);
+        let tokens = encode(line.map_or("", |line| &line.say))?;
+        let tokens = tokens.get(encode("")?.len()..).unwrap_or_default();
         let cuts = line.and_then(|line| line.cuts.as_ref());
         loop {
             // Where a grammar forbids its line, it would rather stop than say something else.

@@ -23,8 +23,8 @@ def plain_actor(tmp_path_factory):
     (folder / "template").write_text(
         "{% for m in messages %}"
         "{% if m.role == 'system' and not loop.first %}{{ raise_exception('too late') }}{% endif %}"
-        "[{{ m.role }}]{{ m.content }}{{ eos_token }}"
-        "{% endfor %}[assistant]{{ bos_token }}"
+        "[{{ m.role }}]{{ m.content }}[end]"
+        "{% endfor %}[assistant]{{ '\\n' }}"
     )
     flags = ["--chat-template-file", folder / "template", "-c", "32768"]
     with Actor(folder, *flags, model=XING.with_name("llama-tiny")) as server:

@@ -41,6 +41,7 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"tools": [tool("ship")], "tool_choice": tool("track")}, "tool_choice"),
         (CHAT, {"tools": [tool("ship", {"$ref": "#/lost"}, strict=True)]}, "tools"),
+        (CHAT, {"tools": [tool("a", {"properties": {"b": {"$ref": "#/c"}}}, strict=True)]}, "tools"),
         (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function.name"),
         (CHAT, {"tools": [{"function": "ship"}]}, "tools[0].function.name"),
         ("/v1/responses", {}, "input"),
@@ -56,7 +57,7 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
     ],
 )
 def test_a_wrong_field_is_named(xing, path, fields, param):
-    body = {"messages": user("hi"), "stream": True} | fields
+    body = {"messages": user("hi"), "stream": True, "max_tokens": 1} | fields
     error = xing.post(path, status=400, **body)["error"]
     assert (error["param"], error["type"]) == (param, "invalid_request_error")
     assert param in error["message"]

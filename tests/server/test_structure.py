@@ -103,6 +103,6 @@ def test_a_budget_closes_the_thought_so_that_an_answer_follows(xing, fields, tho
 def test_a_request_overrides_the_servers_budget(tmp_path):
     with Actor(tmp_path, "--reasoning-budget", "4", "--reasoning-format", "vllm") as server:
         server.will_say("1234567890</think>ok")
-        assert server.chat(QUESTION).choices[0].message.reasoning == "12"
+        assert server.chat(QUESTION).choices[0].message.reasoning == "123"  # and a newline
         free = server.chat(QUESTION, {"reasoning_budget_tokens": -1}).choices[0].message
         assert (free.reasoning, free.content) == ("1234567890", "ok")

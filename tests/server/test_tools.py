@@ -164,7 +164,7 @@ def test_a_template_without_tools_gets_them_as_text_and_its_json_calls_are_read(
     said = plain_actor.chat(QUESTION, tools=[SHIP]).choices[0].message.to_dict()
     history = [*QUESTION, said, {"role": "tool", "content": "sent"}]
     system, _, assistant, result, _ = plain_actor.render(messages=history, tools=[SHIP]).split(
-        "</s>"
+        "[end]"
     )
     assert system.startswith("[system]") and json.dumps(SHIP["function"]) in system
     assert assistant == f"[assistant]Sure.\n{call}"

@@ -37,6 +37,10 @@ impl Format for Pairs {
 impl Pairs {
     /// In the schema's order.
     fn pairs(&self, tool: &Tool, object: &Schema, lark: &mut Lark) -> String {
+        if object.contains_key("$ref") {
+            // llguidance says what is wrong with it.
+            return lark.json(tool.parameters.clone(), tool.is_strict);
+        }
         let properties = object.get("properties").and_then(Json::as_object);
         let required = object.get("required").and_then(Json::as_array).cloned().unwrap_or_default();
         let mut members = properties.cloned().unwrap_or_default();
@@ -68,7 +72,9 @@ impl Pairs {
     /// With its closing tag.
     fn value(&self, tool: &Tool, schema: &Json, lark: &mut Lark) -> String {
         let (root, close) = (&tool.parameters, self.value[1]);
-        let is_bare = |variant: &Schema| variant.get("type").is_none_or(|name| name == "string");
+        let is_bare = |variant: &Schema| {
+            !variant.contains_key("$ref") && variant.get("type").is_none_or(|name| name == "string")
+        };
         let (bare, others): (Vec<_>, Vec<_>) =
             variants(root, schema).into_iter().partition(is_bare);
         let others = if bare.is_empty() {

@@ -7,23 +7,20 @@ pub type Schema = Map<String, Json>;
 /// References can form cycles.
 const MAX_EXPANSIONS: usize = 256;
 
-/// The ways in which a value can fit `schema`, each with one `type` at most and with no `$ref`,
-/// `allOf`, `anyOf` or `oneOf` at its top.
+/// The ways in which a value can fit `schema`, each with one `type` at most and with no `allOf`,
+/// `anyOf` or `oneOf` at its top. A `$ref` is left there only if it leads nowhere.
 pub fn variants(root: &Json, schema: &Json) -> Vec<Schema> {
+    let follow = |reference: &Json| root.pointer(reference.as_str()?.strip_prefix('#')?);
     let mut found = Vec::new();
     let mut pending = vec![schema.as_object().cloned().unwrap_or_default()];
     for _ in 0..MAX_EXPANSIONS {
         let Some(mut schema) = pending.pop() else { break };
-        if let Some(reference) = schema.shift_remove("$ref") {
-            let pointer = reference.as_str().and_then(|reference| reference.strip_prefix('#'));
-            pending
-                .push(merged(schema, pointer.and_then(|to| root.pointer(to)).unwrap_or_default()));
+        if let Some(target) = schema.get("$ref").and_then(follow) {
+            schema.shift_remove("$ref");
+            pending.push(merged(schema, target));
         } else if let Some(Json::Array(parts)) = schema.shift_remove("allOf") {
-            let expanded = |part: &Json| {
-                let pointer = part["$ref"].as_str().and_then(|to| to.strip_prefix('#'));
-                pointer.and_then(|to| root.pointer(to)).unwrap_or(part).clone()
-            };
-            pending.push(parts.iter().fold(schema, |all, part| merged(all, &expanded(part))));
+            let parts = parts.iter().map(|part| follow(&part["$ref"]).unwrap_or(part));
+            pending.push(parts.fold(schema, merged));
         } else if let Some(Json::Array(options)) =
             schema.shift_remove("anyOf").or_else(|| schema.shift_remove("oneOf"))
         {

@@ -12,7 +12,7 @@ use serde_json::{Map, Value as Json, json};
 
 /// A little whitespace. It is bounded, like that in JSON, so that a model cannot get lost in it.
 pub const SPACE: &str = "SPACE";
-const SPACE_PATTERN: &str = r"[ \n]{1,2}";
+const SPACE_PATTERN: &str = r"[ \n]{1,3}";
 const JSON_SPACE_PATTERN: &str = r" |\n[ \t]{0,40}";
 const MAX_BYTES: usize = 16 << 20;
 
@@ -72,8 +72,12 @@ impl Lark {
 
     /// Any text, up to and with the first `end`.
     pub fn text_through(&mut self, end: &str) -> String {
+        self.shortest(&format!("/{ANY_TEXT}/ {}", literal(end)))
+    }
+
+    fn shortest(&mut self, expression: &str) -> String {
         let name = self.name("r");
-        self.define(&format!("{name}[lazy]"), &format!("/{ANY_TEXT}/ {}", literal(end)));
+        self.define(&format!("{name}[lazy]"), expression);
         name
     }
 
@@ -118,15 +122,17 @@ impl Lark {
             let (before, regex, after) = without_anchors(regex);
             pattern(&format!("{before}(?:{regex}){after}"))
         }));
-        if least.or(most).is_some() {
-            let most = most.map(|most| most.to_string()).unwrap_or_default();
-            conditions.push(format!("/(?s:.){{{},{most}}}/", least.unwrap_or(0)));
-        }
-        if conditions.is_empty() {
-            return self.text_through(end);
-        }
-        conditions.push(format!("~(/{ANY_TEXT}/ {} /{ANY_TEXT}/)", literal(end)));
-        self.terminal(&format!("({}) {}", conditions.join(" & "), literal(end)))
+        // The first `end` after a string that fits ends it. An earlier one has to be ruled out, which
+        // is costly beside an upper bound, so it is done only as far as the string may not fit yet.
+        let too_early = if conditions.is_empty() {
+            least.and_then(|least| least.checked_sub(1)).map(|chars| format!("(?s:.){{0,{chars}}}"))
+        } else {
+            Some(ANY_TEXT.to_owned())
+        };
+        let (end, most) = (literal(end), most.map(|most| most.to_string()).unwrap_or_default());
+        conditions.push(format!("/(?s:.){{{},{most}}}/", least.unwrap_or(0)));
+        conditions.extend(too_early.map(|start| format!("~(/{start}/ {end} /{ANY_TEXT}/)")));
+        self.shortest(&format!("({}) {end}", conditions.join(" & ")))
     }
 
     pub fn finish(self, start: &str) -> Result<String> {

@@ -211,3 +211,30 @@ fn a_strict_tool_binds_its_calls_and_leaves_the_text_free() {
         ],
     );
 }
+
+#[test]
+fn a_bare_string_ends_at_its_first_closing_tag_whatever_its_bounds() {
+    let bench = Bench::new(XING);
+    for (mut schema, allowed, refused) in [
+        (json!({"maxLength": 500_000}), "</div>", "a</param_value>b"),
+        (json!({"minLength": 3, "maxLength": 2000}), "</d", "a</param_value>b"),
+        (json!({"minLength": 1, "maxLength": 3}), "重重重", "abcd"),
+        (json!({"pattern": "^[a-z]+$", "maxLength": 2000}), "abc", "aBc"),
+        (json!({"pattern": "x"}), "<x>", "a</param_value>x"),
+    ] {
+        schema["type"] = json!("string");
+        let tool = Tool {
+            name: "t".into(),
+            parameters: json!({"properties": {"k": schema}}),
+            is_strict: true,
+        };
+        let toolbox = bench.template.toolbox(&bench.tokenizer, vec![tool], true);
+        let calling = Some(Calling { toolbox: &toolbox, among: &[], is_required: true });
+        let call = |text| {
+            format!(
+                "<tool_call>t<param_key>k</param_key><param_value>{text}</param_value></tool_call>"
+            )
+        };
+        bench.check(Answer { calling, ..Answer::default() }, &[&call(allowed)], &[&call(refused)]);
+    }
+}

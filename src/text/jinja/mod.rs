@@ -1,6 +1,7 @@
 //! Jinja as Transformers runs it: minijinja, with its differences from Jinja2 and Python mended.
 
 mod json;
+mod markup;
 mod python;
 #[cfg(test)]
 mod tests;
@@ -52,6 +53,7 @@ impl Jinja {
         // Transformers' `generation` block only marks text for training.
         let source =
             Regex::new(r"(\{%[-+]?\s*(?:end)?)generation\b")?.replace_all(source, "${1}with");
+        let source = markup::mend_sums(&source, &mut environment)?;
         // Jinja2 reads every line end in a template as a newline.
         environment.add_template_owned(NAME, source.replace("\r\n", "\n"))?;
         Ok(Self(environment))

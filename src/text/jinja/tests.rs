@@ -53,3 +53,12 @@ fn transformers_additions_are_there() {
     check("{{ strftime_now('%Y') | length }}", "4");
     assert!(render("{{ raise_exception('no way') }}").unwrap_err().to_string().contains("no way"));
 }
+
+#[test]
+fn a_sum_with_a_safe_term_escapes_its_other_terms() {
+    check(
+        r#"{{ '"' + '<' | safe + x.z }} {{ x.z }}"#,
+        "&#34;<a&lt;b &amp; it&#39;s 重😀 a<b & it's 重😀",
+    );
+    check("{{ '<' | safe ~ '>' }}", "<>");
+}

@@ -1,0 +1,38 @@
+//! In Jinja2, `text | safe + other` escapes `other` as HTML, and models have been trained on that.
+//!
+//! minijinja's `+` cannot be changed. So the safe terms of such a sum are fenced, and the rest of
+//! it is escaped when it is printed.
+
+use anyhow::Result;
+use minijinja::{Environment, Value};
+use regex::Regex;
+
+use super::python;
+
+/// A noncharacter.
+const FENCE: char = '\u{fdd1}';
+
+/// Returns the source to use. One that has no such sum is left as it is.
+pub fn mend_sums(source: &str, environment: &mut Environment) -> Result<String> {
+    let mended = Regex::new(r"\|\s*safe\s*\+")?.replace_all(source, "| fenced +");
+    if mended != source {
+        environment.add_filter("fenced", |value: &Value| format!("{FENCE}{value}{FENCE}"));
+        environment.set_formatter(|out, _, value| {
+            Ok(out.write_str(&escape_unfenced(python::string(value)))?)
+        });
+    }
+    Ok(mended.into_owned())
+}
+
+fn escape_unfenced(text: String) -> String {
+    const ENTITIES: [(char, &str); 5] =
+        [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&#34;"), ('\'', "&#39;")];
+    if !text.contains(FENCE) {
+        return text;
+    }
+    let term = |(index, term): (usize, &str)| {
+        let entities = ENTITIES.iter().filter(|_| index % 2 == 0);
+        entities.fold(term.to_owned(), |term, (c, entity)| term.replace(*c, entity))
+    };
+    text.split(FENCE).enumerate().map(term).collect()
+}
