@@ -10,7 +10,11 @@ use std::{cell::RefCell, ops::Range};
 
 use half::f16;
 
-use super::{elementwise::exp, fields::CACHE_LINE};
+use super::{
+    elementwise::exp,
+    fields::CACHE_LINE,
+    multiplier::{load, store},
+};
 use crate::backend::{cpu::simd::Simd, host::History, scratch::Scratch};
 
 pub const CHUNK_TOKENS: usize = 96;
@@ -213,8 +217,13 @@ impl<'a, const VECTORS: usize, const WIDTH: usize, const HEIGHT: usize>
         }
         self.max = max;
         for weights in &mut *weights {
-            for lane in 0..WIDTH {
-                weights[lane] -= max[lane];
+            for v in 0..VECTORS {
+                store(
+                    s,
+                    s.mul_add(load(s, v, &max), s.splat(-1.0), load(s, v, weights)),
+                    v,
+                    weights,
+                );
             }
         }
         for weight in weights.as_flattened_mut() {
@@ -227,9 +236,10 @@ impl<'a, const VECTORS: usize, const WIDTH: usize, const HEIGHT: usize>
         }
 
         for (index, sums) in self.sums.as_chunks_mut::<HEIGHT>().0.iter_mut().enumerate() {
+            // Left to the compiler, this becomes gathers on AVX-512.
             for sums in &mut *sums {
-                for lane in 0..WIDTH {
-                    sums[lane] *= decay[lane];
+                for v in 0..VECTORS {
+                    store(s, s.mul(load(s, v, sums), load(s, v, &decay)), v, sums);
                 }
             }
             let values = &chunk.rows[chunk.value_start + index * HEIGHT..];

@@ -10,7 +10,6 @@
 use crate::backend::cpu::simd::Simd;
 
 pub const CACHE_LINE: usize = 64;
-pub const PREFETCH_BYTES: usize = 512;
 
 /// Writes one row's block into a panel's.
 pub struct LaneWriter<'a> {
@@ -109,12 +108,12 @@ impl<'a, S: Simd> Fields<'a, S> {
         unsafe { self.simd.load_i8(self.field(offset)) }
     }
 
-    /// Asks for what lies a little beyond this one of the block's equal `parts`. Asking further
-    /// ahead, or for more at a time, only gets in the way of the processor's own prefetching.
+    /// Asks for what lies `distance` bytes beyond this one of the block's equal `parts`. Asking for
+    /// more at a time only gets in the way of the processor's own prefetching.
     #[inline(always)]
-    pub fn prefetch_beyond(self, part: usize, parts: usize) {
+    pub fn prefetch_beyond(self, part: usize, parts: usize, distance: usize) {
         let part_bytes = self.block.len() / parts;
-        let ahead = self.block.as_ptr().wrapping_add(part * part_bytes + PREFETCH_BYTES);
+        let ahead = self.block.as_ptr().wrapping_add(part * part_bytes + distance);
         for line in 0..part_bytes.div_ceil(CACHE_LINE) {
             self.simd.prefetch(ahead.wrapping_add(line * CACHE_LINE));
         }

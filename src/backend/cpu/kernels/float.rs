@@ -14,6 +14,7 @@ use super::{
     layouts::{F32, FLOAT_BLOCK, FloatLayout},
     multiplier::{Multiplier, even_runs, load, store},
     slim::Palette,
+    walk::Walk,
 };
 use crate::backend::cpu::{
     simd::{MAX_LANES, Simd},
@@ -75,12 +76,15 @@ impl<S: Simd, L: FloatLayout> Multiplier for Float<S, L> {
 }
 
 impl<S: Simd, L: FloatLayout> Float<S, L> {
-    /// As many panels abreast as leave registers for unpacking.
+    /// As many panels abreast as leave registers for unpacking. Even a straight walk takes two, since
+    /// one panel's multiply-adds wait for each other. With four panels of AVX-512, the compiler
+    /// would not unroll the tile.
     fn multiply_tile(&self, weights: Panels, x: &[f32], out: &mut Window) {
+        let is_abreast = weights.matrix.walk == Walk::Abreast;
         match (out.rows(), S::REGISTERS > 16) {
-            (1, _) => self.sweep::<4, 1>(weights, x, out),
-            (2, true) => self.sweep::<4, 2>(weights, x, out),
-            (2, false) => self.sweep::<2, 2>(weights, x, out),
+            (1, false) if is_abreast => self.sweep::<4, 1>(weights, x, out),
+            (1, _) => self.sweep::<2, 1>(weights, x, out),
+            (2, _) => self.sweep::<2, 2>(weights, x, out),
             (3, _) => self.sweep::<2, 3>(weights, x, out),
             (4, _) => self.sweep::<2, 4>(weights, x, out),
             (5, true) => self.sweep::<2, 5>(weights, x, out),
@@ -100,10 +104,11 @@ impl<S: Simd, L: FloatLayout> Float<S, L> {
         x: &[f32],
         out: &mut Window,
     ) {
+        let (palette, prefetch_bytes) =
+            (&weights.matrix.palette, weights.matrix.walk.prefetch_bytes());
         for indices in weights.abreast::<PANELS>() {
             let panels = indices.map(|index| weights.panel(index));
-            let tile =
-                Tile { panels, indices, palette: &weights.matrix.palette, x, is_first: true };
+            let tile = Tile { panels, indices, palette, prefetch_bytes, x, is_first: true };
             tile.add::<S, L, ROWS>(self.0, out);
         }
     }
@@ -135,7 +140,14 @@ impl<S: Simd, L: FloatLayout> Float<S, L> {
                     next_strip.by_ref().take(lines).for_each(|line| self.0.prefetch(line.as_ptr()));
                     let x = &x[rows.start * inputs + start * rows.len()..]
                         [..columns.len() * rows.len()];
-                    let tile = Tile { panels, indices, palette: &[0; _], x, is_first: start == 0 };
+                    let tile = Tile {
+                        panels,
+                        indices,
+                        palette: &[0; _],
+                        prefetch_bytes: 0,
+                        x,
+                        is_first: start == 0,
+                    };
                     tile.add_widened(self.0, &mut out.rows_mut(rows.clone()));
                 }
             }
@@ -165,6 +177,7 @@ struct Tile<'a, const PANELS: usize> {
     /// Where their outputs go.
     indices: [usize; PANELS],
     palette: &'a Palette,
+    prefetch_bytes: usize,
     x: &'a [f32],
     /// Otherwise the sums go on from the output.
     is_first: bool,
@@ -226,7 +239,7 @@ impl<const PANELS: usize> Tile<'_, PANELS> {
             let mut weights = [s.splat(0.0); PANELS];
             for p in 0..PANELS {
                 if column == 0 {
-                    fields[p].prefetch_beyond(0, 1);
+                    fields[p].prefetch_beyond(0, 1, self.prefetch_bytes);
                 }
                 weights[p] = L::weights(fields[p], column, self.palette);
             }

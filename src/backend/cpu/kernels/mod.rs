@@ -13,13 +13,11 @@ mod sketch;
 mod slim;
 #[cfg(test)]
 mod tests;
+mod walk;
 
 use anyhow::{Result, anyhow};
 
-use self::{
-    attention::Sink,
-    fields::{CACHE_LINE, PREFETCH_BYTES},
-};
+use self::{attention::Sink, fields::CACHE_LINE, walk::Walk};
 pub use self::{
     attention::{CHUNK_TOKENS, CachedHead, Query, Softmax},
     elementwise::exp,
@@ -116,11 +114,12 @@ impl<S: Simd> Kernels for S {
     }
 
     fn touch(&self, bytes: &[u8]) -> u8 {
-        const STREAMS: usize = 8;
-        let (stream_bytes, mut sum) = (bytes.len() / STREAMS, 0);
+        let walk = Walk::best();
+        let streams = if walk == Walk::Abreast { 8 } else { 1 };
+        let (stream_bytes, mut sum) = (bytes.len() / streams, 0);
         for at in (0..stream_bytes).step_by(CACHE_LINE) {
-            for byte in (0..STREAMS).map(|stream| &bytes[stream * stream_bytes + at]) {
-                self.prefetch(std::ptr::from_ref(byte).wrapping_add(PREFETCH_BYTES));
+            for byte in (0..streams).map(|stream| &bytes[stream * stream_bytes + at]) {
+                self.prefetch(std::ptr::from_ref(byte).wrapping_add(walk.prefetch_bytes()));
                 sum |= byte;
             }
         }

@@ -11,6 +11,7 @@ use super::{
     layouts::{self, FileLayout, Layout},
     sketch::Sketch,
     slim::{MOST_STRAYS, Palette, SlimBf16, Slimmer, Stray},
+    walk::Walk,
 };
 use crate::{
     backend::{cpu::simd::Simd, scratch::huge_pages},
@@ -35,6 +36,7 @@ pub struct Packed {
     pub inputs: usize,
     pub panel_bytes: usize,
     pub lanes: usize,
+    pub(super) walk: Walk,
     bytes: MmapMut,
     /// The rest is for `SlimBf16`.
     pub(super) palette: Palette,
@@ -165,6 +167,7 @@ impl Packed {
             inputs,
             panel_bytes,
             lanes,
+            walk: Walk::best(),
             bytes,
             palette,
             strays,
@@ -228,7 +231,7 @@ impl<'a> Panels<'a> {
     }
 
     /// All panels' indices, `N` at a time, the last one repeated to fill up. Each of the `N` walks
-    /// its own stretch, because a core reads several long streams half again as fast as one.
+    /// its own stretch, so that each is one long stream.
     pub(super) fn abreast<const N: usize>(self) -> impl Iterator<Item = [usize; N]> {
         let stretch = self.count.div_ceil(N);
         (0..stretch).map(move |i| from_fn(|stream| self.clamp(stream * stretch + i)))

@@ -10,6 +10,7 @@ use super::{
     layouts::{Codes, Factors, LOW_BITS, QuantizedLayout, bias},
     multiplier::{MAX_TILE_ROWS, Multiplier, even_runs, store},
     rounding::{Q8Block, Rounding},
+    walk::Walk,
 };
 use crate::backend::cpu::{
     simd::{ByteProduct, Simd},
@@ -45,11 +46,12 @@ impl<S: Simd, L: QuantizedLayout> Multiplier for Quantized<S, L> {
         let (x, groups) = (bytemuck::cast_slice(prepared), weights.matrix.inputs / Q8Block::LEN);
         for rows in even_runs(0..out.rows(), MAX_TILE_ROWS) {
             let (x, out) = (&x[rows.start * groups..rows.end * groups], out.rows_mut(rows));
-            // One row is bound by memory alone, and gains by more streams.
-            if out.rows() == 1 {
-                self.sweep::<8, 1>(weights, x, out)
-            } else {
-                self.sweep::<4, MAX_TILE_ROWS>(weights, x, out)
+            match (weights.matrix.walk, out.rows()) {
+                // One row is bound by memory alone, and gains by more streams.
+                (Walk::Abreast, 1) => self.sweep::<8, 1>(weights, x, out),
+                (Walk::Abreast, _) => self.sweep::<4, MAX_TILE_ROWS>(weights, x, out),
+                (Walk::Straight, 1) => self.sweep::<1, 1>(weights, x, out),
+                (Walk::Straight, _) => self.sweep::<1, MAX_TILE_ROWS>(weights, x, out),
             }
         }
     }
@@ -70,7 +72,12 @@ impl<S: Simd, L: QuantizedLayout> Quantized<S, L> {
                 let mut sums = [[s.splat(0.0); PANELS]; MOST_ROWS];
                 for indices in weights.abreast::<PANELS>() {
                     let panels = indices.map(|index| weights.panel(index));
-                    self.add_panels(panels, x, &mut sums[..rows]);
+                    self.add_panels(
+                        panels,
+                        weights.matrix.walk.prefetch_bytes(),
+                        x,
+                        &mut sums[..rows],
+                    );
                     for (row, sums) in sums[..rows].iter_mut().enumerate() {
                         for (sums, index) in sums.iter_mut().zip(indices) {
                             store(s, *sums, index, out.row_mut(row));
@@ -97,6 +104,7 @@ impl<S: Simd, L: QuantizedLayout> Quantized<S, L> {
     fn add_panels<const PANELS: usize>(
         &self,
         panels: [&[u8]; PANELS],
+        prefetch_bytes: usize,
         x: &[Q8Block],
         sums: &mut [[S::Floats; PANELS]],
     ) {
@@ -109,7 +117,7 @@ impl<S: Simd, L: QuantizedLayout> Quantized<S, L> {
                 for (p, panel) in panels.iter().enumerate() {
                     // SAFETY: the panels' lengths were checked above.
                     let fields = unsafe { Fields::of_block(s, panel, block, block_bytes) };
-                    fields.prefetch_beyond(group, groups);
+                    fields.prefetch_beyond(group, groups, prefetch_bytes);
                     let (codes, factors) = (self.codes(fields, group), L::factors(fields, group));
                     for (sums, x) in sums.iter_mut().zip(x) {
                         sums[p] = self.add_group(sums[p], &codes, factors, x);

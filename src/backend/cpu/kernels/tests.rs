@@ -61,10 +61,13 @@ fn check_multiply(matrix: &HostMatrix, x: &[f32]) {
         for packed in
             [Packed::plain(stack, kernels.lanes()), Packed::smallest(stack, kernels.lanes())]
         {
-            let packed = packed.unwrap();
-
-            let (out, seen) = multiply(&*kernels, &packed, &Rows::new(x.into(), matrix.columns));
+            let (mut packed, rows) = (packed.unwrap(), Rows::new(x.into(), matrix.columns));
+            let [(out, seen), (straight, _)] = [Walk::Abreast, Walk::Straight].map(|walk| {
+                packed.walk = walk;
+                multiply(&*kernels, &packed, &rows)
+            });
             let context = (kernels.name(), packed.packing);
+            assert_eq!(out.values(), straight.values(), "{context:?}");
             for (x, seen) in x.chunks(32).zip(seen.values().chunks(32)) {
                 let largest = x.iter().fold(0.0, |max: f32, x| max.max(x.abs()));
                 assert_close(seen, x, largest / 66.0, context);
