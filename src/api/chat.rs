@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     sampling::Report,
-    text::{Reasoning, Segment, Tokenizer},
+    text::{Lead, Reasoning, Segment, Tokenizer},
 };
 
 const MAX_TOP_LOGPROBS: usize = 20;
@@ -134,7 +134,10 @@ pub async fn chat(ready: Ready, body: Body) -> Result<Response, ApiError> {
         let mut job = exchange.job(service, &generation)?;
         job.report = fields.logprobs.then_some(Report { alternatives, after_chain: false });
         if format == ReasoningFormat::None {
-            (job.reading.reasoning, job.reading.trims_start) = (Reasoning::Ignored, false);
+            job.reading.reasoning = Reasoning::Ignored;
+            if job.reading.lead == Lead::Markup {
+                job.reading.lead = Lead::Either;
+            }
         }
         let tokenizer = Arc::clone(&service.tokenizer);
         let wording = Chat { tokenizer, has_logprobs: fields.logprobs, format };

@@ -21,7 +21,7 @@ use crate::{
 pub enum Stop {
     Token,
     Word(String),
-    /// Either of those, after one or more tool calls.
+    /// Either of those, after one or more tool calls that are all whole.
     Calls,
     Length,
 }
@@ -151,7 +151,7 @@ impl Choice {
         };
         if let Some(stop) = &mut delta.stop {
             reader.finish(*stop == Stop::Length, &mut delta.output);
-            if reader.has_calls() && *stop != Stop::Length {
+            if reader.has_whole_calls() && *stop != Stop::Length {
                 *stop = Stop::Calls;
             }
         }

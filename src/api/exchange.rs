@@ -12,7 +12,9 @@ use super::{
 };
 use crate::{
     sampling::Guide,
-    text::{Answer, Calling, Conversation, Encoding, Ending, Reading, Reasoning, Tool},
+    text::{
+        Answer, Calling, Conversation, Encoding, Ending, Lead, Reading, Reasoning, Shape, Tool,
+    },
 };
 
 pub struct Exchange {
@@ -140,9 +142,16 @@ impl ToolChoice {
             (Some("auto"), ..) => Self::Auto,
             (Some("none"), ..) => Self::None,
             (Some("required" | "any"), ..) => Self::Required(Vec::new()),
+            (_, Some(names), _) if Vec::is_empty(&names) => Self::None,
             (_, Some(names), _) if allowed["mode"] == "required" => Self::Required(names),
             (_, Some(names), _) => Self::Among(names),
             (.., Some(name)) => Self::Required(vec![name]),
+            // A hosted tool, such as a web search.
+            (Some(kind), ..)
+                if choice.is_object() && !["function", "custom", "tool"].contains(&kind) =>
+            {
+                Self::Auto
+            }
             _ => {
                 return Err(ApiError::invalid(
                     "tool_choice",
@@ -150,6 +159,17 @@ impl ToolChoice {
                 ));
             }
         })
+    }
+
+    /// Leaves it to the model, if only a tool that was `sent` but is not `offered` would do.
+    pub fn without_hosted(self, sent: &[Value], offered: &[Value]) -> Self {
+        let is_hosted = |name: &String| {
+            sent.iter().any(|tool| tool["name"] == *name)
+                && !offered.iter().any(|tool| tool["function"]["name"] == *name)
+        };
+        let needs_hosted =
+            offered.is_empty() && !sent.is_empty() || self.names().iter().any(is_hosted);
+        if needs_hosted { Self::Auto } else { self }
     }
 
     fn names(&self) -> &[String] {
@@ -215,13 +235,18 @@ impl Exchange {
                 !c.among.is_empty() || c.toolbox.tools.iter().any(|tool| tool.is_strict)
             });
         // SentencePiece starts the text after a tag with a space, and so its models do.
-        let allows_lead = thought.is_some() || tokenizer.adds_space();
-        let answer = Answer { calling, allows_lead, shape: None };
+        let expects_lead = thought.is_some() || tokenizer.adds_space();
+        let lead = match is_bound && expects_lead {
+            true if shape_starts_with_space(service, generation)? => Lead::Answer,
+            true => Lead::Markup,
+            false => Lead::Either,
+        };
+        let answer = Answer { calling, allows_lead: lead == Lead::Markup, shape: None };
         let grammar = needs_grammar.then(|| generation.grammar(service, answer)).transpose()?;
         Ok(Job {
             guide: Guide::new(thought, grammar, tokenizer.end_tokens()),
             banned: open_call.filter(|_| toolbox.is_none()),
-            reading: Reading { reasoning, tools: toolbox, trims_start: is_bound && allows_lead },
+            reading: Reading { reasoning, tools: toolbox, lead },
             ..Job::new(vec![prompt])
         })
     }
@@ -242,4 +267,15 @@ impl Exchange {
         require(can_call, "tool_choice", "a call is required, but there are no tools")?;
         Ok(tools)
     }
+}
+
+/// Then a lead could not be told from the answer's own whitespace.
+fn shape_starts_with_space(service: &Service, generation: &Generation) -> Result<bool, ApiError> {
+    if matches!(generation.shape, None | Some((_, Shape::Schema(_)))) {
+        return Ok(false);
+    }
+    let grammar = generation.grammar(service, Answer::default())?;
+    let is_space =
+        |token| service.tokenizer.bytes(token).first().is_some_and(u8::is_ascii_whitespace);
+    Ok(grammar.next_tokens().any(is_space))
 }

@@ -67,9 +67,15 @@ pub fn read(body: &Body) -> Result<Option<(&'static str, Shape)>, ApiError> {
 fn format(format: &Value) -> Result<Option<Shape>, &'static str> {
     let given =
         [&format["json_schema"]["schema"], &format["schema"]].into_iter().find(|s| !s.is_null());
+    let is_lenient = format["json_schema"]["strict"] == false || format["strict"] == false;
     match (format["type"].as_str(), given) {
         (Some("text"), _) => Ok(None),
         (Some("json_object"), None) => any_object(&json!(true)),
+        (Some("json_schema"), Some(Value::Object(given))) if is_lenient => {
+            let mut given = given.clone();
+            given.entry("x-guidance").or_insert(json!({"lenient": true}));
+            schema(&given.into())
+        }
         (Some("json_object" | "json_schema"), Some(given)) => schema(given),
         (Some("json_schema"), None) => Err("the schema is missing"),
         _ => Err("expected an object whose type is text, json_object or json_schema"),

@@ -18,6 +18,10 @@ impl Grammar {
         Ok(Self { allowed: matcher.compute_mask_or_eos()?, matcher })
     }
 
+    pub fn next_tokens(&self) -> impl Iterator<Item = TokenId> {
+        self.allowed.iter().map(TokenId)
+    }
+
     fn advance(&mut self, token: TokenId) -> Result<()> {
         self.matcher.consume_token(token.0)?;
         self.allowed = self.matcher.compute_mask_or_eos()?;

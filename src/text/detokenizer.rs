@@ -10,6 +10,7 @@ pub struct Detokenizer {
     held: Vec<u8>,
     /// At the start, and after a special token: where encoding puts a space of its own.
     at_run_start: bool,
+    is_verbatim: bool,
 }
 
 impl Detokenizer {
@@ -20,12 +21,25 @@ impl Detokenizer {
             .rev()
             .map(|&t| tokenizer.kind(t))
             .find(|&kind| kind != PieceKind::Control);
-        Self { held: Vec::new(), at_run_start: last.is_none_or(|kind| kind == PieceKind::Special) }
+        Self {
+            held: Vec::new(),
+            at_run_start: last.is_none_or(|kind| kind == PieceKind::Special),
+            is_verbatim: false,
+        }
+    }
+
+    /// Drops no space, for a text whose bytes a grammar has chosen.
+    pub fn verbatim() -> Self {
+        Self { held: Vec::new(), at_run_start: false, is_verbatim: true }
     }
 
     pub fn push(&mut self, tokenizer: &Tokenizer, token: TokenId) -> String {
         let (mut bytes, kind) = (tokenizer.bytes(token), tokenizer.kind(token));
-        if self.at_run_start && tokenizer.adds_space() && kind == PieceKind::Normal {
+        if self.at_run_start
+            && !self.is_verbatim
+            && tokenizer.adds_space()
+            && kind == PieceKind::Normal
+        {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }
         self.at_run_start =

@@ -23,7 +23,7 @@ pub use self::{
     calls::{Tool, Toolbox},
     detokenizer::Detokenizer,
     grammar::{Answer, Calling, Grammars, Shape},
-    output::{OutputReader, Reading},
+    output::{Lead, OutputReader, Reading},
     quoting::unquote,
     segments::{Output, Segment},
     stops::StopStrings,

@@ -28,8 +28,17 @@ pub const MARKUP: [&str; 6] = [
 pub struct Reading {
     pub reasoning: Reasoning,
     pub tools: Option<Toolbox>,
-    /// Whether whitespace at the start belongs to the markup.
-    pub trims_start: bool,
+    pub lead: Lead,
+}
+
+/// What whitespace at the start of an answer belongs to.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Lead {
+    /// To the markup after a think tag, and otherwise to the answer.
+    #[default]
+    Either,
+    Markup,
+    Answer,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -52,6 +61,7 @@ pub struct OutputReader {
     held_parts: VecDeque<(Part, usize)>,
     /// Whitespace beside a tag belongs to the markup. `space` may yet turn out to be such.
     follows_tag: bool,
+    lead: Lead,
     space: String,
     pub reasoning_tokens: usize,
     /// Characters decoded so far.
@@ -63,21 +73,26 @@ impl OutputReader {
         tokenizer: Arc<Tokenizer>,
         prompt: &[TokenId],
         stops: StopStrings,
-        Reading { reasoning, tools, trims_start }: Reading,
+        Reading { reasoning, tools, lead }: Reading,
     ) -> Self {
         let think_tags = tokenizer.think_tags().filter(|_| reasoning != Reasoning::Ignored);
         let call_tags = tools.as_ref().and_then(|tools| tools.tag_tokens);
         let tags = (think_tags.into_iter().flatten().zip([Part::ThinkTag; 2]))
             .chain(call_tags.into_iter().flatten().zip([Part::OpenCall, Part::CloseCall]));
         Self {
-            detokenizer: Detokenizer::after(&tokenizer, prompt),
+            detokenizer: if lead == Lead::Answer {
+                Detokenizer::verbatim()
+            } else {
+                Detokenizer::after(&tokenizer, prompt)
+            },
             tokenizer,
             stops,
             reasoning,
             calls: tools.map(CallReader::new),
             tags: tags.collect(),
             held_parts: VecDeque::new(),
-            follows_tag: trims_start || reasoning == Reasoning::Open,
+            lead,
+            follows_tag: lead == Lead::Markup || reasoning == Reasoning::Open,
             space: String::new(),
             reasoning_tokens: 0,
             chars: 0,
@@ -94,8 +109,8 @@ impl OutputReader {
         self.stopped_by().is_some() || self.calls.as_ref().is_some_and(CallReader::is_over)
     }
 
-    pub fn has_calls(&self) -> bool {
-        self.calls.as_ref().is_some_and(|calls| calls.count() > 0)
+    pub fn has_whole_calls(&self) -> bool {
+        self.calls.as_ref().is_some_and(CallReader::has_whole_calls)
     }
 
     /// Adds to `out` whatever this token settles.
@@ -169,9 +184,12 @@ impl OutputReader {
                     let settled = self.space.drain(..self.space.trim_end().len());
                     out.push(Segment::Reasoning(settled.collect()));
                 }
+                (Part::ThinkTag, Some(calls)) if calls.is_in_string() => {
+                    out.append(calls.read(text))
+                }
                 (Part::ThinkTag, _) => {
                     self.space.clear();
-                    self.follows_tag = true;
+                    self.follows_tag = self.lead != Lead::Answer || text == OPEN_THOUGHT;
                 }
                 (Part::Content, Some(calls)) => out.append(calls.read(text)),
                 (Part::Content, None) => out.push(Segment::Content(text.to_owned())),

@@ -94,7 +94,8 @@ impl ChatTemplate {
         if let (Ending::Continue, Some(last)) = (ending, messages.last_mut()) {
             // The template will close the turn, so a mark shows where to cut.
             let mut marked = "content";
-            if let Some(thought) = unfinished_thought(last) {
+            let may_think = variables.get("enable_thinking") != Some(&json!(false));
+            if let Some(thought) = unfinished_thought(last).filter(|_| may_think) {
                 (last["content"], last["reasoning_content"]) = (json!(""), json!(thought));
                 marked = "reasoning_content";
             }

@@ -41,7 +41,11 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"tools": [tool("ship")], "tool_choice": tool("track")}, "tool_choice"),
         (CHAT, {"tools": [tool("ship", {"$ref": "#/lost"}, strict=True)]}, "tools"),
-        (CHAT, {"tools": [tool("a", {"properties": {"b": {"$ref": "#/c"}}}, strict=True)]}, "tools"),
+        (
+            CHAT,
+            {"tools": [tool("a", {"properties": {"b": {"$ref": "#/c"}}}, strict=True)]},
+            "tools",
+        ),
         (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function.name"),
         (CHAT, {"tools": [{"function": "ship"}]}, "tools[0].function.name"),
         ("/v1/responses", {}, "input"),

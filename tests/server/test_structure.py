@@ -106,3 +106,21 @@ def test_a_request_overrides_the_servers_budget(tmp_path):
         assert server.chat(QUESTION).choices[0].message.reasoning == "123"  # and a newline
         free = server.chat(QUESTION, {"reasoning_budget_tokens": -1}).choices[0].message
         assert (free.reasoning, free.content) == ("1234567890", "ok")
+
+
+@pytest.mark.parametrize("extra", [NO_THINKING, {"reasoning_budget_tokens": 4}])
+def test_an_answer_keeps_the_leading_space_that_its_shape_asks_for(xing, extra):
+    choices = xing.chat(QUESTION, extra | {"regex": "  [ab]"}, n=4, seed=1).choices
+    assert {choice.message.content for choice in choices} <= {"  a", "  b"}
+
+
+def test_a_schema_that_is_not_strict_is_followed_as_far_as_it_can_be(actor):
+    actor.will_say("</think>[]")
+    schema = {"name": "set", "strict": False, "schema": {"type": "array", "uniqueItems": True}}
+    reply = actor.chat(QUESTION, response_format={"type": "json_schema", "json_schema": schema})
+    assert reply.choices[0].message.content == "[]"
+
+
+def test_a_final_thought_is_answered_when_thinking_is_off(xing):
+    messages = [*QUESTION, {"role": "assistant", "reasoning_content": "hm"}]
+    assert xing.render(messages=messages, **NO_THINKING).endswith("<_bot></think>")

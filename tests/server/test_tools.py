@@ -178,3 +178,32 @@ def test_tools_are_printed_as_transformers_prints_them(tmp_path):
         assert server.render(messages=QUESTION, tools=tools) == json.dumps(
             tools, ensure_ascii=False
         )
+
+
+@pytest.mark.parametrize("text", ['a.split("</think>")<think>b', 'x("<tool_call>","</tool_call>")'])
+def test_a_tag_in_an_argument_is_text(actor, text):
+    actor.will_say(markup("ship", zip=text, kg=1))
+    ((_, arguments),) = ask(actor)[2]
+    assert json.loads(arguments) == {"zip": text, "kg": 1}
+
+
+def test_a_closing_tag_with_nothing_after_it_ends_an_open_value(actor):
+    actor.will_say(markup("ship", zip=1).replace("</param_value>", ""))
+    assert ask(actor)[2:] == ([("ship", '{"zip":"1"}')], "tool_calls")
+
+
+def test_a_call_that_a_stop_string_breaks_off_is_not_to_be_run(actor):
+    actor.will_say(markup("ship", zip="1END2"))
+    assert ask(actor, stop="END")[2:] == ([("ship", '{"zip":"1')], "stop")
+
+
+def test_choosing_a_hosted_tool_leaves_it_to_the_model(actor):
+    actor.will_say("</think>Hello.")
+    search = {"type": "web_search"}
+    for choice in (search, "required"):
+        reply = actor.sdk.responses.create(input="Hi", tools=[search], tool_choice=choice)
+        assert reply.output_text == "Hello."
+    tools = [search | {"name": "find"}, {"name": "ship", "input_schema": {}}]
+    choice = {"type": "tool", "name": "find"}
+    reply = actor.post("/v1/messages", messages=QUESTION, tools=tools, tool_choice=choice)
+    assert reply["content"] == [{"type": "text", "text": "Hello."}]

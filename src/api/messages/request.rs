@@ -67,6 +67,7 @@ pub fn read(service: &Service, body: &Body) -> Result<Exchange, ApiError> {
             ("strict", json!((tool["strict"] == true).then_some(true))),
         ]));
     }
+    let name_of = |tool: &Value| tool["name"].as_str().map(str::to_owned);
     Ok(Exchange {
         field: "messages",
         ending: if turns.last().is_some_and(Turn::is_unfinished) {
@@ -75,10 +76,9 @@ pub fn read(service: &Service, body: &Body) -> Result<Exchange, ApiError> {
             Ending::Answer
         },
         turns,
+        tool_choice: ToolChoice::read(&fields.tool_choice, name_of)?
+            .without_hosted(&fields.tools, &tools),
         tools,
-        tool_choice: ToolChoice::read(&fields.tool_choice, |tool| {
-            tool["name"].as_str().map(str::to_owned)
-        })?,
         allows_parallel_calls: fields.tool_choice["disable_parallel_tool_use"] != true,
         thinking: Thinking::read(service, body, true)?,
     })

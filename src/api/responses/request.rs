@@ -83,8 +83,9 @@ pub fn read(service: &Service, body: &Body) -> Result<(Exchange, ToolNames), Api
         field: "input",
         turns,
         ending: Ending::Answer,
+        tool_choice: ToolChoice::read(&fields.tool_choice, name_for_model)?
+            .without_hosted(&fields.tools, &tools.functions),
         tools: tools.functions,
-        tool_choice: ToolChoice::read(&fields.tool_choice, name_for_model)?,
         allows_parallel_calls: fields.parallel_tool_calls.unwrap_or(true),
         thinking: Thinking::read(service, body, false)?,
     };

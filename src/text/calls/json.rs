@@ -122,7 +122,11 @@ impl Body for Envelopes {
             || self.write_whole(writer).is_some()
     }
 
-    fn close(&mut self, _: bool, _: &mut Writer) {}
+    fn close(&mut self, has_tag: bool, writer: &mut Writer) {
+        if let Some(arguments) = self.arguments.as_mut().filter(|_| has_tag) {
+            arguments.close(writer);
+        }
+    }
 
     fn is_in_string(&self) -> bool {
         self.arguments.as_ref().map_or(&self.nesting, |arguments| &arguments.nesting).is_in_string
@@ -143,15 +147,14 @@ enum Place {
     #[default]
     Key,
     Value,
-    /// In or after a string that is passed on as it comes.
+    /// In a string that is passed on as it comes.
     String,
 }
 
 impl Arguments {
     /// Returns true at the closing brace.
     pub fn push(&mut self, c: char, writer: &mut Writer) -> bool {
-        let was_in_string = self.nesting.is_in_string;
-        let is_outside = self.nesting.depth == 0 && !was_in_string;
+        let is_outside = self.nesting.depth == 0 && !self.nesting.is_in_string;
         self.nesting.push(c);
         match (c, &self.place) {
             (':', Place::Key) if is_outside => {
@@ -174,11 +177,23 @@ impl Arguments {
                 writer.json("\"");
                 self.place = Place::String;
             }
-            (_, Place::String) if was_in_string => writer.json(&self.mender.push(c)),
+            (_, Place::String) => {
+                writer.json(&self.mender.push(c));
+                if !self.nesting.is_in_string {
+                    self.place = Place::Key;
+                }
+            }
             _ if self.text.is_empty() && c.is_whitespace() => {}
             _ => self.text.push(c),
         }
         false
+    }
+
+    /// At a closing tag, which makes up for a missing brace.
+    pub fn close(&mut self, writer: &mut Writer) {
+        if self.nesting.depth == 0 && !self.nesting.is_in_string {
+            self.push('}', writer);
+        }
     }
 
     pub fn is_in_string(&self) -> bool {

@@ -50,6 +50,9 @@ impl Pairs {
         let ([open_key, close_key], open_value) = (self.key, literal(self.value[0]));
         let mut pairs = String::from(r#""""#);
         for (key, schema) in &members {
+            if lark.is_too_large() {
+                break;
+            }
             let start = literal(&format!("{open_key}{key}{close_key}"));
             let value = self.value(tool, schema, lark);
             let count = if required.iter().any(|name| name == key) { "" } else { "?" };
@@ -176,6 +179,8 @@ impl Body for PairsBody {
                 writer.value(&self.text);
                 writer.end();
             }
+            Place::Object(ref mut arguments) if has_tag => arguments.close(writer),
+            Place::Json(ref mut envelopes) => envelopes.close(has_tag, writer),
             _ => {}
         }
     }

@@ -13,6 +13,9 @@ pub struct CallReader {
     open: Option<OpenCall>,
     /// What may be the start of a spelled tag.
     held: String,
+    /// A closing tag's token in a string, and the whitespace after it. It ends the call only if
+    /// nothing else follows.
+    doubtful_end: String,
     /// Whitespace beside a call belongs to the markup. `space` may yet turn out to be such.
     space: String,
     follows_call: bool,
@@ -34,13 +37,24 @@ impl CallReader {
             writer: Writer::new(tools),
             open: None,
             held: String::new(),
+            doubtful_end: String::new(),
             space: String::new(),
             follows_call: false,
         }
     }
 
-    pub fn count(&self) -> usize {
+    fn count(&self) -> usize {
         self.writer.calls
+    }
+
+    /// Whether there are calls, and none was broken off.
+    pub fn has_whole_calls(&self) -> bool {
+        self.count() > 0 && self.count() == self.writer.ended_calls
+    }
+
+    /// Whether a tag here is only text.
+    pub fn is_in_string(&self) -> bool {
+        self.open.as_ref().is_some_and(|call| call.body.is_in_string())
     }
 
     pub fn is_over(&self) -> bool {
@@ -50,6 +64,11 @@ impl CallReader {
     pub fn read(&mut self, text: &str) -> Output {
         let [open, close] = self.format.tags();
         for c in text.chars() {
+            if !self.doubtful_end.is_empty() && c.is_whitespace() {
+                self.doubtful_end.push(c);
+                continue;
+            }
+            self.take_doubtful_end_as_text();
             self.held.push(c);
             while !self.held.is_empty() && !self.may_be_tag() {
                 let first = self.held.remove(0);
@@ -65,8 +84,18 @@ impl CallReader {
 
     /// For a tag that is a token.
     pub fn read_tag(&mut self, opens: bool) -> Output {
-        self.take_tag(opens);
+        let [open, close] = self.format.tags();
+        self.take_doubtful_end_as_text();
+        match (self.is_in_string(), opens) {
+            (true, true) => return self.read(open),
+            (true, false) => self.doubtful_end += close,
+            (false, _) => self.take_tag(opens),
+        }
         mem::take(&mut self.writer.out)
+    }
+
+    fn take_doubtful_end_as_text(&mut self) {
+        mem::take(&mut self.doubtful_end).chars().for_each(|c| self.take(c));
     }
 
     pub fn finish(&mut self, was_cut: bool) -> Output {
@@ -75,7 +104,7 @@ impl CallReader {
             mem::take(&mut self.held).chars().for_each(|c| self.take(c));
         }
         if !was_cut {
-            self.close(false);
+            self.close(!self.doubtful_end.is_empty());
         }
         if self.open.is_none() {
             self.writer.out.push(Segment::Content(mem::take(&mut self.space)));
@@ -86,7 +115,7 @@ impl CallReader {
     fn may_be_tag(&self) -> bool {
         let [open, close] = self.format.tags().map(|tag| tag.starts_with(&self.held));
         self.spells_tags
-            && self.open.as_ref().is_none_or(|call| !call.body.is_in_string())
+            && !self.is_in_string()
             && (open || close && (self.open.is_some() || self.count() > 0))
     }
 

@@ -1,49 +1,63 @@
 //! As much of JSON Schema as it takes to tell which type an argument has.
 
-use serde_json::{Map, Value as Json};
+use std::iter::once;
+
+use serde_json::{Map, Value as Json, json};
 
 pub type Schema = Map<String, Json>;
 
-/// References can form cycles.
-const MAX_EXPANSIONS: usize = 256;
+/// References can form cycles, so expanding may copy only so much.
+const MAX_COPIED_BYTES: usize = 1 << 20;
 
 /// The ways in which a value can fit `schema`, each with one `type` at most and with no `allOf`,
-/// `anyOf` or `oneOf` at its top. A `$ref` is left there only if it leads nowhere.
+/// `anyOf` or `oneOf` at its top. A `$ref` is left there only if it cannot be followed to an end.
 pub fn variants(root: &Json, schema: &Json) -> Vec<Schema> {
     let follow = |reference: &Json| root.pointer(reference.as_str()?.strip_prefix('#')?);
-    let mut found = Vec::new();
-    let mut pending = vec![schema.as_object().cloned().unwrap_or_default()];
-    for _ in 0..MAX_EXPANSIONS {
-        let Some(mut schema) = pending.pop() else { break };
-        if let Some(target) = schema.get("$ref").and_then(follow) {
+    let (mut found, mut pending, mut copied) = (Vec::new(), vec![merged(Schema::new(), schema)], 0);
+    while let Some(mut schema) = pending.pop() {
+        let next: Box<dyn Iterator<Item = Schema>> = if let Some(target) =
+            schema.get("$ref").and_then(follow)
+        {
             schema.shift_remove("$ref");
-            pending.push(merged(schema, target));
+            Box::new(once(merged(schema, target)))
         } else if let Some(Json::Array(parts)) = schema.shift_remove("allOf") {
             let parts = parts.iter().map(|part| follow(&part["$ref"]).unwrap_or(part));
-            pending.push(parts.fold(schema, merged));
+            Box::new(once(parts.fold(schema, merged)))
         } else if let Some(Json::Array(options)) =
             schema.shift_remove("anyOf").or_else(|| schema.shift_remove("oneOf"))
         {
-            let options = options.iter().take(MAX_EXPANSIONS).rev();
-            pending.extend(options.map(|option| merged(schema.clone(), option)));
+            Box::new(options.into_iter().rev().map(move |option| merged(schema.clone(), &option)))
         } else if let Some(types) = several_types(&schema) {
-            for name in types.into_iter().rev() {
-                schema.insert("type".to_owned(), name.into());
-                pending.push(schema.clone());
-            }
+            Box::new(
+                types
+                    .into_iter()
+                    .rev()
+                    .map(move |name| merged(schema.clone(), &json!({"type": name}))),
+            )
         } else {
             found.push(schema);
+            continue;
+        };
+        for schema in next {
+            copied +=
+                size_of::<Schema>() + serde_json::to_vec(&schema).map_or(0, |text| text.len());
+            if copied > MAX_COPIED_BYTES {
+                return vec![Schema::from_iter([("$ref".to_owned(), json!("#"))])];
+            }
+            pending.push(schema);
         }
     }
     found
 }
 
-/// Those in a list of types, or else those of the listed values.
+/// Those in a list of types, or else those that the other keywords imply.
 fn several_types(schema: &Schema) -> Option<Vec<&'static str>> {
     const ALL: [&str; 7] = ["string", "integer", "number", "boolean", "null", "array", "object"];
     let has: Box<dyn Fn(&&str) -> bool> = match (schema.get("type"), listed_values(schema)) {
         (Some(Json::Array(names)), _) => Box::new(|name| names.iter().any(|given| given == name)),
         (None, Some(values)) => Box::new(|name| values.iter().any(|value| type_of(value) == *name)),
+        (None, None) if schema.contains_key("properties") => return Some(vec!["object"]),
+        (None, None) if schema.contains_key("items") => return Some(vec!["array"]),
         _ => return None,
     };
     Some(ALL.into_iter().filter(has).collect())
@@ -55,11 +69,13 @@ pub fn listed_values(schema: &Schema) -> Option<&[Json]> {
 }
 
 fn merged(mut schema: Schema, other: &Json) -> Schema {
-    for (key, value) in other.as_object().cloned().unwrap_or_default() {
-        match (key.as_str(), schema.get_mut(&key), value) {
+    let binds =
+        |(key, _): &(&String, _)| !["description", "$defs", "definitions"].contains(&key.as_str());
+    for (key, value) in other.as_object().into_iter().flatten().filter(binds) {
+        match (key.as_str(), schema.get_mut(key), value.clone()) {
             ("properties", Some(Json::Object(all)), Json::Object(more)) => all.extend(more),
             ("required", Some(Json::Array(all)), Json::Array(more)) => all.extend(more),
-            (.., value) => _ = schema.insert(key, value),
+            (.., value) => _ = schema.insert(key.clone(), value),
         }
     }
     schema
@@ -77,9 +93,13 @@ fn type_of(value: &Json) -> &'static str {
     }
 }
 
-/// The names of the types that an argument may have; none if it may have any.
+/// What an argument may be.
 #[derive(Default)]
-pub struct Types(Vec<String>);
+pub struct Types {
+    /// None if it may have any type.
+    names: Vec<String>,
+    listed: Vec<Json>,
+}
 
 impl Types {
     pub fn of_argument(root: &Json, key: &str) -> Self {
@@ -89,21 +109,27 @@ impl Types {
             listed.or(object.get("additionalProperties").filter(|other| other.is_object()))
         });
         // Gemini's clients write types in capitals.
-        let name = |variant: Schema| Some(variant.get("type")?.as_str()?.to_lowercase());
-        let names: Option<_> =
-            declared.flat_map(|schema| variants(root, schema)).map(name).collect();
-        Self(names.unwrap_or_default())
+        let name = |variant: &Schema| Some(variant.get("type")?.as_str()?.to_lowercase());
+        let all = Vec::from_iter(declared.flat_map(|schema| variants(root, schema)));
+        Self {
+            names: all.iter().map(name).collect::<Option<_>>().unwrap_or_default(),
+            listed: all.iter().filter_map(listed_values).flatten().cloned().collect(),
+        }
+    }
+
+    pub fn lists_string(&self, text: &str) -> bool {
+        self.listed.iter().any(|value| value == text)
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.0.is_empty() || self.0.iter().any(|own| own == name)
+        self.names.is_empty() || self.names.iter().any(|own| own == name)
     }
 
     /// A string, or perhaps null.
     pub fn is_textual(&self) -> bool {
-        !self.0.is_empty()
+        !self.names.is_empty()
             && self.has("string")
-            && self.0.iter().all(|name| name == "string" || name == "null")
+            && self.names.iter().all(|name| name == "string" || name == "null")
     }
 
     /// Whether bare text that reads as `value` means that, rather than itself.

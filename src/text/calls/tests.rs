@@ -5,13 +5,15 @@ use crate::text::Output;
 
 fn toolbox(format: &'static dyn Format) -> Toolbox {
     let parameters = json!({"$defs": {"count": {"type": "integer"}}, "properties": {
-        "zip": {"type": "string"},
-        "kg": {"$ref": "#/$defs/count"},
-        "tags": {"type": "array"},
-        "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
-        "size": {"enum": ["1", "2"]},
-        "either": {"type": ["string", "boolean"]},
-    }});
+           "zip": {"type": "string"},
+           "kg": {"$ref": "#/$defs/count"},
+           "tags": {"type": "array"},
+           "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+           "size": {"enum": ["1", "2"]},
+           "level": {"enum": ["None", "1", 2, null]},
+    "point": {"properties": {}},
+    "either": {"type": ["string", "boolean"]},
+       }});
     let tool =
         |name: &str| Tool { name: name.into(), parameters: parameters.clone(), is_strict: false };
     Toolbox {
@@ -67,6 +69,10 @@ fn a_bare_value_gets_the_type_of_its_schema() {
         ("note", "null", "null"),
         ("note", "nullable", r#""nullable""#),
         ("size", "2", r#""2""#),
+        ("level", "None", r#""None""#),
+        ("level", "1", r#""1""#),
+        ("level", "2", "2"),
+        ("point", "{}", "{}"),
         ("either", "true", "true"),
         ("either", "5", r#""5""#),
         ("unlisted", "5", "5"),
@@ -104,6 +110,7 @@ fn json_calls_are_read_in_each_form_that_models_write() {
         r#"{"arguments": {"zip": "1", "kg": 3}, "name": "ship"}"#,
         r#"{"name": "ship", "arguments": "{\"zip\": \"1\", \"kg\": 3}"}"#,
         "{'name': 'ship', 'arguments': {'zip': '1', 'kg': 3}}",
+        r#"{"name": "ship", "arguments": {"zip": "1" "kg": 3"#,
     ] {
         check(
             &JsonCalls,
@@ -149,7 +156,7 @@ fn without_parallel_calls_the_first_is_the_last() {
     assert_eq!(show(&read(tools, [text], false)), "«ship {}»");
 }
 
-const FRAGMENTS: [&str; 26] = [
+const FRAGMENTS: &[&str] = &[
     "<tool_call>",
     "</tool_call>",
     "<tool_call>ship<param_key>zip</param_key><param_value>",
@@ -230,4 +237,12 @@ fn any_string_comes_back_as_it_was_written() {
         check(&XING4_0, &format!("<tool_call>ship{}</tool_call>", pair("zip", &value)), &expected);
         check(&JsonCalls, &JsonCalls::write(&json!("ship"), &json!({"zip": value})), &expected);
     }
+}
+
+#[test]
+fn a_schema_is_expanded_in_full_unless_it_has_no_end() {
+    let many = json!({"anyOf": Vec::from_iter((0..300).map(|i| json!({"const": i})))});
+    assert_eq!(schema::variants(&many, &many).len(), 300);
+    let endless = json!({"title": "x".repeat(6000), "anyOf": vec![json!({"$ref": "#"}); 256]});
+    assert_eq!(json!(schema::variants(&endless, &endless)), json!([{"$ref": "#"}]));
 }

@@ -15,6 +15,7 @@ pub struct Writer {
     pub out: Output,
     /// How many have begun.
     pub calls: usize,
+    pub ended_calls: usize,
     pub is_in_call: bool,
     tool: Option<usize>,
     has_members: bool,
@@ -29,6 +30,7 @@ impl Writer {
             tools,
             out: Output::default(),
             calls: 0,
+            ended_calls: 0,
             is_in_call: false,
             tool: None,
             has_members: false,
@@ -87,7 +89,8 @@ impl Writer {
 
     /// A bare value, or the rest of one. What does not fit its type stays a string.
     pub fn value(&mut self, text: &str) {
-        let parsed = loose::parse(text).filter(|_| !self.is_in_string);
+        let parsed =
+            loose::parse(text).filter(|_| !self.is_in_string && !self.types.lists_string(text));
         match parsed.filter(|(value, _)| self.types.prefers(value)) {
             Some((_, json)) => self.json(&json),
             None => {
@@ -101,6 +104,7 @@ impl Writer {
     pub fn end(&mut self) {
         self.json(if self.has_members { "}" } else { "{}" });
         self.out.push(Segment::CallEnd);
+        self.ended_calls += 1;
         self.is_in_call = false;
     }
 }

@@ -17,6 +17,8 @@ const JSON_SPACE_PATTERN: &str = r" |\n[ \t]{0,40}";
 const MAX_BYTES: usize = 16 << 20;
 
 const ANY_TEXT: &str = "(?s:.*)";
+const OCTET: &str = r"(25[0-5]|(2[0-4]|1\d|[1-9])?\d)";
+const HEXTET: &str = "[0-9a-f]{1,4}";
 const DATE: &str = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])";
 const TIME: &str = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)";
 
@@ -41,8 +43,12 @@ impl Lark {
         format!("{prefix}{}", self.names)
     }
 
+    pub fn is_too_large(&self) -> bool {
+        self.source.len() > MAX_BYTES
+    }
+
     pub fn define(&mut self, name: &str, expression: &str) {
-        if self.source.len() <= MAX_BYTES {
+        if !self.is_too_large() {
             _ = writeln!(self.source, "{name}: {expression}");
         }
     }
@@ -82,7 +88,8 @@ impl Lark {
     }
 
     /// Unless it `is_strict`, keywords that cannot be followed are left out.
-    pub fn json(&mut self, schema: Json, is_strict: bool) -> String {
+    pub fn json(&mut self, mut schema: Json, is_strict: bool) -> String {
+        tighten_huge_bounds(&mut schema);
         let mut schema = match schema {
             Json::Object(schema) => schema,
             Json::Bool(true) => Map::new(),
@@ -97,7 +104,7 @@ impl Lark {
 
     /// The same for a `schema` whose references are to the `root` that it was taken from.
     pub fn json_within(&mut self, root: &Json, mut schema: Json, is_strict: bool) -> String {
-        if self.source.len() <= MAX_BYTES && move_references(&mut schema) {
+        if !self.is_too_large() && move_references(&mut schema) {
             let mut root = root.clone();
             move_references(&mut root);
             root.as_object_mut().map(|root| root.shift_remove("$id"));
@@ -136,7 +143,7 @@ impl Lark {
     }
 
     pub fn finish(self, start: &str) -> Result<String> {
-        ensure!(self.source.len() <= MAX_BYTES, "it is too large");
+        ensure!(!self.is_too_large(), "it is too large");
         Ok(format!("start: {start}\n{SPACE}: /{SPACE_PATTERN}/\n{}", self.source))
     }
 }
@@ -158,8 +165,35 @@ fn format_regex(format: &str) -> Option<String> {
         "date-time" => format!("{DATE}T{TIME}"),
         "uuid" => "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}".to_owned(),
         "email" => r"[\w%+-]+(\.[\w%+-]+)*@[a-zA-Z\d-]+(\.[a-zA-Z\d-]+)+".to_owned(),
+        "hostname" => {
+            r"[a-zA-Z\d]([a-zA-Z\d-]*[a-zA-Z\d])?(\.[a-zA-Z\d]([a-zA-Z\d-]*[a-zA-Z\d])?)*"
+                .to_owned()
+        }
+        "ipv4" => format!(r"{OCTET}(\.{OCTET}){{3}}"),
+        "ipv6" => format!(
+            "({HEXTET}:){{7}}{HEXTET}|({HEXTET}(:{HEXTET}){{0,2}})?::({HEXTET}(:{HEXTET}){{0,3}})?"
+        ),
+        "duration" => r"P(\d+[YMWD]|(\d+D)?T(\d+H(\d+M)?|\d+M(\d+S)?|\d+S))".to_owned(),
         _ => return None,
     })
+}
+
+/// Generated schemas give a 64-bit integer's bounds, with which llguidance's arithmetic overflows.
+fn tighten_huge_bounds(schema: &mut Json) {
+    const LARGEST: i64 = 999_999_999_999_999_999;
+    for key in ["minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"] {
+        let is_huge = |bound: &f64| {
+            bound.abs() >= i64::MAX as f64 && (*bound < 0.0) == key.ends_with("inimum")
+        };
+        if let Some(bound) = schema[key].as_f64().filter(is_huge) {
+            schema[key] = json!(LARGEST * bound.signum() as i64);
+        }
+    }
+    match schema {
+        Json::Object(members) => members.values_mut().for_each(tighten_huge_bounds),
+        Json::Array(items) => items.iter_mut().for_each(tighten_huge_bounds),
+        _ => {}
+    }
 }
 
 /// Points them into `$defs/root`, and returns whether there were any.

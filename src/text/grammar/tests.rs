@@ -78,6 +78,11 @@ fn each_kind_of_shape_binds_the_whole_text() {
         &["[]", "[1, [2,[]]]", "[\n  1\n]"],
         &["[1.5]", "[1", "[] ", "[   1]"],
     );
+    check(
+        Shape::Schema(json!({"type": "integer", "minimum": i64::MIN, "maximum": u64::MAX})),
+        &["-12", "0"],
+        &["1.5"],
+    );
     check(Shape::Regex(r"^\d{2}/(é|b+)$".into()), &["12/é", "12/bbb"], &["12/", "12/éb", "１2/b"]);
     check(
         Shape::Choice(vec!["yes".into(), "yes, \"sir\"".into()]),
@@ -220,6 +225,7 @@ fn a_bare_string_ends_at_its_first_closing_tag_whatever_its_bounds() {
         (json!({"minLength": 3, "maxLength": 2000}), "</d", "a</param_value>b"),
         (json!({"minLength": 1, "maxLength": 3}), "重重重", "abcd"),
         (json!({"pattern": "^[a-z]+$", "maxLength": 2000}), "abc", "aBc"),
+        (json!({"format": "ipv4"}), "10.0.255.1", "10.0.256.1"),
         (json!({"pattern": "x"}), "<x>", "a</param_value>x"),
     ] {
         schema["type"] = json!("string");
