@@ -63,7 +63,8 @@ pub fn inline_calls(messages: Vec<Json>) -> Vec<Json> {
         }
         let is_result = message["role"] == "tool";
         if is_result {
-            let text = format!("<tool_response>\n{}\n</tool_response>", content(&message));
+            // Tags that it has not been taught only make a small model call again.
+            let text = format!("The tool returned:\n{}", content(&message));
             message = json!({"role": "user", "content": text});
         }
         match inlined.last_mut() {

@@ -168,7 +168,7 @@ def test_a_template_without_tools_gets_them_as_text_and_its_json_calls_are_read(
     )
     assert system.startswith("[system]") and json.dumps(SHIP["function"]) in system
     assert assistant == f"[assistant]Sure.\n{call}"
-    assert result == "[user]<tool_response>\nsent\n</tool_response>"
+    assert result == "[user]The tool returned:\nsent"
 
 
 def test_tools_are_printed_as_transformers_prints_them(tmp_path):

@@ -42,19 +42,27 @@ impl Format for JsonCalls {
 struct Nesting {
     depth: usize,
     is_in_string: bool,
+    is_single_quoted: bool,
     is_escaped: bool,
+    /// Then an apostrophe opens no string.
+    follows_word: bool,
 }
 
 impl Nesting {
     fn push(&mut self, c: char) {
         match c {
             _ if mem::take(&mut self.is_escaped) => {}
-            '"' => self.is_in_string = !self.is_in_string,
-            _ if self.is_in_string => self.is_escaped = c == '\\',
+            _ if self.is_in_string => {
+                self.is_escaped = c == '\\';
+                self.is_in_string = c != if self.is_single_quoted { '\'' } else { '"' };
+            }
+            '\'' if self.follows_word => {}
+            '"' | '\'' => (self.is_in_string, self.is_single_quoted) = (true, c == '\''),
             '{' | '[' => self.depth += 1,
             '}' | ']' => self.depth = self.depth.saturating_sub(1),
             _ => {}
         }
+        self.follows_word = c.is_alphanumeric();
     }
 }
 

@@ -131,15 +131,24 @@ impl Lark {
         }));
         // The first `end` after a string that fits ends it. An earlier one has to be ruled out, which
         // is costly beside an upper bound, so it is done only as far as the string may not fit yet.
-        let too_early = if conditions.is_empty() {
-            least.and_then(|least| least.checked_sub(1)).map(|chars| format!("(?s:.){{0,{chars}}}"))
-        } else {
-            Some(ANY_TEXT.to_owned())
+        let (least, head) =
+            (least.unwrap_or(0), least.unwrap_or(0).saturating_add(end.len() as u64));
+        let chars = |least: u64, most: Option<u64>| {
+            format!("/(?s:.){{{least},{}}}/", most.map(|most| most.to_string()).unwrap_or_default())
         };
-        let (end, most) = (literal(end), most.map(|most| most.to_string()).unwrap_or_default());
-        conditions.push(format!("/(?s:.){{{},{most}}}/", least.unwrap_or(0)));
-        conditions.extend(too_early.map(|start| format!("~(/{start}/ {end} /{ANY_TEXT}/)")));
-        self.shortest(&format!("({}) {end}", conditions.join(" & ")))
+        let end = literal(end);
+        let no_end = format!("~(/{ANY_TEXT}/ {end} /{ANY_TEXT}/)");
+        let string = if !conditions.is_empty() || most.is_some_and(|most| most <= head) {
+            conditions.extend([chars(least, most), no_end]);
+            conditions.join(" & ")
+        } else if least == 0 {
+            chars(0, most)
+        } else {
+            let [short, long] = [least, head].map(|least| chars(least, Some(head)));
+            let rest = chars(0, most.map(|most| most - head));
+            format!("({short} & {no_end}) | ({long} & {no_end}) {rest}")
+        };
+        self.shortest(&format!("({string}) {end}"))
     }
 
     pub fn finish(self, start: &str) -> Result<String> {
