@@ -14,6 +14,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("arguments.rs"), translate(&fs::read_to_string("kernels/arguments.cuh")?))?;
 
+    // The linter needs no machine code, which takes minutes.
+    println!("cargo::rerun-if-env-changed=CLIPPY_ARGS");
+    if env::var_os("CLIPPY_ARGS").is_some() {
+        return Ok(fs::write(out.join("kernels.fatbin"), [])?);
+    }
+
     let nvcc = setting("NVCC", "nvcc");
     let architectures = setting("XINGSERVE_CUDA_ARCHITECTURES", ARCHITECTURES);
     let mut command = Command::new(&nvcc);

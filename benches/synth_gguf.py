@@ -29,12 +29,16 @@ from gguf import GGMLQuantizationType as Type
 HIDDEN, DENSE_FFN, EXPERT_FFN, VOCAB = 3584, 9216, 1024, 131072
 HEADS, Q_RANK, KV_RANK, NOPE, ROPE, V_DIM = 32, 768, 512, 128, 64, 128
 EXPERTS, ACTIVE_EXPERTS, DENSE_LAYERS, STREAMS = 64, 4, 2, 4
+TYPES = (
+    "q8_0 q4_0 q4_1 q5_0 q5_1 iq4_nl mxfp4 q2_k q3_k q4_k q5_k q6_k iq4_xs "
+    "iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s"
+)
 QUANTS = {  # attention, everything else
     "published": (Type.BF16, Type.IQ4_NL),
-    "iq4_nl": (Type.IQ4_NL, Type.IQ4_NL),
-    "q4_k": (Type.Q4_K, Type.Q4_K),
-    "q8_0": (Type.Q8_0, Type.Q8_0),
-}
+} | {name: (Type[name.upper()], Type[name.upper()]) for name in TYPES.split()}
+# Where a block has its scale, in halves; and the next half, the minima's scale, against that.
+SCALE_PLACES = {Type.Q2_K: 40, Type.Q3_K: -1, Type.Q6_K: -1}
+MINIMA = {Type.Q4_1: -7.5, Type.Q5_1: -15.5, Type.Q2_K: 1.5, Type.Q4_K: 7.5, Type.Q5_K: 15.5}
 TEMPLATE = (
     "{% for m in messages %}<_{{ m.role }}>{{ m.content }}{% endfor %}"
     "{% if add_generation_prompt %}<_bot>{% endif %}"
@@ -58,12 +62,15 @@ def random_blocks(rng: np.random.Generator, type: Type, count: int, scale: float
     """Random codes under a block scale of random sign, so that weights have mean zero."""
     size = gguf.GGML_QUANT_SIZES[type][1]
     blocks = rng.integers(0, 256, (count, size), dtype=np.uint8)
-    halves = blocks.view(np.float16)
     d = rng.uniform(0.75, 1.25, count) * scale
-    if type == Type.Q4_K:
-        halves[:, 0], halves[:, 1] = d, 7.5 * d
+    if type == Type.MXFP4:
+        blocks[:, 0] = np.log2(d).round() + 128
+        return blocks
+    halves, place = blocks.view(np.float16), SCALE_PLACES.get(type, 0)
+    if type in MINIMA:
+        halves[:, place], halves[:, place + 1] = d, MINIMA[type] * d
     else:
-        halves[:, -1 if type == Type.Q6_K else 0] = d * rng.choice([-1, 1], count)
+        halves[:, place] = d * rng.choice([-1, 1], count)
     if type == Type.Q8_0:  # no quantiser writes -128, and kernels rely on that
         codes = blocks[:, 2:]
         codes[codes == 0x80] = 0
@@ -146,7 +153,7 @@ def tensors(args: argparse.Namespace) -> Iterator[Tensor]:
     embedding_std = (2 * args.layers) ** 0.5 / (4 * args.gain)
     yield matrix("token_embd.weight", (VOCAB, HIDDEN), q, embedding_std * HIDDEN**0.5)
     yield vector("output_norm.weight", HIDDEN)
-    yield matrix("output.weight", (VOCAB, HIDDEN), Type.Q6_K, 8)
+    yield matrix("output.weight", (VOCAB, HIDDEN), q if args.pure else Type.Q6_K, 8)
     for i in range(args.layers):
         yield from block(i, attn, q)
         if args.arch == "xing4_0":
@@ -224,6 +231,7 @@ def main() -> None:
     parser.add_argument("output")
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--quant", choices=QUANTS, default="published")
+    parser.add_argument("--pure", action="store_true", help="the output matrix in --quant too")
     parser.add_argument("--gain", type=float, default=0.03)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(

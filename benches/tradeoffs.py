@@ -4,12 +4,14 @@
     tradeoffs.py pauses SERVER MODEL      a stream's longest gap while a 2,048-token prompt is read
     tradeoffs.py mtp SERVER MODEL         MTP on against off, for one stream and for eight
     tradeoffs.py lookup SERVER MODEL      prompt lookup on against off; needs a trained chat model
+    tradeoffs.py cache SERVER MODEL       the error of a Q8_0 cache; needs a trained model
 
 Leave the machine otherwise idle.
 """
 
 import argparse
 import json
+import math
 import random
 import threading
 import time
@@ -18,6 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 
 from race import DEPTH, STREAMS, Server, serve
 
@@ -111,8 +114,21 @@ def lookup(command: str, model: str) -> None:
         print(f"{name}: prompt lookup gives {ratio:.2f} times")
 
 
+def cache(command: str, model: str) -> None:
+    text = (Path(__file__).parents[1] / "LICENSE").read_text()
+    logprobs = []
+    for kind in ("f16", "q8_0"):
+        body = {"prompt": text, "max_tokens": 0, "echo": True, "logprobs": 0}
+        with serve(command, model, [*FLAGS, "-ctk", kind]) as server:
+            reply = json.load(server.post("/v1/completions", body))
+        logprobs.append(reply["choices"][0]["logprobs"]["token_logprobs"][1:])
+        print(f"{kind}: perplexity {math.exp(-fmean(logprobs[-1])):.4f}")
+    changes = [abs(a - b) for a, b in zip(*logprobs, strict=True)]
+    print(f"{len(changes)} tokens: mean change {fmean(changes):.4f}, largest {max(changes):.3f}")
+
+
 def main() -> None:
-    measures = {"pauses": pauses, "mtp": mtp, "lookup": lookup}
+    measures = {"pauses": pauses, "mtp": mtp, "lookup": lookup, "cache": cache}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

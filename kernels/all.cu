@@ -1,8 +1,10 @@
 // The one module that is compiled and embedded.
 #include "attention.cu"
 #include "boundary.cu"
+#include "cache.cu"
 #include "gemm.cu"
 #include "matvec.cu"
 #include "route.cu"
 #include "rows.cu"
+#include "select.cu"
 #include "shortlist.cu"

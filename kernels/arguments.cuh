@@ -10,12 +10,21 @@ constexpr int ROW_THREADS = 128;  // for kernels that give a row to a block
 constexpr int FORMAT_F32 = 0;
 constexpr int FORMAT_F16 = 1;
 constexpr int FORMAT_BF16 = 2;
-constexpr int FORMAT_Q8_0 = 3;
-constexpr int FORMAT_Q4_0 = 4;
-constexpr int FORMAT_Q5_0 = 5;
-constexpr int FORMAT_IQ4_NL = 6;
-constexpr int FORMAT_Q4_K = 7;
-constexpr int FORMAT_Q6_K = 8;
+constexpr int FORMAT_FP8 = 3;
+constexpr int FORMAT_Q8_0 = 4;
+constexpr int FORMAT_Q4_0 = 5;
+constexpr int FORMAT_Q4_1 = 6;
+constexpr int FORMAT_Q5_0 = 7;
+constexpr int FORMAT_Q5_1 = 8;
+constexpr int FORMAT_IQ4_NL = 9;
+constexpr int FORMAT_MXFP4 = 10;
+constexpr int FORMAT_Q2_K = 11;
+constexpr int FORMAT_Q3_K = 12;
+constexpr int FORMAT_Q4_K = 13;
+constexpr int FORMAT_Q5_K = 14;
+constexpr int FORMAT_Q6_K = 15;
+constexpr int FORMAT_TABLE_4 = 16;
+constexpr int FORMAT_TABLE_3 = 17;
 
 // Matrix products. See products.cuh.
 constexpr int GROUP = 32;
@@ -53,6 +62,7 @@ struct Product {
     const float* factors;     // if set, one for each item's output
     const ExpertTile* tiles;  // if set, items go to these matrices; else part p goes to matrix p
     const int* order;         // items, as row * parts + part
+    int levels[4];            // 16 signed bytes, for formats whose codes pick from a table
     int format;
     int outputs;
     int inputs;
@@ -94,6 +104,8 @@ struct NormPart {
     int width;
     int x_row_step;
     int out_row_step;
+    int parts;  // `x` is the sum of so many
+    int part_step;
     float epsilon;
 };
 
@@ -113,9 +125,14 @@ struct Paging {
     const int* positions;
     const int* tables;
     const int* pages;
-    uint16_t* cache;
+    int* selection;  // if set, the cache rows to attend to: [rows, sinks + most_selected]
+    char* cache;
     int cache_width;
+    int row_bytes;
+    int is_q8_0;
     int first_position;
+    int sinks;
+    int most_selected;
 };
 
 struct StoreArguments {
@@ -124,6 +141,29 @@ struct StoreArguments {
     NormPart keys;    // the first `width` are normed, if there is a weight; `out` is not used
     NormPart beside;  // for a second block of each row
     const float* values;
+};
+
+struct ConvolveArguments {
+    Paging paging;  // of the earlier inputs, in f32
+    float* x;
+    const float* taps;  // [3, channels]
+    int rows;
+    int x_row_step;
+};
+
+constexpr int INDEX_MAX_QUERY = 8192;
+constexpr int SELECT_THREADS = 256;
+
+struct SelectArguments {
+    Paging paging;
+    Rotation rotation;
+    const float* queries;  // [rows, heads, paging.cache_width]
+    const float* weights;  // [rows, heads]
+    float* scores;         // [slab rows, score_step]
+    int first_row;
+    int heads;
+    int score_step;
+    int first_sink;
 };
 
 constexpr int ATTEND_THREADS = 128;
@@ -174,6 +214,8 @@ struct BoundaryArguments {
     float sinkhorn_epsilon;
     float clamp_low;
     float clamp_high;
+    float floor;
+    int is_transposed;
 };
 
 constexpr int ROUTE_ROWS = 8;
@@ -193,6 +235,10 @@ struct RouteArguments {
     int hidden;
     int expert_count;
     int chosen;
+    int is_softmax;
+    int groups;  // 0 for none
+    int kept_groups;
+    int counts_two;
     int normalize;
     float scale;
     int tile_items;

@@ -1,47 +1,11 @@
-// The paged f16 cache, and attention over it on tensor cores.
+// Attention over the paged cache, on tensor cores. A Q8_0 cache becomes f16 as it is read.
 //
 // A row's history is cut into chunks, which are dealt in turn to a fixed number of chains. Each
 // chain is run in tiles with a running softmax, and the chains are then merged in order. With few
 // rows, each chain has a block and `merge_chains` follows; with many, one block does it all, in the
 // same order. Heads are the matrix rows: a tile of the cache is read once for 16 of them, and for
 // both products.
-#include "block.cuh"
-
-DEVICE uint16_t* cache_row(const Paging& paging, int row, int position) {
-    const size_t page = paging.pages[paging.tables[row] + position / PAGE_TOKENS];
-    return paging.cache + (page * PAGE_TOKENS + position % PAGE_TOKENS) * paging.cache_width;
-}
-
-// Value `column` of consecutive heads, after RoPE.
-DEVICE float rotated(const Rotation& r, const float* heads, int column, int position) {
-    const int i = column % r.head_width - (r.head_width - r.width), half = r.width / 2;
-    if (i < 0) return heads[column];
-    const bool is_first = r.pairs_adjacent ? i % 2 == 0 : i < half;
-    const int distance = r.pairs_adjacent ? 1 : half;
-    // Whole turns are taken off in double precision, since angles reach the context's length.
-    const double turns =
-        double(position * r.frequencies[r.pairs_adjacent ? i / 2 : i % half]) * 0.15915494309189535;
-    float sine, cosine;
-    sincospif(2.0f * float(turns - rint(turns)), &sine, &cosine);
-    const float partner = is_first ? -heads[column + distance] : heads[column - distance];
-    return (heads[column] * cosine + partner * sine) * r.magnitude;
-}
-
-KERNEL(store_cache, ROW_THREADS, StoreArguments) {
-    const size_t row = blockIdx.x;
-    if (blockIdx.y == 1) return norm_row(a.beside, row);
-    const int position = a.paging.positions[row], key_width = a.keys.x_row_step;
-    const float* keys = a.keys.x + row * key_width;
-    const float scale = a.keys.weight ? inverse_rms(a.keys, keys) : 0.0f;
-    const auto value = [&](int column) {
-        if (column < a.keys.width) return keys[column] * (scale * a.keys.weight[column]);
-        if (column < key_width) return rotated(a.rotation, keys, column, position);
-        return a.values[row * (a.paging.cache_width - key_width) + column - key_width];
-    };
-    uint32_t* out = reinterpret_cast<uint32_t*>(cache_row(a.paging, row, position));
-    for (int i = threadIdx.x; i < a.paging.cache_width / 2; i += ROW_THREADS)
-        out[i] = pack_halves(value(2 * i), value(2 * i + 1));
-}
+#include "cache.cuh"
 
 // A chain's sums of values, then its largest score and its total weight.
 DEVICE float* partial(const AttendArguments& a, int slab_row, int head, int chain) {
@@ -81,7 +45,7 @@ struct Attend {
         return reinterpret_cast<float*>(tile(1) + ATTEND_TOKENS * step);
     }
     METHOD bool is_seen(int position) const {
-        return position >= a.paging.first_position && position < end;
+        return (a.paging.selection || position >= a.paging.first_position) && position < end;
     }
 
     // Where the chain goes on after the tile at `position`.
@@ -105,10 +69,12 @@ struct Attend {
                 pack_halves(q.x, q.y), pack_halves(q.z, q.w)};
         });
         const auto rotate = [&](int i) {
-            const float* query = a.queries + head(2 * i / r.width) * r.head_width;
+            const auto query = [&](int column) {
+                return a.queries[head(2 * i / r.width) * r.head_width + column];
+            };
             const int column = r.head_width - r.width + 2 * i % r.width;
-            return pack_halves(rotated(r, query, column, end - 1),
-                               rotated(r, query, column + 1, end - 1));
+            return pack_halves(rotated(r, query, column, age(a.paging, row)),
+                               rotated(r, query, column + 1, age(a.paging, row)));
         };
         in_batches<4>(threadIdx.x, ATTEND_THREADS, MMA_ROWS * r.width / 2, rotate,
                       [&](int i, uint32_t pair) {
@@ -120,10 +86,12 @@ struct Attend {
     // Rows that are not seen become zeroes: their weight is zero, but they might hold NaN.
     METHOD void start_tile(int index, int position) const {
         const auto find = [&](int token) {
-            return cache_row(a.paging, row, min(position + token, end - 1));
+            const int at = min(position + token, end - 1);
+            return cache_row(a.paging, a.paging.selection ? selected(a.paging, row)[at]
+                                                          : cache_index(a.paging, row, at));
         };
         in_batches<ATTEND_TOKENS / WARPS>(
-            warp(), WARPS, ATTEND_TOKENS, find, [&](int token, const uint16_t* from) {
+            warp(), WARPS, ATTEND_TOKENS, find, [&](int token, const char* from) {
                 for (int column = 8 * lane(); column < step - ATTEND_ROW_PADDING;
                      column += 8 * WARP) {
                     uint16_t* to = tile(index) + token * step + column;
@@ -131,10 +99,17 @@ struct Attend {
                         column < a.key_width
                             ? cached_head * a.key_width + column
                             : a.value_column + cached_head * a.value_width + column - a.key_width;
-                    if (is_seen(position + token))
-                        copy_async(to, from + source);
-                    else
+                    if (!is_seen(position + token)) {
                         *reinterpret_cast<uint4*>(to) = {};
+                    } else if (a.paging.is_q8_0) {
+                        const Eight x = cached_eight(a.paging, from, source);
+                        const float* v = x.values;
+                        *reinterpret_cast<uint4*>(to) = {
+                            pack_halves(v[0], v[1]), pack_halves(v[2], v[3]),
+                            pack_halves(v[4], v[5]), pack_halves(v[6], v[7])};
+                    } else {
+                        copy_async(to, from + 2 * source);
+                    }
                 }
             });
     }
@@ -213,7 +188,7 @@ KERNEL(attend, ATTEND_THREADS, AttendArguments) {
     const int first_head = cached_head * group + skipped, heads = min(MMA_ROWS, group - skipped);
     const int value_start = a.value_column > 0 ? a.key_width : 0;
     const int step = max(a.key_width, value_start + a.value_width) + ATTEND_ROW_PADDING;
-    const Attend block = {a, row, a.paging.positions[row] + 1, cached_head, value_start, step};
+    const Attend block = {a, row, end_of_seen(a.paging, row), cached_head, value_start, step};
     const int chains = min(a.chains, divide_up(block.end, a.chunk_tokens));
     if (int(blockIdx.x) >= chains) return;
 
@@ -270,7 +245,7 @@ KERNEL(attend, ATTEND_THREADS, AttendArguments) {
 // Grid: heads, rows of the slab. Shared memory: each chain's largest score and total.
 KERNEL(merge_chains, ATTEND_MAX_VALUE, AttendArguments) {
     const size_t row = a.first_row + blockIdx.y;
-    const int chains = min(a.chains, a.paging.positions[row] / a.chunk_tokens + 1);
+    const int chains = min(a.chains, divide_up(end_of_seen(a.paging, row), a.chunk_tokens));
     float2* softmax = reinterpret_cast<float2*>(shared_memory());
     for (int chain = threadIdx.x; chain < chains; chain += blockDim.x) {
         softmax[chain] = *reinterpret_cast<const float2*>(

@@ -82,10 +82,29 @@ DEVICE float4 quad_at(const float* values, int i) {
     return reinterpret_cast<const float4*>(values)[i];
 }
 
+struct Eight {
+    float values[8];
+};
+
+DEVICE Eight load_eight(const float* from) {
+    const float4 a = reinterpret_cast<const float4*>(from)[0],
+                 b = reinterpret_cast<const float4*>(from)[1];
+    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+}
+
+DEVICE float4 input_quad(const NormPart& part, const float* x, int i) {
+    float4 sum = quad_at(x, i);
+    for (int p = 1; p < part.parts; p++) {
+        const float4 q = quad_at(x + p * part.part_step, i);
+        sum = {sum.x + q.x, sum.y + q.y, sum.z + q.z, sum.w + q.w};
+    }
+    return sum;
+}
+
 DEVICE float inverse_rms(const NormPart& part, const float* x) {
     float squares = 0.0f;
     in_batches<8>(
-        threadIdx.x, ROW_THREADS, part.width / 4, [&](int i) { return quad_at(x, i); },
+        threadIdx.x, ROW_THREADS, part.width / 4, [&](int i) { return input_quad(part, x, i); },
         [&](int, float4 q) {
             squares = fmaf(q.w, q.w, fmaf(q.z, q.z, fmaf(q.y, q.y, fmaf(q.x, q.x, squares))));
         });
@@ -96,7 +115,9 @@ DEVICE void norm_row(const NormPart& part, size_t row) {
     const float* x = part.x + row * part.x_row_step;
     float4* out = reinterpret_cast<float4*>(part.out + row * part.out_row_step);
     const float scale = inverse_rms(part, x);
-    const auto load = [&](int i) { return Quads<2>{{quad_at(x, i), quad_at(part.weight, i)}}; };
+    const auto load = [&](int i) {
+        return Quads<2>{{input_quad(part, x, i), quad_at(part.weight, i)}};
+    };
     in_batches<8>(threadIdx.x, ROW_THREADS, part.width / 4, load, [&](int i, const Quads<2>& q) {
         const float4 v = q.at[0], w = q.at[1];
         out[i] = {v.x * (scale * w.x), v.y * (scale * w.y), v.z * (scale * w.z),

@@ -81,7 +81,7 @@ struct Boundary {
         return a.scale[min(gate / STREAMS, 2)] * normed + a.base[gate];
     }
 
-    // Lane 4 * to + from holds one entry.
+    // Each of 16 lanes holds one entry.
     METHOD void write_mixing(size_t row, float logit) const {
         if (lane() / STREAMS == 1) mixing(row)[lane() % STREAMS] = 2.0f * sigmoid(logit);
         float entry = __shfl_sync(~0u, logit, 2 * STREAMS + lane() % 16);
@@ -89,9 +89,11 @@ struct Boundary {
         entry = expf(entry - max_lanes(entry, 4));
         for (int round = 0; round < a.sinkhorn_rounds; round++) {
             entry /= sum_lanes(entry, 1, 4) + a.sinkhorn_epsilon;
+            if (round == 0) entry += a.floor;
             entry /= sum_lanes(entry, 4, 16) + a.sinkhorn_epsilon;
         }
-        if (lane() < 16) mixing(row)[STREAMS + lane()] = entry;
+        const int place = a.is_transposed ? lane() % 4 * 4 + lane() / 4 : lane();
+        if (lane() < 16) mixing(row)[STREAMS + place] = entry;
     }
 
     METHOD void collapse(size_t row) const {
@@ -99,7 +101,7 @@ struct Boundary {
         float pre[STREAMS];
 #pragma unroll
         for (int s = 0; s < STREAMS; s++)
-            pre[s] = a.projection ? sigmoid(__shfl_sync(~0u, logit, s))
+            pre[s] = a.projection ? sigmoid(__shfl_sync(~0u, logit, s)) + a.floor
                                   : float(s < a.stream_count) / a.stream_count;
         if (warp() == 0) {
             if (a.projection) write_mixing(row, logit);

@@ -125,13 +125,13 @@ struct Gemm {
         for (int i = 0; i < 4; i++) out[i] = __uint_as_float(dots[i]) - __uint_as_float(BIAS_BITS);
     }
 
-    template <int FORMAT>
+    template <class Layout>
     DEVICE void quantized(const Work& work) {
         const Product& p = work.product;
         char* own = shared_memory() + (2 * p.tile_items + warp() * MMA_ROWS) * GEMM_INT8_ROW_BYTES;
         // Each lane unpacks two of a stage's four groups, for one output.
         const int row = lane() % MMA_ROWS, first_own = lane() / MMA_ROWS * 2;
-        QuantizedGroup<FORMAT> coming[2];
+        Layout coming[2];
         const auto fetch = [&](int first) {
 #pragma unroll
             for (int g = 0; g < 2; g++) {
@@ -143,7 +143,7 @@ struct Gemm {
 #pragma unroll
             for (int g = 0; g < 2; g++)
                 reinterpret_cast<Int8Record*>(own + row * GEMM_INT8_ROW_BYTES)[first_own + g] =
-                    coming[g].unpack();
+                    coming[g].unpack(p.levels);
             __syncwarp();
         };
         run<INT8_RECORD_BYTES, GEMM_INT8_ROW_BYTES>(
@@ -151,7 +151,7 @@ struct Gemm {
                 for (int g = 0; g < groups; g++) {
                     uint32_t codes[4];
                     load_matrices(codes, &record_at(own, row, g).quads[lane() / MMA_ROWS * 4]);
-                    const float2 weight[2] = {record_at(own, lane() / 4, g).factors,
+                    const float4 weight[2] = {record_at(own, lane() / 4, g).factors,
                                               record_at(own, lane() / 4 + 8, g).factors};
 #pragma unroll
                     for (int tile = 0; tile < ITEM_TILES; tile++) {
@@ -159,14 +159,14 @@ struct Gemm {
                         const uint32_t* quads =
                             record_at(stage, tile * 8 + lane() / 4, g).quads + lane() % 4;
                         float low[4], high[4] = {};
-                        dot_products(low, codes, quads[0], FORMAT == FORMAT_Q6_K ? 0 : quads[4]);
-                        if (FORMAT == FORMAT_Q6_K) dot_products(high, codes, 0, quads[4]);
+                        dot_products(low, codes, quads[0], Layout::HAS_HALVES ? 0 : quads[4]);
+                        if (Layout::HAS_HALVES) dot_products(high, codes, 0, quads[4]);
 #pragma unroll
                         for (int i = 0; i < 4; i++) {
-                            const float2 x =
+                            const float4 x =
                                 record_at(stage, tile * 8 + lane() % 4 * 2 + i % 2, g).factors;
                             sums[tile][i] =
-                                add_group<FORMAT>(sums[tile][i], low[i], high[i], weight[i / 2], x);
+                                add_group<Layout>(sums[tile][i], low[i], high[i], weight[i / 2], x);
                         }
                     }
                 }

@@ -66,16 +66,15 @@ struct Matvec {
     }
 
     // A lane is an output, so no sum crosses lanes, and all lanes read the same activations.
-    template <int FORMAT>
+    template <class Layout>
     DEVICE void quantized(const Work& work) {
         const Product& p = work.product;
         char* staging =
             shared_memory() + (1 + warps()) * MATVEC_SUMS_BYTES + warp() * MATVEC_STAGING_BYTES;
         Int8Record* records = reinterpret_cast<Int8Record*>(staging);
         run<PANEL>(work, [&](int first_group, int groups) {
-            // As many as the registers hold.
-            constexpr int BATCH = FORMAT == FORMAT_Q4_0 || FORMAT == FORMAT_IQ4_NL ? 8 : 4;
-            QuantizedGroup<FORMAT> weights[BATCH];
+            constexpr int BATCH = Layout::BATCH;
+            Layout weights[BATCH];
             const auto load_weights = [&](int first) {
 #pragma unroll
                 for (int g = 0; g < BATCH; g++) {
@@ -97,7 +96,7 @@ struct Matvec {
             for (int g = 0; g < SEGMENT_GROUPS; g++) {
                 if (g >= groups) break;
                 if (g == BATCH) load_weights(g);
-                const Int8Record w = weights[g % BATCH].unpack();
+                const Int8Record w = weights[g % BATCH].unpack(p.levels);
 #pragma unroll
                 for (int i = 0; i < MATVEC_ITEMS; i++) {
                     if (i >= work.count) break;
@@ -105,10 +104,10 @@ struct Matvec {
                     int dots[2] = {};
 #pragma unroll
                     for (int q = 0; q < 8; q++) {
-                        const int half = FORMAT == FORMAT_Q6_K ? q / 4 : 0;
+                        const int half = Layout::HAS_HALVES ? q / 4 : 0;
                         dots[half] = __dp4a(int(w.quads[q]), int(x.quads[q]), dots[half]);
                     }
-                    sums[i] = add_group<FORMAT>(sums[i], float(dots[0]), float(dots[1]), w.factors,
+                    sums[i] = add_group<Layout>(sums[i], float(dots[0]), float(dots[1]), w.factors,
                                                 x.factors);
                 }
             }

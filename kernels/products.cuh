@@ -59,16 +59,6 @@ DEVICE Work find_work(const Products& products) {
 }
 
 // A quarter of a group of activations. Four neighbouring lanes hold a group.
-struct Eight {
-    float values[8];
-};
-
-DEVICE Eight load_eight(const float* from) {
-    const float4 a = reinterpret_cast<const float4*>(from)[0],
-                 b = reinterpret_cast<const float4*>(from)[1];
-    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
-}
-
 DEVICE Eight load_input(const float* x, const float* up, size_t offset) {
     Eight input = load_eight(x + offset);
     if (up) {
@@ -94,18 +84,21 @@ DEVICE void quantize(const Eight& x, Int8Record* record) {
         quads[i / 4] |= uint32_t(code & 0xff) << (i % 4 * 8);
         sum += code;
     }
-    sum = sum_lanes(sum, 1, 4);
+    sum = sum_lanes(sum, 1, 2);
+    const int second = exchange(sum, 2);
     if (!record) return;
     reinterpret_cast<uint2*>(record->quads)[lane() % 4] = {quads[0], quads[1]};
-    if (lane() % 4 == 0) record->factors = {largest / 127.0f, -(largest / 127.0f) * sum};
+    const float scale = largest / 127.0f;
+    if (lane() % 4 == 0) record->factors = {scale, -scale * (sum + second), -scale * second, 0.0f};
 }
 
-// `low` and `high` are the dot products over the group's halves; only Q6_K needs them apart.
-template <int FORMAT>
-DEVICE float add_group(float sum, float low, float high, float2 weight, float2 x) {
+// `low` and `high` are the dot products over the group's halves; not every layout needs them apart.
+template <class Layout>
+DEVICE float add_group(float sum, float low, float high, float4 weight, float4 x) {
     sum = fmaf(low, weight.x * x.x, sum);
-    if (FORMAT == FORMAT_Q6_K) sum = fmaf(high, weight.y * x.x, sum);
-    if (FORMAT == FORMAT_Q4_K) sum = fmaf(weight.y, x.y, sum);
+    if (Layout::HAS_HALVES) sum = fmaf(high, weight.w * x.x, sum);
+    if (Layout::HAS_MINS) sum = fmaf(weight.y, x.y, sum);
+    if (Layout::HAS_MINS && Layout::HAS_HALVES) sum = fmaf(weight.z, x.z, sum);
     return sum;
 }
 
@@ -139,10 +132,18 @@ struct FloatGroup {
         for (int half = 0; half < 2; half++) {
             const size_t row = min(first_output + 8 * half + lane() / 4, work.product.outputs - 1);
             const size_t eighth = (row * work.product.inputs + group * GROUP) / 8 + lane() % 4;
+            if constexpr (FORMAT == FORMAT_FP8) {
+                // A block is nine words: the scale, and the codes.
+                const uint32_t* block =
+                    reinterpret_cast<const uint32_t*>(work.matrix) + eighth / 4 * 9;
+                raw[half][0] = {__ldg(block + 1 + lane() % 4 * 2),
+                                __ldg(block + 2 + lane() % 4 * 2), __ldg(block), 0};
+            } else {
 #pragma unroll
-            for (int i = 0; i < LOADS; i++)
-                raw[half][i] =
-                    __ldg(reinterpret_cast<const uint4*>(work.matrix) + eighth * LOADS + i);
+                for (int i = 0; i < LOADS; i++)
+                    raw[half][i] =
+                        __ldg(reinterpret_cast<const uint4*>(work.matrix) + eighth * LOADS + i);
+            }
         }
     }
 
@@ -152,9 +153,16 @@ struct FloatGroup {
         Eight values;
 #pragma unroll
         for (int i = 0; i < 8; i++) {
-            values.values[i] = FORMAT == FORMAT_F32
-                                   ? __uint_as_float(words[i])
-                                   : half_to_float(uint16_t(words[i / 2] >> (i % 2 * 16)));
+            if constexpr (FORMAT == FORMAT_FP8) {
+                // As the bits of an f16, E4M3 is 256 times too small.
+                const uint32_t code = words[i / 4] >> (i % 4 * 8);
+                values.values[i] = half_to_float(uint16_t((code & 128) << 8 | (code & 127) << 7)) *
+                                   256.0f * __uint_as_float(a.z);
+            } else if constexpr (FORMAT == FORMAT_F32) {
+                values.values[i] = __uint_as_float(words[i]);
+            } else {
+                values.values[i] = half_to_float(uint16_t(words[i / 2] >> (i % 2 * 16)));
+            }
         }
         return FORMAT == FORMAT_BF16 ? Split{{a.x, a.y, a.z, a.w}, {}} : split(values);
     }
@@ -173,7 +181,7 @@ DEVICE void add_group(float (&sums)[4], const Split& top, const Split& bottom, c
     }
 }
 
-// Calls `Kernel::floats<FORMAT>` or `Kernel::quantized<FORMAT>`. One launch can so mix formats.
+// Calls `Kernel::floats<FORMAT>` or `Kernel::quantized<Layout>`. One launch can so mix formats.
 template <class Kernel>
 DEVICE void dispatch(const Products& products) {
     const Work work = find_work(products);
@@ -182,11 +190,24 @@ DEVICE void dispatch(const Products& products) {
         case FORMAT_F32: return Kernel::template floats<FORMAT_F32>(work);
         case FORMAT_F16: return Kernel::template floats<FORMAT_F16>(work);
         case FORMAT_BF16: return Kernel::template floats<FORMAT_BF16>(work);
-        case FORMAT_Q8_0: return Kernel::template quantized<FORMAT_Q8_0>(work);
-        case FORMAT_Q4_0: return Kernel::template quantized<FORMAT_Q4_0>(work);
-        case FORMAT_Q5_0: return Kernel::template quantized<FORMAT_Q5_0>(work);
-        case FORMAT_IQ4_NL: return Kernel::template quantized<FORMAT_IQ4_NL>(work);
-        case FORMAT_Q4_K: return Kernel::template quantized<FORMAT_Q4_K>(work);
-        case FORMAT_Q6_K: return Kernel::template quantized<FORMAT_Q6_K>(work);
+        case FORMAT_FP8: return Kernel::template floats<FORMAT_FP8>(work);
+        case FORMAT_Q8_0: return Kernel::template quantized<Coded<8, 0, 0, false, HALF>>(work);
+        case FORMAT_Q4_0: return Kernel::template quantized<Coded<4, 8, 0, false, HALF>>(work);
+        case FORMAT_Q4_1: return Kernel::template quantized<Coded<4, 0, 0, true, HALF>>(work);
+        case FORMAT_Q5_0: return Kernel::template quantized<Coded<5, 16, 0, false, HALF>>(work);
+        case FORMAT_Q5_1: return Kernel::template quantized<Coded<5, 0, 0, true, HALF>>(work);
+        case FORMAT_IQ4_NL:
+            return Kernel::template quantized<Coded<4, TABLE, 0, false, HALF>>(work);
+        case FORMAT_MXFP4:
+            return Kernel::template quantized<Coded<4, TABLE, 0, false, EXPONENT>>(work);
+        case FORMAT_Q2_K: return Kernel::template quantized<Coded<2, 0, 16, true, HALF>>(work);
+        case FORMAT_Q3_K: return Kernel::template quantized<Coded<3, 4, 16, false, HALF>>(work);
+        case FORMAT_Q4_K: return Kernel::template quantized<Coded<4, 0, 8, true, HALF>>(work);
+        case FORMAT_Q5_K: return Kernel::template quantized<Coded<5, 0, 8, true, HALF>>(work);
+        case FORMAT_Q6_K: return Kernel::template quantized<Coded<6, 32, 16, false, HALF>>(work);
+        case FORMAT_TABLE_4:
+            return Kernel::template quantized<Coded<4, TABLE, 8, false, SINGLE>>(work);
+        case FORMAT_TABLE_3:
+            return Kernel::template quantized<Coded<3, TABLE, 16, false, SINGLE>>(work);
     }
 }

@@ -29,17 +29,65 @@ DEVICE void router_logits(const RouteArguments& a, int expert, int first_row, in
     }
 }
 
+// One row's scores. The whole warp makes this.
+struct Scores {
+    const RouteArguments& a;
+    const float* logits;
+    float largest = -INFINITY, total = 0.0f;
+
+    METHOD Scores(const RouteArguments& a, int row)
+        : a(a), logits(a.logits + row * a.expert_count) {
+        if (!a.is_softmax) return;
+        for (int e = lane(); e < a.expert_count; e += WARP)
+            largest = fmaxf(largest, __ldcg(logits + e));
+        largest = max_lanes(largest, WARP);
+        for (int e = lane(); e < a.expert_count; e += WARP)
+            total += expf(__ldcg(logits + e) - largest);
+        total = sum_lanes(total);
+    }
+
+    METHOD float of(int e) const {
+        return a.is_softmax ? expf(__ldcg(logits + e) - largest) / total
+                            : sigmoid(__ldcg(logits + e));
+    }
+
+    // Even NaN must lead to a real expert.
+    METHOD float merit(int e) const { return fmaxf(of(e) + a.bias[e], -1e30f); }
+
+    // A bit for each. Lane g judges group g.
+    METHOD uint32_t kept_groups() const {
+        const int size = a.expert_count / a.groups, own = min(lane(), a.groups - 1);
+        float best = -INFINITY, second = -INFINITY;
+        for (int e = own * size; e < (own + 1) * size; e++) {
+            const float x = merit(e);
+            second = fmaxf(second, fminf(best, x));
+            best = fmaxf(best, x);
+        }
+        if (a.counts_two) best += second;
+        int better = 0;
+        for (int g = 0; g < a.groups; g++) {
+            const float other = __shfl_sync(~0u, best, g);
+            better += other > best || (other == best && g < own);
+        }
+        return sum_lanes(uint32_t(lane() == own && better < a.kept_groups) << lane());
+    }
+};
+
 // By one warp. Best first; ties go to the lower number. Lane j keeps choice j.
 DEVICE void choose_experts(const RouteArguments& a, int row) {
-    const float* logits = a.logits + row * a.expert_count;
+    const Scores scores(a, row);
     uint32_t taken = 0;
+    if (a.groups) {
+        const uint32_t kept = scores.kept_groups();
+        for (int e = lane(); e < a.expert_count; e += WARP)
+            taken |= (~kept >> (e / (a.expert_count / a.groups)) & 1) << (e / WARP);
+    }
     int own_expert = 0;
     for (int j = 0; j < a.chosen; j++) {
         float best = -INFINITY;
         int expert = ROUTE_MAX_EXPERTS;
         for (int e = lane(); e < a.expert_count; e += WARP) {
-            // Even NaN must lead to a real expert.
-            const float merit = fmaxf(sigmoid(__ldcg(logits + e)) + a.bias[e], -1e30f);
+            const float merit = scores.merit(e);
             if (!(taken >> (e / WARP) & 1) && merit > best) best = merit, expert = e;
         }
         for (int distance = 1; distance < WARP; distance *= 2) {
@@ -51,7 +99,7 @@ DEVICE void choose_experts(const RouteArguments& a, int row) {
         if (expert % WARP == lane()) taken |= 1u << (expert / WARP);
         if (j == lane()) own_expert = expert;
     }
-    const float score = lane() < a.chosen ? sigmoid(__ldcg(logits + own_expert)) : 0.0f;
+    const float score = lane() < a.chosen ? scores.of(own_expert) : 0.0f;
     const float total = sum_lanes(score) + 1e-20f;
     if (lane() >= a.chosen) return;
     a.experts[row * a.chosen + lane()] = own_expert;

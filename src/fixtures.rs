@@ -9,6 +9,14 @@ use crate::token::TokenId;
 pub const XING: &str = "xing4_0-tiny";
 pub const XING_GGUF: &str = "xing4_0-tiny-gguf/full-bf16.gguf";
 
+pub const OPENPANGU: &str = "openpangu-tiny";
+pub const DEEPSEEKS: [&str; 3] = ["deepseek-tiny", "deepseek2-lite-tiny", "deepseek3-tiny"];
+
+/// A fixture's folder, and the GGUF in it.
+pub fn both_forms(name: &str) -> [String; 2] {
+    [name.to_owned(), format!("{name}/model-f16.gguf")]
+}
+
 /// Relative to the project's root, so that the tests can run on another machine. An absolute `name`
 /// stands for itself.
 pub fn fixture(name: &str) -> PathBuf {

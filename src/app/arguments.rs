@@ -17,6 +17,7 @@ const LONG_SHORT_FLAGS: &[(&str, &str)] = &[
     ("-ngl", "--n-gpu-layers"),
     ("-cmoe", "--cpu-moe"),
     ("-ncmoe", "--n-cpu-moe"),
+    ("-ctk", "--cache-type-k"),
     ("-np", "--parallel"),
     ("-ub", "--ubatch-size"),
     ("-rea", "--reasoning"),
@@ -28,7 +29,7 @@ const IGNORED_SWITCHES: &str = "-kvu --kv-unified -no-kvu --no-kv-unified --jinj
     -v --verbose --log-disable --log-timestamps --log-prefix --no-mmproj --swa-full --props \
     --no-perf --no-repack --no-op-offload";
 const IGNORED_OPTIONS: &str = "--load-mode --cache-reuse --threads-http -tb --threads-batch -sps \
-    --slot-prompt-similarity -ctk --cache-type-k -ctv --cache-type-v -cram --cache-ram -to \
+    --slot-prompt-similarity -ctv --cache-type-v -cram --cache-ram -to \
     --timeout --spec-draft-p-min --draft-p-min -lv --verbosity --log-verbosity --log-file \
     --log-colors --numa -sm --split-mode -ts --tensor-split -ot --override-tensor -ngld \
     --gpu-layers-draft --keep --prio --poll --ctx-checkpoints --slot-save-path";

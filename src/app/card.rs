@@ -31,7 +31,7 @@ impl Card {
         let host_layers =
             if flags.cpu_moe { usize::MAX } else { flags.n_cpu_moe }.min(footprint.experts.len());
         // Buffers grow by a quarter at a time.
-        let working = OVERHEAD_BYTES + plan.step_rows * footprint.per_row / 4 * 5;
+        let working = OVERHEAD_BYTES + plan.size.step_rows * footprint.per_row / 4 * 5;
         let tokens = positive(flags.ctx_size).unwrap_or(FEWEST_AUTOMATIC_TOKENS);
         check_fit(footprint, host_layers, tokens, working, device.free_bytes()?)
             .with_context(|| format!("{} does not fit on {}", plan.model.typed, device.name))?;
@@ -73,7 +73,7 @@ fn check_fit(
 ) -> Result<()> {
     let token_bytes = footprint.cache_per_token;
     // The driver rounds each allocation up.
-    let working = working + (footprint.fixed + footprint.experts.iter().sum::<usize>()) / 64;
+    let working = working + footprint.rings + footprint.weights() / 64;
     let weights = |host_layers: usize| {
         footprint.fixed + footprint.experts[host_layers..].iter().sum::<usize>()
     };
@@ -104,13 +104,20 @@ fn check_fit(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{model::Blueprint, weights::Checkpoint};
+    use crate::{
+        model::{Blueprint, CacheSize},
+        weights::Checkpoint,
+    };
 
     #[test]
     fn the_published_model_fits_a_small_card_only_with_experts_on_the_host() {
         let checkpoint = Checkpoint::synthetic(40);
-        let footprint =
-            Footprint::of(&Blueprint::of(&checkpoint).unwrap(), &checkpoint, Some(&checkpoint));
+        let footprint = Footprint::of(
+            &Blueprint::of(&checkpoint).unwrap(),
+            &checkpoint,
+            Some(&checkpoint),
+            CacheSize { pages: 0, rings: 0, step_rows: 512, is_q8_0: false },
+        );
         let check = |host_layers, tokens, free: usize| {
             check_fit(&footprint, host_layers, tokens, 1_000_000_000, free * 1_000_000_000)
                 .map_err(|e| e.to_string())

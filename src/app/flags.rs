@@ -7,16 +7,16 @@ use serde_json::{Map, Value};
 
 use crate::api::{ReasoningFormat, SamplerFields};
 
-/// An OpenAI-compatible inference server for Xing4.0 and Llama models.
+/// An OpenAI-compatible inference server for Xing4.0, DeepSeek, openPangu and Llama models.
 #[derive(Parser)]
 #[command(
     version,
     allow_negative_numbers = true,
     args_override_self = true,
-    after_help = "`xingserve bench --help` measures a model's speed instead."
+    after_help = "`xingserve inspect MODEL` describes a model, and `xingserve bench -m MODEL` measures its speed."
 )]
 pub struct Flags {
-    /// A GGUF file, or a Hugging Face model folder [env: LLAMA_ARG_MODEL]
+    /// A GGUF file, a folder with one, or a Hugging Face model folder [env: LLAMA_ARG_MODEL]
     #[arg(short, long, help_heading = "Model")]
     pub model: Option<PathBuf>,
     /// (-hf) Download from Hugging Face [env: LLAMA_ARG_HF_REPO]
@@ -31,7 +31,7 @@ pub struct Flags {
     /// Use the cached download without asking the hub
     #[arg(long, env = "HF_HUB_OFFLINE", value_parser = switch, help_heading = "Model")]
     pub offline: bool,
-    /// Round 16-bit weights to this format as they are loaded: less memory and faster, but less exact
+    /// Round 16-bit and FP8 weights to this format as they are loaded: less memory and faster, but less exact
     #[arg(
         long,
         env = "XINGSERVE_QUANTIZE",
@@ -90,6 +90,16 @@ pub struct Flags {
     /// Tokens of cache, shared by all requests; 0 sizes it to the free memory
     #[arg(short, long, env = "LLAMA_ARG_CTX_SIZE", default_value_t = 0, help_heading = "Engine")]
     pub ctx_size: i32,
+    /// (-ctk) For keys and values alike; q8_0 holds nearly twice the tokens, less exactly
+    #[arg(
+        long,
+        env = "LLAMA_ARG_CACHE_TYPE_K",
+        value_enum,
+        ignore_case = true,
+        default_value = "f16",
+        help_heading = "Engine"
+    )]
+    pub cache_type_k: CacheType,
     /// Most tokens in one request [default: the model's context, or the cache if that is smaller]
     #[arg(long, alias = "context-length", help_heading = "Engine")]
     pub max_model_len: Option<NonZeroU32>,
@@ -246,6 +256,16 @@ pub enum Speculation {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Quantization {
     #[value(name = "q8_0")]
+    Q8_0,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum CacheType {
+    /// llama-server's f32 and bf16 mean this too
+    #[value(aliases = ["f32", "bf16"])]
+    F16,
+    /// llama-server's coarser types mean this too
+    #[value(name = "q8_0", aliases = ["q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"])]
     Q8_0,
 }
 

@@ -58,6 +58,12 @@ impl Memory {
         Self { total, free, spare: (free - free / RESERVED_SHARE).saturating_sub(RESERVED_BYTES) }
     }
 
+    pub fn without(self, bytes: usize) -> Self {
+        let [total, free, spare] =
+            [self.total, self.free, self.spare].map(|n| n.saturating_sub(bytes));
+        Self { total, free, spare }
+    }
+
     /// The pool's size in tokens: those `asked` for, or else what fits, up to the most that is `useful`.
     pub fn cache_tokens(
         self,

@@ -5,6 +5,7 @@ mod bench;
 #[cfg_attr(not(feature = "cuda"), path = "no_card.rs")]
 mod card;
 mod flags;
+mod inspect;
 mod load;
 mod machine;
 #[cfg(feature = "scripted")]
@@ -42,8 +43,10 @@ pub fn run() -> Result<()> {
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
     logs.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).init();
 
-    if arguments.kept.get(1).is_some_and(|command| command == "bench") {
-        return bench::run(bench::BenchFlags::parse_from(&arguments.kept[1..]));
+    match arguments.kept.get(1).and_then(|command| command.to_str()) {
+        Some("bench") => return bench::run(Parser::parse_from(&arguments.kept[1..])),
+        Some("inspect") => return inspect::run(Parser::parse_from(&arguments.kept[1..])),
+        _ => {}
     }
     let flags = Flags::parse_from(arguments.kept);
     let runtime = tokio::runtime::Builder::new_multi_thread()

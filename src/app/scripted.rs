@@ -42,7 +42,8 @@ pub fn start(script: PathBuf, flags: &Flags, model: &Model) -> Result<Started> {
     let tokenizer = Tokenizer::new(model.checkpoint.text()?, model.blueprint.vocabulary)?;
     let context = positive(flags.ctx_size).unwrap_or(DEFAULT_CONTEXT);
     let pages = context.div_ceil(PAGE_TOKENS);
-    let capacity = Capacity { slots: 4, pages, step_rows: 4096, shared_prompt_rows: 4096, context };
+    let capacity =
+        Capacity { slots: 4, pages, rings: 0, step_rows: 4096, shared_prompt_rows: 4096, context };
     let drafting = Drafting { draft_block: MOST_DRAFTS..=MOST_DRAFTS, most_looked_up: 0 };
     let engine = Engine::start(Box::new(Actor { script, tokenizer }), capacity, drafting)?;
     let summary = "played from a script".to_owned();

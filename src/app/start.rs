@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::{
     card::Card,
-    flags::{DeviceChoice, Flags, Kernels, Speculation, positive},
+    flags::{CacheType, DeviceChoice, Flags, Kernels, Speculation, positive},
     machine::{Memory, default_threads, gigabytes},
 };
 use crate::{
@@ -16,12 +16,14 @@ use crate::{
         reference::Reference,
     },
     engine::{Capacity, Drafting, Engine},
-    model::{Blueprint, Footprint, Weights},
+    model::{Blueprint, CacheSize, Footprint, MOST_RING_DRAFTS, Weights},
     weights::{Checkpoint, hub},
     worker::ModelWorker,
 };
 
 const DEFAULT_SLOTS: usize = 16;
+/// Rings for saved prefixes, besides those of slots that are idle.
+const SPARE_RINGS: usize = 8;
 const CPU_SHARED_PROMPT_ROWS: usize = 128;
 
 /// An opened model, and what the user called it.
@@ -57,6 +59,36 @@ impl Model {
             checkpoint,
         })
     }
+
+    /// The file of -md, if it is to be used.
+    pub fn separate_draft(flags: &Flags) -> Result<Option<Self>> {
+        let path = flags
+            .spec_draft_model
+            .as_ref()
+            .filter(|_| flags.most_drafts(Speculation::DraftMtp) > 0);
+        path.map(|path| Self::at(path, path.display().to_string(), flags)).transpose()
+    }
+
+    /// Whichever file the draft block is to come from.
+    pub fn draft<'a>(&'a self, separate: Option<&'a Self>, flags: &Flags) -> Option<&'a Self> {
+        let is_own = flags.most_drafts(Speculation::DraftMtp) > 0
+            && self.blueprint.has_draft_block(&self.checkpoint);
+        separate.or(is_own.then_some(self))
+    }
+}
+
+fn slots(flags: &Flags) -> usize {
+    positive(flags.parallel).unwrap_or(DEFAULT_SLOTS)
+}
+
+/// With no pages yet, since their number may depend on what memory is left.
+pub fn cache_size(flags: &Flags, blueprint: &Blueprint) -> CacheSize {
+    CacheSize {
+        pages: 0,
+        rings: if blueprint.needs_rings() { slots(flags) + SPARE_RINGS } else { 0 },
+        step_rows: flags.batch_size.min(flags.ubatch_size).get() as usize,
+        is_q8_0: flags.cache_type_k == CacheType::Q8_0,
+    }
 }
 
 /// What can time a device's ops.
@@ -80,7 +112,7 @@ pub struct Plan<'a> {
     pub model: &'a Model,
     draft: Option<&'a Model>,
     pub footprint: Footprint,
-    pub step_rows: usize,
+    pub size: CacheSize,
     shared_prompt_rows: usize,
 }
 
@@ -90,14 +122,15 @@ pub fn start(flags: &Flags, model: &Model) -> Result<Started> {
         return super::scripted::start(script, flags, model);
     }
     let wants_drafts = flags.most_drafts(Speculation::DraftMtp) > 0;
-    let separate = flags.spec_draft_model.as_ref().filter(|_| wants_drafts);
-    let separate =
-        separate.map(|path| Model::at(path, path.display().to_string(), flags)).transpose()?;
-    let own = (wants_drafts && model.blueprint.has_draft_block(&model.checkpoint)).then_some(model);
-    let draft = separate.as_ref().or(own);
-    let footprint =
-        Footprint::of(&model.blueprint, &model.checkpoint, draft.map(|draft| &draft.checkpoint));
-    let step_rows = flags.batch_size.min(flags.ubatch_size).get() as usize;
+    let separate = Model::separate_draft(flags)?;
+    let (draft, size) =
+        (model.draft(separate.as_ref(), flags), cache_size(flags, &model.blueprint));
+    let footprint = Footprint::of(
+        &model.blueprint,
+        &model.checkpoint,
+        draft.map(|draft| &draft.checkpoint),
+        size,
+    );
 
     let wants_cpu =
         flags.n_gpu_layers.as_deref() == Some("0") || flags.cpu_kernels == Kernels::Reference;
@@ -109,9 +142,9 @@ pub fn start(flags: &Flags, model: &Model) -> Result<Started> {
         DeviceChoice::Auto if !wants_cpu => Card::open(0, flags).map(Some),
         DeviceChoice::Auto | DeviceChoice::Cpu => Ok(None),
     };
-    let usual = if matches!(card, Ok(Some(_))) { step_rows } else { CPU_SHARED_PROMPT_ROWS };
+    let usual = if matches!(card, Ok(Some(_))) { size.step_rows } else { CPU_SHARED_PROMPT_ROWS };
     let shared_prompt_rows = flags.shared_ubatch_size.map_or(usual, |rows| rows.get() as usize);
-    let plan = Plan { flags, model, draft, footprint, step_rows, shared_prompt_rows };
+    let plan = Plan { flags, model, draft, footprint, size, shared_prompt_rows };
     let started = match &card {
         Ok(Some(card)) => card.start(&plan),
         _ => start_on_host(&plan),
@@ -130,7 +163,7 @@ pub fn start(flags: &Flags, model: &Model) -> Result<Started> {
 }
 
 fn start_on_host(plan: &Plan) -> Result<Started> {
-    plan.check_host_memory(plan.footprint.fixed + plan.footprint.experts.iter().sum::<usize>())?;
+    plan.check_host_memory(plan.footprint.weights())?;
     if plan.flags.cpu_kernels == Kernels::Reference {
         return plan.run_on(Reference, "reference kernels", Memory::measure);
     }
@@ -173,12 +206,14 @@ impl Plan<'_> {
     ) -> Result<Started> {
         let (flags, Model { typed, checkpoint, blueprint }) = (self.flags, self.model);
         let mut weights = Weights::load(backend, blueprint, checkpoint).context(typed.clone())?;
-        let most_looked_up = flags.most_drafts(Speculation::NgramSimple);
+        let most_in_ring = if blueprint.needs_rings() { MOST_RING_DRAFTS } else { usize::MAX };
+        let most_looked_up = flags.most_drafts(Speculation::NgramSimple).min(most_in_ring);
         let (mut drafting, mut sources) =
             (Drafting { draft_block: 0..=0, most_looked_up }, Vec::new());
         if let Some(draft) = self.draft {
             weights.load_draft(&draft.checkpoint, checkpoint).context(draft.typed.clone())?;
-            let most = flags.most_drafts(Speculation::DraftMtp);
+            let most = flags.most_drafts(Speculation::DraftMtp).min(most_in_ring);
+            let most = most.min(blueprint.chained_heads.unwrap_or(most));
             let fewest = most.min(flags.spec_draft_n_min.into());
             drafting.draft_block = fewest..=most;
             sources.push(format!("MTP with {fewest} to {most} drafts"));
@@ -187,22 +222,27 @@ impl Plan<'_> {
         let speculation =
             if sources.is_empty() { "no speculation".to_owned() } else { sources.join(" and ") };
 
-        let slots = positive(flags.parallel).unwrap_or(DEFAULT_SLOTS);
+        let (slots, CacheSize { rings, step_rows, .. }) = (slots(flags), self.size);
+        let [page_bytes, ring_bytes] = weights.cache_bytes(self.size);
         let longest =
             flags.max_model_len.map_or(usize::MAX, |len| len.get() as usize).min(blueprint.context);
         let useful = slots.max(DEFAULT_SLOTS) * longest;
-        let tokens =
-            memory()?.cache_tokens(positive(flags.ctx_size), useful, weights.page_bytes())?;
+        let tokens = memory()?.without(rings * ring_bytes).cache_tokens(
+            positive(flags.ctx_size),
+            useful,
+            page_bytes,
+        )?;
         let (pages, context) = (tokens.div_ceil(PAGE_TOKENS), longest.min(tokens));
         let summary = format!(
-            "{}, {device}, {slots} slots, {tokens} tokens of cache ({}), {context} per request, {speculation}",
+            "{}, {device}, {slots} slots, {tokens} tokens of {}cache ({}), {context} per request, {speculation}",
             blueprint.family,
-            gigabytes(pages * weights.page_bytes()),
+            if self.size.is_q8_0 { "Q8_0 " } else { "" },
+            gigabytes(pages * page_bytes + rings * ring_bytes),
         );
-        let Self { step_rows, shared_prompt_rows, .. } = *self;
-        let capacity = Capacity { slots, pages, step_rows, shared_prompt_rows, context };
+        let shared_prompt_rows = self.shared_prompt_rows;
+        let capacity = Capacity { slots, pages, rings, step_rows, shared_prompt_rows, context };
         let engine = Engine::start(
-            Box::new(ModelWorker::new(weights.with_cache(pages)?)),
+            Box::new(ModelWorker::new(weights.with_cache(CacheSize { pages, ..self.size })?)),
             capacity,
             drafting,
         )?;

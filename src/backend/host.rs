@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::{Backend, Batch, Entry, Memory, PAGE_TOKENS, Residual, scratch::Scratch};
+use super::{Backend, Batch, Entry, Memory, PAGE_TOKENS, Residual, Selection, scratch::Scratch};
 use crate::{token::Shortlist, weights::HostMatrix};
 
 /// f32 values, `[rows, width]`. Reshaping clears nothing, and keeps the values unless it grows.
@@ -58,12 +58,17 @@ impl Rows {
 #[derive(Clone)]
 pub struct History<'a> {
     pub pages: &'a [u32],
+    /// Whether each page is a single row, as in a selection.
+    pub is_listed: bool,
     pub positions: Range<usize>,
 }
 
 impl History<'_> {
     /// The cache row that holds `position`.
     pub fn cache_row(&self, position: usize) -> usize {
+        if self.is_listed {
+            return self.pages[position] as usize;
+        }
         self.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
     }
 
@@ -76,7 +81,47 @@ impl History<'_> {
 impl<M: Memory<Index = Vec<u32>>> Batch<M> {
     pub(super) fn history(&self, row: usize) -> History<'_> {
         let positions = self.first_position..self.positions[row] as usize + 1;
-        History { pages: &self.pages[self.tables[row] as usize..], positions }
+        History { pages: &self.pages[self.tables[row] as usize..], is_listed: false, positions }
+    }
+
+    /// The part of its history that a row attends to.
+    pub(super) fn seen(&self, row: usize) -> History<'_> {
+        let Some(selection) = &self.selection else { return self.history(row) };
+        let positions = 0..selection.count(self.age(row) + 1);
+        History {
+            pages: &selection.cache_rows[row * selection.width()..],
+            is_listed: true,
+            positions,
+        }
+    }
+
+    /// A row's position, counted from the first.
+    pub(super) fn age(&self, row: usize) -> usize {
+        self.positions[row] as usize - self.first_position
+    }
+
+    /// The cache rows of a convolution's inputs, oldest first. `None` where there are too few.
+    pub(super) fn taps(&self, row: usize) -> (Option<[usize; 2]>, usize) {
+        let (history, position) = (self.history(row), self.positions[row] as usize);
+        let earlier = || [2, 1].map(|back| history.cache_row(position - back));
+        ((self.age(row) >= 2).then(earlier), history.cache_row(position))
+    }
+
+    /// Writes one row of the selection. `scores` has one for each position, unless all are taken.
+    pub(super) fn list_best(&self, row: usize, scores: &[f32], out: &mut [u32]) {
+        let Some(Selection { sinks, most, .. }) = &self.selection else { return };
+        let history = self.history(row);
+        let mut best = Vec::from_iter(history.positions.clone());
+        if best.len() > *most {
+            best.select_nth_unstable_by(*most, |&a, &b| {
+                scores[b].total_cmp(&scores[a]).then(a.cmp(&b))
+            });
+            best.truncate(*most);
+            best.sort_unstable();
+        }
+        let rows =
+            sinks.clone().chain(best.into_iter().map(|position| history.cache_row(position)));
+        out.iter_mut().zip(rows).for_each(|(out, row)| *out = row as u32);
     }
 }
 

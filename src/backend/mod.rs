@@ -21,8 +21,8 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-pub use self::{operands::*, profile::Profile};
-use crate::{token::Shortlist, weights::HostMatrix};
+pub use self::{cpu::packed_bytes, operands::*, profile::Profile};
+use crate::{quant::Format, token::Shortlist, weights::HostMatrix};
 
 /// Positions in one page of the cache.
 pub const PAGE_TOKENS: usize = 16;
@@ -76,7 +76,8 @@ pub trait Backend: Memory {
     type Experts: Send;
     /// One layer's share of the page pool, `[pages, PAGE_TOKENS, width]`.
     type Cache: Send;
-    const CACHE_VALUE_BYTES: usize;
+    /// For cached keys and values, unless Q8_0 is asked for.
+    const CACHE_FORMAT: Format;
 
     /// Refuses a model that the kernels cannot run.
     fn check_needs(_needs: Needs) -> Result<()> {
@@ -96,9 +97,12 @@ pub trait Backend: Memory {
     }
 
     fn load_experts(&self, layer: usize, stacks: Glu<Vec<HostMatrix>>) -> Result<Self::Experts>;
-    fn cache(&self, pages: usize, width: usize) -> Result<Self::Cache>;
+    /// In `CACHE_FORMAT` or Q8_0 for attention, and in F32 for `convolve`.
+    fn cache(&self, pages: usize, width: usize, format: Format) -> Result<Self::Cache>;
+    /// The two runs of pages must not overlap.
+    fn copy_pages(&mut self, cache: &mut Self::Cache, from: Range<usize>, to: usize);
 
-    /// Each input under its own norm, side by side.
+    /// Each input under its own norm, side by side. An input may be an update in parts.
     fn norm(&mut self, parts: &[(&Self::Buffer, &Norm<Self>)], out: &mut Self::Buffer);
 
     /// Several projections of one input.
@@ -141,6 +145,29 @@ pub trait Backend: Memory {
         rope: &Rope<Self>,
         batch: &Batch<Self>,
         cache: &mut Self::Cache,
+    );
+
+    /// Adds to the first columns of each row its product with `taps`, `[TAPS, channels]`, over the
+    /// last positions, oldest first. The first two positions stay as they are. `inputs` keeps what
+    /// was there before, and may be a ring that is shorter than the batch.
+    fn convolve(
+        &mut self,
+        x: &mut Self::Buffer,
+        taps: &Self::Vector,
+        batch: &Batch<Self>,
+        inputs: &mut Self::Cache,
+    );
+
+    /// Fills the batch's selection with each row's best positions, in order; ties go to the earlier.
+    /// A position's score is `Σ weights[h] * max(0, queries[h] · key)` over the row's heads, whose
+    /// ends are rotated first.
+    fn select(
+        &mut self,
+        queries: &mut Self::Buffer,
+        weights: &Self::Buffer,
+        rope: &Rope<Self>,
+        batch: &mut Batch<Self>,
+        keys: &Self::Cache,
     );
 
     /// Absorbed attention. `queries` is `[rows, heads, content | position]`, and may be

@@ -9,6 +9,9 @@ use super::{Backend, Memory};
 /// Most hyper-connection streams, and most experts per row, that ops make room for.
 pub const MAX_STREAMS: usize = 8;
 pub const MAX_CHOSEN_EXPERTS: usize = 16;
+pub const MAX_EXPERT_GROUPS: usize = 32;
+/// Inputs of a convolution: two earlier ones, and the row's own.
+pub const TAPS: usize = 3;
 
 /// The sizes of a model that a back end may have limits on.
 #[derive(Clone, Copy)]
@@ -20,6 +23,8 @@ pub struct Needs {
     pub key_width: usize,
     pub value_width: usize,
     pub head_columns: usize,
+    /// Of a row for the indexer, all its heads together.
+    pub index_query_width: usize,
 }
 
 /// Where each row of a step is, in its sequence and in the cache.
@@ -29,8 +34,36 @@ pub struct Batch<M: Memory> {
     /// For each row, where its sequence's page table starts in `pages`.
     pub tables: M::Index,
     pub pages: M::Index,
-    /// A row attends from here up to its own position.
+    /// A row attends from here up to its own position, and RoPE and convolutions count from here.
     pub first_position: usize,
+    pub selection: Option<Selection<M>>,
+}
+
+impl<M: Memory> Batch<M> {
+    pub fn new(memory: &M, selection: Option<Selection<M>>) -> Self {
+        let [tokens, positions, tables, pages] = [(); 4].map(|()| memory.index());
+        Self { tokens, positions, tables, pages, first_position: 0, selection }
+    }
+}
+
+/// What each row attends to in place of its whole history: the sinks, and some of its positions.
+pub struct Selection<M: Memory> {
+    /// Rows of the cache, `[rows, sinks | most]`. A short history leaves the end unused.
+    pub cache_rows: M::Index,
+    /// The cache rows that every row sees.
+    pub sinks: Range<usize>,
+    pub most: usize,
+}
+
+impl<M: Memory> Selection<M> {
+    pub fn width(&self) -> usize {
+        self.sinks.len() + self.most
+    }
+
+    /// How many cache rows are listed for a history of so many `positions`.
+    pub fn count(&self, positions: usize) -> usize {
+        self.sinks.len() + positions.min(self.most)
+    }
 }
 
 /// `weight * x / sqrt(mean(x²) + epsilon)`.
@@ -66,8 +99,16 @@ pub struct Residual<M: Memory> {
 
 /// How a sub-block reads the residual: through a hyper-connection, or else as the streams' mean.
 pub struct Entry<B: Backend> {
+    /// Comes first, over all streams as one, and stays in the residual.
+    pub streams_norm: Option<Norm<B>>,
     pub hyper: Option<HyperConnection<B>>,
     pub norm: Norm<B>,
+}
+
+impl<B: Backend> Entry<B> {
+    pub fn plain(norm: Norm<B>) -> Self {
+        Self { streams_norm: None, hyper: None, norm }
+    }
 }
 
 pub struct HyperConnection<B: Backend> {
@@ -85,6 +126,10 @@ pub struct HyperRule {
     pub sinkhorn_rounds: usize,
     pub sinkhorn_epsilon: f32,
     pub clamp: (f32, f32),
+    /// Added to each `pre`, and to `comb` after Sinkhorn's first step.
+    pub floor: f32,
+    /// Whether `comb` is projected and balanced as `[from][to]`.
+    pub is_transposed: bool,
 }
 
 pub struct LatentHeads<B: Backend> {
@@ -141,6 +186,18 @@ pub struct Mixture<B: Backend> {
 #[derive(Clone, Copy)]
 pub struct Routing {
     pub chosen: usize,
+    /// Over all experts. Otherwise each one's score is a sigmoid.
+    pub is_softmax: bool,
+    pub groups: Option<Groups>,
     pub normalize: bool,
     pub scale: f32,
+}
+
+/// Equal runs of experts. Only those of the best runs can be chosen.
+#[derive(Clone, Copy)]
+pub struct Groups {
+    pub count: usize,
+    pub kept: usize,
+    /// Whether a group is as good as its two best experts together, or as its best.
+    pub counts_two: bool,
 }

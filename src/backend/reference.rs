@@ -9,13 +9,34 @@ use super::{
     Backend, Batch, Entry, Glu, GroupedHeads, LatentHeads, Memory, Mixture, Norm, PAGE_TOKENS,
     Residual, Rope,
     host::{History, OnHost, Rows},
-    rowwise::{Gates, add_scaled, mean_of_streams, route, sigmoid, write_back},
+    rowwise::{Gates, add_scaled, convolve, mean_of_streams, route, sigmoid, write_back},
 };
-use crate::weights::HostMatrix;
+use crate::{
+    quant::{Format, to_q8_0},
+    weights::HostMatrix,
+};
 
 pub struct Reference;
 
 impl OnHost for Reference {}
+
+/// Always in f32, though rounded as Q8_0 would be if that is asked for.
+pub struct Cache {
+    rows: Rows,
+    format: Format,
+}
+
+impl Cache {
+    fn store(&mut self, history: &History, values: &[f32]) {
+        let row = self.rows.row_mut(history.cache_row(history.position()));
+        row.copy_from_slice(values);
+        if self.format == Format::Q8_0 {
+            let mut bytes = vec![0; self.format.bytes_for(row.len())];
+            to_q8_0(row, &mut bytes);
+            self.format.dequantize(&bytes, row);
+        }
+    }
+}
 
 fn dot(a: &[f32], b: &[f32]) -> f32 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
@@ -61,8 +82,8 @@ impl Backend for Reference {
     type Matrix = Vec<Rows>;
     type Sketch = ();
     type Experts = Glu<Vec<Rows>>;
-    type Cache = Rows;
-    const CACHE_VALUE_BYTES: usize = size_of::<f32>();
+    type Cache = Cache;
+    const CACHE_FORMAT: Format = Format::F32;
 
     fn load_matrix(&self, stack: &[HostMatrix]) -> Result<Vec<Rows>> {
         Ok(stack.iter().map(|matrix| Rows::new(matrix.to_f32(), matrix.columns)).collect())
@@ -72,8 +93,13 @@ impl Backend for Reference {
         stacks.try_map(|stack| self.load_matrix(&stack))
     }
 
-    fn cache(&self, pages: usize, width: usize) -> Result<Rows> {
-        Ok(self.buffer(pages * PAGE_TOKENS, width))
+    fn cache(&self, pages: usize, width: usize, format: Format) -> Result<Cache> {
+        Ok(Cache { rows: self.buffer(pages * PAGE_TOKENS, width), format })
+    }
+
+    fn copy_pages(&mut self, Cache { rows, .. }: &mut Cache, from: Range<usize>, to: usize) {
+        let page = PAGE_TOKENS * rows.width();
+        rows.values_mut().copy_within(from.start * page..from.end * page, to * page);
     }
 
     fn norm(&mut self, parts: &[(&Rows, &Norm<Self>)], out: &mut Rows) {
@@ -113,6 +139,9 @@ impl Backend for Reference {
             if let Some(update) = update {
                 write_back(streams, mixing, update.row(row));
             }
+            if let Some(norm) = &entry.streams_norm {
+                norm.apply_in_place(streams);
+            }
             match &entry.hyper {
                 Some(hyper) => {
                     let projected = multiply(&hyper.projection[0], streams);
@@ -130,7 +159,7 @@ impl Backend for Reference {
         beside: Option<(&mut Rows, &Norm<Self>)>,
         rope: &Rope<Self>,
         batch: &Batch<Self>,
-        cache: &mut Rows,
+        cache: &mut Cache,
     ) {
         if let Some((x, norm)) = beside {
             (0..x.rows()).for_each(|row| norm.apply_in_place(x.row_mut(row)));
@@ -138,8 +167,40 @@ impl Backend for Reference {
         for row in 0..latent.rows() {
             let (latent, history) = (latent.row_mut(row), batch.history(row));
             norm.apply_in_place(&mut latent[..norm.weight.len()]);
-            rope.rotate(latent, latent.len(), history.position());
-            cache.row_mut(history.cache_row(history.position())).copy_from_slice(latent);
+            rope.rotate(latent, latent.len(), batch.age(row));
+            cache.store(&history, latent);
+        }
+    }
+
+    fn convolve(&mut self, x: &mut Rows, taps: &Vec<f32>, batch: &Batch<Self>, inputs: &mut Cache) {
+        for row in 0..x.rows() {
+            convolve(x.row_mut(row), taps, inputs.rows.values_mut(), batch.taps(row));
+        }
+    }
+
+    fn select(
+        &mut self,
+        queries: &mut Rows,
+        weights: &Rows,
+        rope: &Rope<Self>,
+        batch: &mut Batch<Self>,
+        keys: &Cache,
+    ) {
+        let (width, listed) =
+            (keys.rows.width(), batch.selection.as_ref().map_or(1, |s| s.width()));
+        let mut cache_rows = vec![0; queries.rows() * listed];
+        for (row, out) in cache_rows.chunks_mut(listed).enumerate() {
+            rope.rotate(queries.row_mut(row), width, batch.age(row));
+            let history = batch.history(row);
+            let score = |position| {
+                let key = keys.rows.row(history.cache_row(position));
+                let heads = queries.row(row).chunks_exact(width).zip(weights.row(row));
+                heads.fold(0.0, |sum, (query, weight)| sum + weight * dot(query, key).max(0.0))
+            };
+            batch.list_best(row, &Vec::from_iter((0..history.positions.end).map(score)), out);
+        }
+        if let Some(selection) = &mut batch.selection {
+            selection.cache_rows = cache_rows;
         }
     }
 
@@ -149,14 +210,14 @@ impl Backend for Reference {
         heads: &LatentHeads<Self>,
         rope: &Rope<Self>,
         batch: &Batch<Self>,
-        cache: &Rows,
+        Cache { rows: cache, .. }: &Cache,
         out: &mut Rows,
     ) {
         let (latent, content) = (heads.absorb[0].rows(), heads.absorb[0].width());
         let head_width = content + rope.width();
         *out = map_rows(queries.rows(), |row| {
-            let (queries, history) = (queries.row_mut(row), batch.history(row));
-            rope.rotate(queries, head_width, history.position());
+            let (queries, history) = (queries.row_mut(row), batch.seen(row));
+            rope.rotate(queries, head_width, batch.age(row));
             let head = |(head, query): (usize, &[f32])| {
                 let mut absorbed = multiply(&heads.absorb[head], &query[..content]);
                 absorbed.extend(&query[content..]);
@@ -174,13 +235,11 @@ impl Backend for Reference {
         values: &Rows,
         rope: &Rope<Self>,
         batch: &Batch<Self>,
-        cache: &mut Rows,
+        cache: &mut Cache,
     ) {
         for row in 0..keys.rows() {
-            let history = batch.history(row);
-            rope.rotate(keys.row_mut(row), rope.width(), history.position());
-            let cached = cache.row_mut(history.cache_row(history.position()));
-            cached.copy_from_slice(&[keys.row(row), values.row(row)].concat());
+            rope.rotate(keys.row_mut(row), rope.width(), batch.age(row));
+            cache.store(&batch.history(row), &[keys.row(row), values.row(row)].concat());
         }
     }
 
@@ -190,12 +249,12 @@ impl Backend for Reference {
         heads: GroupedHeads,
         rope: &Rope<Self>,
         batch: &Batch<Self>,
-        cache: &Rows,
+        Cache { rows: cache, .. }: &Cache,
         out: &mut Rows,
     ) {
         *out = map_rows(queries.rows(), |row| {
-            let (queries, history) = (queries.row_mut(row), batch.history(row));
-            rope.rotate(queries, heads.width, history.position());
+            let (queries, history) = (queries.row_mut(row), batch.seen(row));
+            rope.rotate(queries, heads.width, batch.age(row));
             let head = |(head, query): (usize, &[f32])| {
                 let (key, value) = heads.columns(head / heads.group());
                 attend(query, heads.scale, cache, &history, key, value)

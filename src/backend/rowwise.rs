@@ -2,8 +2,8 @@
 //! back ends use these same plain definitions.
 
 use super::{
-    Backend, HyperConnection, HyperRule, MAX_CHOSEN_EXPERTS, MAX_STREAMS, Memory, Norm, Pairing,
-    Rope, Routing,
+    Backend, Groups, HyperConnection, HyperRule, MAX_CHOSEN_EXPERTS, MAX_EXPERT_GROUPS,
+    MAX_STREAMS, Memory, Norm, Pairing, Rope, Routing,
 };
 
 pub fn sigmoid(x: f32) -> f32 {
@@ -86,6 +86,24 @@ pub fn write_back(streams: &mut [f32], mixing: &[f32], update: &[f32]) {
     }
 }
 
+/// One row of `Backend::convolve`. `inputs` is the cache, and `rows` are as from `Batch::taps`.
+pub fn convolve(
+    x: &mut [f32],
+    taps: &[f32],
+    inputs: &mut [f32],
+    rows: (Option<[usize; 2]>, usize),
+) {
+    let (channels, (earlier, own)) = (taps.len() / super::TAPS, rows);
+    let (x, place) = (&mut x[..channels], |row: usize| row * channels..(row + 1) * channels);
+    inputs[place(own)].copy_from_slice(x);
+    let Some([first, second]) = earlier else { return };
+    for (taps, row) in taps.chunks_exact(channels).zip([first, second, own]) {
+        for ((x, tap), input) in x.iter_mut().zip(taps).zip(&inputs[place(row)]) {
+            *x += tap * input;
+        }
+    }
+}
+
 pub fn mean_of_streams(streams: &[f32], out: &mut [f32]) {
     let weight = out.len() as f32 / streams.len() as f32;
     out.fill(0.0);
@@ -130,7 +148,7 @@ impl<'a> Gates<'a> {
         };
         collapsed.fill(0.0);
         for (i, stream) in streams.chunks_exact(collapsed.len()).enumerate() {
-            add_scaled(collapsed, sigmoid(logit(0, i)), stream);
+            add_scaled(collapsed, sigmoid(logit(0, i)) + self.rule.floor, stream);
         }
         let (post, comb) = mixing.split_at_mut(count);
         for (i, post) in post.iter_mut().enumerate() {
@@ -140,6 +158,9 @@ impl<'a> Gates<'a> {
             *comb = logit(2, i).max(self.rule.clamp.0).min(self.rule.clamp.1);
         }
         sinkhorn(comb, self.rule);
+        for i in 0..if self.rule.is_transposed { count } else { 0 } {
+            (0..i).for_each(|j| comb.swap(i * count + j, j * count + i));
+        }
     }
 }
 
@@ -150,10 +171,11 @@ fn sinkhorn(matrix: &mut [f32], rule: HyperRule) {
         let max = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         row.iter_mut().for_each(|x| *x = (*x - max).exp());
     }
-    for _ in 0..rule.sinkhorn_rounds {
+    for round in 0..rule.sinkhorn_rounds {
+        let floor = if round == 0 { rule.floor } else { 0.0 };
         for row in matrix.chunks_exact_mut(n) {
             let sum = row.iter().sum::<f32>() + rule.sinkhorn_epsilon;
-            row.iter_mut().for_each(|x| *x /= sum);
+            row.iter_mut().for_each(|x| *x = *x / sum + floor);
         }
         for column in 0..n {
             let sum = matrix[column..].iter().step_by(n).sum::<f32>() + rule.sinkhorn_epsilon;
@@ -175,7 +197,17 @@ pub fn route(
     bias: &[f32],
     routing: Routing,
 ) -> impl Iterator<Item = Choice> + use<> {
-    logits.iter_mut().for_each(|logit| *logit = sigmoid(*logit));
+    if routing.is_softmax {
+        let max = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        logits.iter_mut().for_each(|logit| *logit = (*logit - max).exp());
+        let total: f32 = logits.iter().sum();
+        logits.iter_mut().for_each(|score| *score /= total);
+    } else {
+        logits.iter_mut().for_each(|logit| *logit = sigmoid(*logit));
+    }
+    if let Some(groups) = routing.groups {
+        rule_out_groups(logits, bias, groups);
+    }
     let mut choices = [Choice::default(); MAX_CHOSEN_EXPERTS];
     for choice in &mut choices[..routing.chosen] {
         let merit = |expert: usize| logits[expert] + bias[expert];
@@ -187,4 +219,42 @@ pub fn route(
     let total = choices.iter().map(|choice| choice.weight).sum::<f32>() + 1e-20;
     let scale = if routing.normalize { routing.scale / total } else { routing.scale };
     choices.into_iter().take(routing.chosen).map(move |c| Choice { weight: c.weight * scale, ..c })
+}
+
+fn rule_out_groups(scores: &mut [f32], bias: &[f32], Groups { count, kept, counts_two }: Groups) {
+    let (size, mut merits) = (scores.len() / count, [0.0; MAX_EXPERT_GROUPS]);
+    for ((merit, scores), bias) in merits.iter_mut().zip(scores.chunks(size)).zip(bias.chunks(size))
+    {
+        let two_best = |(a, b): (f32, f32), x: f32| (a.max(x), b.max(a.min(x)));
+        let (best, second) = (scores.iter().zip(bias).map(|(score, bias)| score + bias))
+            .fold((f32::NEG_INFINITY, f32::NEG_INFINITY), two_best);
+        *merit = if counts_two { best + second } else { best };
+    }
+    for (group, scores) in scores.chunks_mut(size).enumerate() {
+        let beats = |&other: &usize| (merits[other], group) > (merits[group], other);
+        if (0..count).filter(beats).count() >= kept {
+            scores.fill(f32::NEG_INFINITY);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_group_is_judged_by_its_best_expert_or_by_its_two_best() {
+        let choose = |counts_two| {
+            let groups = Some(Groups { count: 2, kept: 1, counts_two });
+            let routing =
+                Routing { chosen: 2, is_softmax: true, groups, normalize: false, scale: 16.0 };
+            let mut logits = [0.4f32, 0.05, 0.25, 0.3].map(f32::ln);
+            Vec::from_iter(
+                route(&mut logits, &[-1.0; 4], routing)
+                    .map(|c| (c.expert, (c.weight * 10.0).round())),
+            )
+        };
+        assert_eq!(choose(false), [(0, 64.0), (1, 8.0)]);
+        assert_eq!(choose(true), [(3, 48.0), (2, 40.0)]);
+    }
 }

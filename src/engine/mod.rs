@@ -7,6 +7,7 @@ mod depth;
 mod lookup;
 mod pages;
 mod request;
+mod rings;
 mod scheduler;
 mod sequence;
 #[cfg(test)]

@@ -10,6 +10,7 @@ use std::{
     sync::Arc,
 };
 
+use super::rings::Rings;
 use crate::{backend::PAGE_TOKENS, model::PageId, token::TokenId};
 
 pub type PageTokens = [TokenId; PAGE_TOKENS];
@@ -49,12 +50,21 @@ pub struct PagePool {
     idle: BTreeMap<u64, PageId>,
     published: HashMap<Key, PageId>,
     clock: u64,
+    pub rings: Rings,
 }
 
 impl PagePool {
-    pub fn new(capacity: usize) -> Self {
+    pub fn new(capacity: usize, rings: usize) -> Self {
         let (idle, published) = (BTreeMap::new(), HashMap::new());
-        Self { capacity, pages: Vec::new(), free: Vec::new(), idle, published, clock: 0 }
+        Self {
+            capacity,
+            pages: Vec::new(),
+            free: Vec::new(),
+            idle,
+            published,
+            clock: 0,
+            rings: Rings::new(rings),
+        }
     }
 
     /// Pages that nobody holds.
@@ -77,6 +87,7 @@ impl PagePool {
 
     fn evict(&mut self) -> Option<PageId> {
         let (_, id) = self.idle.pop_first()?;
+        self.rings.forget(id);
         self.published.remove(&self.pages[id.index()].key.take()?)
     }
 

@@ -24,6 +24,8 @@ pub struct Capacity {
     /// Sequences that can run at once.
     pub slots: usize,
     pub pages: usize,
+    /// At least one for each slot, or none if the model needs none.
+    pub rings: usize,
     /// Rows in one step.
     pub step_rows: usize,
     /// Of those, most for prompts while another sequence is streaming, and so waiting for the step.
@@ -56,7 +58,7 @@ pub struct Scheduler {
 impl Scheduler {
     pub fn new(capacity: Capacity) -> Self {
         assert!(capacity.context <= capacity.pages * PAGE_TOKENS);
-        let pool = PagePool::new(capacity.pages);
+        let pool = PagePool::new(capacity.pages, capacity.rings);
         Self {
             capacity,
             pool,
@@ -156,6 +158,7 @@ impl Scheduler {
     #[cfg(test)]
     pub fn audit(&self) {
         assert!(self.waiting.iter().all(|sequence| sequence.pages.is_empty()));
+        self.pool.rings.audit(self.running.iter().map(|sequence| sequence.ring.own));
         self.pool.audit(self.running.iter().flat_map(|sequence| sequence.pages.iter().copied()));
     }
 }

@@ -1,6 +1,6 @@
-//! One request's state. All of it but the pages survives preemption.
+//! One request's state. All of it but the pages and the ring survives preemption.
 
-use std::{ops::Range, sync::Arc};
+use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
 use super::{
     lookup::Lookup,
@@ -9,11 +9,14 @@ use super::{
 };
 use crate::{
     backend::PAGE_TOKENS,
-    model::PageId,
+    model::{PageId, RING_REWIND},
     sampling::Sampler,
     token::TokenId,
-    worker::{Outcome, Scoring, Span},
+    worker::{Outcome, RingUse, Scoring, Span},
 };
+
+/// The last tokens of a prompt, which open the answer, often differ in the next turn's.
+const UNSETTLED_TOKENS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SequenceId(pub u64);
@@ -41,6 +44,9 @@ pub struct Sequence {
     /// How many of them are in the cache.
     computed: usize,
     pub pages: Vec<PageId>,
+    pub ring: RingUse,
+    /// Counts of pages, ascending, after which later prompts are likely to part from this one.
+    forks: Vec<usize>,
     pub share: Share,
     pub prompt_len: usize,
     max_len: usize,
@@ -73,6 +79,8 @@ impl Sequence {
             id,
             computed: 0,
             pages: Vec::new(),
+            ring: RingUse::default(),
+            forks: Vec::new(),
             share: Share::default(),
             prompt_len: tokens.len(),
             max_len: tokens.len().saturating_add(max_tokens).min(context),
@@ -113,7 +121,7 @@ impl Sequence {
     /// Takes its share of `rows`. Looked-up drafts cost nothing to make, so they are preferred as
     /// soon as there are more of them.
     pub fn plan(&mut self, rows: usize, depths: Depths, pool: &mut PagePool) {
-        let tokens = self.gap().min(rows);
+        let tokens = self.stop_at_fork(self.gap().min(rows), pool);
         let may_draft = self.speculate && self.gap() == 1 && self.computed > 0;
         let room = self.max_len.saturating_sub(self.tokens.len() + 1).min(rows - tokens);
         let room = if may_draft { room } else { 0 };
@@ -131,20 +139,37 @@ impl Sequence {
         self.share = share;
     }
 
+    /// Arranges for the ring to be saved if so many `tokens` reach a fork. Returns how many of them
+    /// leave it able to go back there.
+    fn stop_at_fork(&mut self, tokens: usize, pool: &mut PagePool) -> usize {
+        self.forks.retain(|fork| fork * PAGE_TOKENS > self.computed);
+        let distance = self.forks.first().map(|fork| fork * PAGE_TOKENS - self.computed);
+        let Some(distance) = distance.filter(|&distance| distance <= tokens) else { return tokens };
+        self.ring.backup = pool.rings.allocate();
+        let is_too_far = tokens > distance + RING_REWIND || self.forks.len() > 1;
+        if self.ring.backup.is_some() && is_too_far { distance } else { tokens }
+    }
+
     /// Takes pages for all known tokens, from the cached prefix as far as it goes. Takes nothing if
     /// the pool has too few.
     pub fn admit(&mut self, pool: &mut PagePool) -> bool {
         // A row must be run to give logits: the last one, and those to be scored.
         let reusable =
             if self.unscored.is_empty() { self.tokens.len() - 1 } else { self.unscored.start };
-        let prefix = pool.find_prefix(
+        let mut prefix = pool.find_prefix(
             &self.cache_salt,
             &self.tokens[..if self.reuse_prefix { reusable } else { 0 }],
         );
+        let known_pages = prefix.len();
+        while prefix.pop_if(|&mut page| !pool.rings.can_resume_after(page)).is_some() {}
         let shared = prefix.iter().filter(|&&page| pool.is_held(page)).count();
         if self.tokens.len().div_ceil(PAGE_TOKENS) - shared > pool.available() {
             return false;
         }
+        let Some(ring) = pool.rings.resume_after(prefix.last().copied()) else { return false };
+        let settled_pages = self.prompt_len.saturating_sub(UNSETTLED_TOKENS) / PAGE_TOKENS;
+        let forks = BTreeSet::from([known_pages, settled_pages]).into_iter();
+        (self.ring, self.forks) = (ring, forks.filter(|_| self.reuse_prefix).collect());
         prefix.iter().for_each(|&page| pool.hold(page));
         self.computed = prefix.len() * PAGE_TOKENS;
         self.cached_tokens.get_or_insert(self.computed);
@@ -162,6 +187,8 @@ impl Sequence {
     }
 
     pub fn release(&mut self, pool: &mut PagePool) {
+        pool.rings
+            .release(self.ring.own, self.pages[..self.computed / PAGE_TOKENS].last().copied());
         pool.release(&std::mem::take(&mut self.pages));
         (self.computed, self.share) = (0, Share::default());
     }
@@ -179,6 +206,7 @@ impl Sequence {
             tokens: &self.tokens[start..end],
             start,
             pages: &self.pages,
+            ring: self.ring,
             drafts: self.share.drafts,
             given_drafts: self
                 .share
@@ -209,6 +237,10 @@ impl Sequence {
                 &self.pages[..page],
                 self.tokens.as_chunks().0[page],
             );
+        }
+        self.ring.source = None;
+        if let Some(backup) = self.ring.backup.take() {
+            pool.rings.release(backup, Some(self.pages[self.forks[0] - 1]));
         }
         let is_full = self.tokens.len() == self.max_len && self.computed >= self.prompt_len;
         let finishes = [

@@ -5,9 +5,9 @@ use std::num::{NonZeroU16, NonZeroU32};
 use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 
-use super::{llama, rope::RopeShape, xing4_0};
+use super::{deepseek, llama, openpangu, rope::RopeShape, xing4_0};
 use crate::{
-    backend::{GroupedHeads, HyperRule, Needs, PAGE_TOKENS, Routing},
+    backend::{GroupedHeads, HyperRule, Needs, Routing},
     weights::Checkpoint,
 };
 
@@ -24,16 +24,22 @@ pub struct Blueprint {
     pub family: &'static str,
     pub vocabulary: usize,
     pub hidden: usize,
-    /// Without the draft block, which follows as one more.
+    /// Without the draft heads, which follow.
     pub layers: usize,
+    /// Heads that each draft one token further. Without these, one head drafts to any depth.
+    pub chained_heads: Option<usize>,
     /// Positions that the model was trained for.
     pub context: usize,
     pub(super) norm_epsilon: f32,
     pub(super) attention: AttentionShape,
+    pub(super) sparse: Option<SparseShape>,
     pub(super) rope: RopeShape,
     pub(super) dense_width: usize,
     pub(super) experts: Option<ExpertShape>,
     pub(super) hyper: Option<HyperRule>,
+    /// Whether sub-blocks' outputs and hyper-connections' inputs have norms of their own, and a last
+    /// hyper-connection merges the streams.
+    pub(super) has_outer_norms: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -45,13 +51,33 @@ pub enum AttentionShape {
 #[derive(Clone, Copy)]
 pub struct LatentShape {
     pub heads: usize,
-    pub query_rank: usize,
+    pub query_rank: Option<usize>,
+    /// Of the norms of the query's rank and of the latent.
+    pub norm_epsilon: f32,
     pub latent: usize,
     /// The parts of a query or key without and with RoPE.
     pub content: usize,
     pub position: usize,
     pub value: usize,
     pub scale: f32,
+}
+
+/// Latent attention with short convolutions and sinks, in which a layer sees either a window or
+/// what its indexer picks.
+#[derive(Clone)]
+pub struct SparseShape {
+    pub sinks: usize,
+    pub indexer: IndexerShape,
+    pub indexed_layers: Vec<usize>,
+    pub trunk_window: usize,
+    pub draft_window: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct IndexerShape {
+    pub heads: usize,
+    pub width: usize,
+    pub most_positions: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -74,8 +100,15 @@ impl Blueprint {
         let Kind { model_type, hidden_act } = checkpoint.config()?;
         let blueprint = match model_type.as_str() {
             "xing4_0" => xing4_0::blueprint(checkpoint),
+            "deepseek" => deepseek::first_blueprint(checkpoint),
+            "deepseek2" | "deepseek_v2" | "deepseek_v3" | "glm4_moe_lite" => {
+                deepseek::blueprint(checkpoint)
+            }
+            "openpangu" | "openpangu_v2" => openpangu::blueprint(checkpoint),
             "llama" => llama::blueprint(checkpoint),
-            other => bail!("architecture {other:?} is not supported (xing4_0 and llama are)"),
+            other => bail!(
+                "architecture {other:?} is not supported (xing4_0, deepseek, deepseek2, openpangu and llama are)"
+            ),
         }?;
         if let Some(activation) = hidden_act {
             ensure!(activation == "silu", "activation {activation:?} is not supported");
@@ -91,11 +124,28 @@ impl Blueprint {
         }
     }
 
-    /// A page has rows in every layer, and keeps a hidden state for the draft block.
-    pub(super) fn page_bytes(&self, has_draft: bool, value_bytes: usize) -> usize {
-        let (layers, last_hidden) =
-            if has_draft { (self.layers + 1, self.hidden) } else { (self.layers, 0) };
-        layers * PAGE_TOKENS * self.cache_width() * value_bytes + last_hidden * size_of::<f32>()
+    pub fn draft_heads(&self) -> usize {
+        self.chained_heads.unwrap_or(1)
+    }
+
+    /// `None` for a layer that caches its whole context.
+    pub(super) fn window(&self, layer: usize) -> Option<usize> {
+        let sparse =
+            self.sparse.as_ref().filter(|sparse| !sparse.indexed_layers.contains(&layer))?;
+        Some(if layer < self.layers { sparse.trunk_window } else { sparse.draft_window })
+    }
+
+    pub(super) fn indexer(&self, layer: usize) -> Option<IndexerShape> {
+        self.sparse
+            .as_ref()
+            .filter(|sparse| sparse.indexed_layers.contains(&layer))
+            .map(|sparse| sparse.indexer)
+    }
+
+    /// The channels of the query's, the latent's and the output's convolution.
+    pub(super) fn convolutions(&self) -> Option<[usize; 3]> {
+        let AttentionShape::Latent(shape) = self.attention else { return None };
+        self.sparse.as_ref().and(Some([shape.query_rank?, shape.latent, shape.heads * shape.value]))
     }
 
     pub(super) fn needs(&self) -> Needs {
@@ -104,7 +154,16 @@ impl Blueprint {
             AttentionShape::Grouped(heads) => (heads.width, heads.width, 2 * heads.width),
         };
         let experts = self.experts.map_or(0, |shape| shape.count);
-        Needs { streams: self.streams(), experts, key_width, value_width, head_columns }
+        let index_query_width =
+            self.sparse.as_ref().map_or(0, |s| s.indexer.heads * s.indexer.width);
+        Needs {
+            streams: self.streams(),
+            experts,
+            key_width,
+            value_width,
+            head_columns,
+            index_query_width,
+        }
     }
 
     pub(super) fn streams(&self) -> usize {

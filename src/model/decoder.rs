@@ -1,17 +1,20 @@
 //! The trunk: embedding, layers, final norm and head.
 
-use std::{iter, ops::Range};
+use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
 use super::{
-    Blueprint, Layout,
-    layer::{Buffers, Layer, Pass},
+    Blueprint, CacheSize, Layout, RingId,
+    cache::LayerCache,
+    hyper::load_exit,
+    layer::Layer,
     loader::Loader,
-    mtp::{DraftBlock, Drafter},
+    mtp::{DraftHead, Drafter},
+    pass::Pass,
 };
 use crate::{
-    backend::{Backend, Batch, Entry, Rope},
+    backend::{Backend, Entry},
     token::Shortlist,
     weights::{Checkpoint, HostMatrix},
 };
@@ -21,7 +24,7 @@ pub struct Weights<B: Backend> {
     backend: B,
     blueprint: Blueprint,
     trunk: Trunk<B>,
-    draft: Option<DraftBlock<B>>,
+    heads: Vec<DraftHead<B>>,
 }
 
 pub struct Trunk<B: Backend> {
@@ -47,17 +50,17 @@ impl<B: Backend> Weights<B> {
         );
         B::check_needs(blueprint.needs())?;
         let [embedding, head] = token_matrices(&top)?;
-        let layer = |index| Layer::load(&top.in_layer(index), blueprint.hyper);
+        let layer = |index| Layer::load(&top, index, blueprint.hyper);
         let trunk = Trunk {
             embedding: backend.load_table(embedding),
             layers: (0..blueprint.layers).map(layer).collect::<Result<_>>()?,
-            exit: Entry { hyper: None, norm: top.norm("output_norm")? },
+            exit: load_exit(&top)?,
             head: top.upload("output", &[head])?,
         };
-        Ok(Self { backend, blueprint: blueprint.clone(), trunk, draft: None })
+        Ok(Self { backend, blueprint: blueprint.clone(), trunk, heads: Vec::new() })
     }
 
-    /// Adds the draft block of `source`, which may be the `trunk`'s own checkpoint.
+    /// Adds the draft heads of `source`, which may be the `trunk`'s own checkpoint.
     pub fn load_draft(&mut self, source: &Checkpoint, trunk: &Checkpoint) -> Result<()> {
         let top = |checkpoint| Loader {
             backend: &self.backend,
@@ -65,34 +68,25 @@ impl<B: Backend> Weights<B> {
             blueprint: &self.blueprint,
             layer: None,
         };
-        self.draft = Some(DraftBlock::load(&top(source), &top(trunk))?);
+        let load = |head| DraftHead::load(&top(source), &top(trunk), head);
+        self.heads = (0..self.blueprint.draft_heads().max(1)).map(load).collect::<Result<_>>()?;
         Ok(())
     }
 
-    pub fn page_bytes(&self) -> usize {
-        self.blueprint.page_bytes(self.draft.is_some(), B::CACHE_VALUE_BYTES)
+    /// Of one page and of one ring.
+    pub fn cache_bytes(&self, size: CacheSize) -> [usize; 2] {
+        size.bytes_of_each(&self.blueprint, self.heads.len(), B::CACHE_FORMAT)
     }
 
-    pub fn with_cache(self, pages: usize) -> Result<Decoder<B>> {
-        let Self { backend, blueprint, trunk, draft } = self;
-        let cache = || backend.cache(pages, blueprint.cache_width());
-        let caches = iter::repeat_with(cache).take(blueprint.layers).collect::<Result<_>>()?;
-        let drafter = match draft {
-            Some(block) => Some(Drafter::new(&backend, block, cache()?, pages, blueprint.hidden)),
-            None => None,
-        };
-        let [tokens, positions, tables, pages, moves] = [(); 5].map(|()| backend.index());
+    pub fn with_cache(self, size: CacheSize) -> Result<Decoder<B>> {
+        let Self { backend, blueprint, trunk, heads } = self;
         let [hidden, picked, logits] = [(); 3].map(|()| backend.buffer(0, 1));
-        let mut pass = Pass {
-            rope: Rope {
-                frequencies: backend.load_vector(blueprint.rope.frequencies.clone()),
-                pairing: blueprint.rope.pairing,
-                magnitude: blueprint.rope.magnitude,
-            },
-            batch: Batch { tokens, positions, tables, pages, first_position: 0 },
-            buffers: Buffers::new(&backend),
-            backend,
-        };
+        let (moves, mut pass) = (backend.index(), Pass::new(backend, &blueprint, size));
+        let caches = trunk.layers.iter().map(|layer| layer.new_cache(&mut pass, &blueprint, size));
+        let caches = caches.collect::<Result<_>>()?;
+        let drafter = (!heads.is_empty())
+            .then(|| Drafter::new(&mut pass, &blueprint, heads, size))
+            .transpose()?;
         pass.backend.synchronize()?;
         let mover = Mover { host: Vec::new(), moves };
         Ok(Decoder { blueprint, trunk, caches, drafter, pass, mover, hidden, picked, logits })
@@ -104,6 +98,7 @@ pub enum Head {
     Trunk,
     /// A rough one may leave out all but the best few logits.
     Draft {
+        head: usize,
         is_rough: bool,
     },
 }
@@ -111,7 +106,7 @@ pub enum Head {
 pub struct Decoder<B: Backend> {
     pub blueprint: Blueprint,
     pub(super) trunk: Trunk<B>,
-    caches: Vec<B::Cache>,
+    caches: Vec<LayerCache<B>>,
     pub(super) drafter: Option<Drafter<B>>,
     pub(super) pass: Pass<B>,
     pub(super) mover: Mover<B>,
@@ -129,7 +124,7 @@ impl<B: Backend> Decoder<B> {
     }
 
     /// The same, but only the `wanted` rows, which ascend, come out. For the others the last layer
-    /// has nothing to do but fill its cache.
+    /// has nothing to do but fill its cache. Not for a model with rings, whose convolutions need all rows.
     pub fn forward_some(&mut self, layout: &Layout, wanted: &[usize]) {
         self.enter_last_layer(layout);
         let Self { blueprint, trunk, caches, pass, mover, picked, .. } = self;
@@ -143,14 +138,14 @@ impl<B: Backend> Decoder<B> {
         mover.copy(backend, streams, wanted.iter().copied().zip(0..), picked);
         backend.reshape(streams, wanted.len(), width);
         mover.copy(backend, picked, (0..wanted.len()).zip(0..), streams);
-        layout.picked(wanted).upload(backend, 0, &mut pass.batch);
+        pass.upload(&layout.picked(wanted), 0);
         pass.begin(&trunk.layers[last].entry);
         self.leave_last_layer();
     }
 
     fn enter_last_layer(&mut self, layout: &Layout) {
         let Self { blueprint, trunk, caches, pass, .. } = self;
-        layout.upload(&pass.backend, 0, &mut pass.batch);
+        pass.upload(layout, 0);
         let streams = &mut pass.buffers.residual.streams;
         pass.backend.embed(&trunk.embedding, &pass.batch.tokens, blueprint.streams(), streams);
         pass.begin(&trunk.layers[0].entry);
@@ -166,15 +161,25 @@ impl<B: Backend> Decoder<B> {
         self.pass.finish(&self.trunk.exit, &mut self.hidden);
     }
 
+    pub fn copy_ring(&mut self, from: RingId, to: RingId) {
+        let heads = self.drafter.iter_mut().flat_map(Drafter::caches);
+        self.caches
+            .iter_mut()
+            .chain(heads)
+            .for_each(|cache| cache.copy_ring(&mut self.pass.backend, from, to));
+    }
+
     /// Works out the logits of some rows of the latest pass.
     pub fn compute_logits(&mut self, head: Head, rows: impl ExactSizeIterator<Item = usize>) {
         let backend = &mut self.pass.backend;
         backend.reshape(&mut self.picked, rows.len(), self.blueprint.hidden);
         self.mover.copy(backend, &self.hidden, rows.zip(0..), &mut self.picked);
-        let drafter = self.drafter.as_mut().filter(|_| head != Head::Trunk);
-        let (own_head, sketch) = drafter.map(Drafter::head_and_sketch).unwrap_or_default();
+        let (own_head, sketch) = match (head, &mut self.drafter) {
+            (Head::Draft { head, .. }, Some(drafter)) => drafter.matrix_and_sketch(head),
+            _ => (None, None),
+        };
         let matrix = own_head.unwrap_or(&self.trunk.head);
-        match sketch.filter(|_| head == Head::Draft { is_rough: true }) {
+        match sketch.filter(|_| matches!(head, Head::Draft { is_rough: true, .. })) {
             Some(sketch) => backend.project_peaks(&self.picked, matrix, sketch, &mut self.logits),
             None => backend.project(&self.picked, [matrix], [&mut self.logits]),
         }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{blueprint::ExpertShape, layer::Pass, loader::Loader};
+use super::{blueprint::ExpertShape, loader::Loader, pass::Pass};
 use crate::backend::{Backend, Glu, Mixture};
 
 pub enum FeedForward<B: Backend> {

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{layer::Pass, loader::Loader};
+use super::{loader::Loader, pass::Pass};
 use crate::backend::{Backend, GroupedHeads};
 
 pub struct Gqa<B: Backend> {
@@ -27,7 +27,7 @@ impl<B: Backend> Gqa<B> {
     }
 
     pub fn forward(&self, pass: &mut Pass<B>, cache: &mut B::Cache) {
-        let Pass { backend, rope, batch, buffers: b } = pass;
+        let Pass { backend, rope, batch, buffers: b, .. } = pass;
         let outs = [&mut b.queries, &mut b.keys, &mut b.values];
         backend.project(&b.normed, [&self.query, &self.key, &self.value], outs);
         backend.store_grouped(&mut b.keys, &b.values, rope, batch, cache);
@@ -37,7 +37,7 @@ impl<B: Backend> Gqa<B> {
 
     /// Caches the rows without attending.
     pub fn store(&self, pass: &mut Pass<B>, cache: &mut B::Cache) {
-        let Pass { backend, rope, batch, buffers: b } = pass;
+        let Pass { backend, rope, batch, buffers: b, .. } = pass;
         backend.project(&b.normed, [&self.key, &self.value], [&mut b.keys, &mut b.values]);
         backend.store_grouped(&mut b.keys, &b.values, rope, batch, cache);
     }

@@ -3,126 +3,85 @@
 use anyhow::Result;
 
 use super::{
-    blueprint::AttentionShape, feed_forward::FeedForward, gqa::Gqa, loader::Loader, mla::Mla,
+    Blueprint, CacheSize, blueprint::AttentionShape, cache::LayerCache, feed_forward::FeedForward,
+    gqa::Gqa, hyper::load_entry, loader::Loader, mla::Mla, pass::Pass,
 };
-use crate::backend::{Backend, Batch, Entry, HyperConnection, HyperRule, Memory, Residual, Rope};
+use crate::backend::{Backend, Entry, HyperRule, Norm};
 
-/// What every block of a forward pass works with.
-pub struct Pass<B: Backend> {
-    pub backend: B,
-    pub rope: Rope<B>,
-    pub batch: Batch<B>,
-    pub buffers: Buffers<B>,
-}
-
-/// Activations, all `[rows, ..]`.
-pub struct Buffers<M: Memory> {
-    pub residual: Residual<M>,
-    /// A sub-block's input and output.
-    pub normed: M::Buffer,
-    pub update: M::Buffer,
-    pub low_rank: M::Buffer,
-    pub queries: M::Buffer,
-    pub keys: M::Buffer,
-    pub values: M::Buffer,
-    pub attended: M::Buffer,
-}
-
-impl<M: Memory> Buffers<M> {
-    pub fn new(memory: &M) -> Self {
-        let empty = || memory.buffer(0, 1);
-        Self {
-            residual: Residual { streams: empty(), mixing: empty(), collapsed: empty() },
-            normed: empty(),
-            update: empty(),
-            low_rank: empty(),
-            queries: empty(),
-            keys: empty(),
-            values: empty(),
-            attended: empty(),
-        }
-    }
-}
-
-impl<B: Backend> Pass<B> {
-    /// Reads a residual that no sub-block has written to yet.
-    pub fn begin(&mut self, entry: &Entry<B>) {
-        self.backend.boundary(&mut self.buffers.residual, None, entry, &mut self.buffers.normed);
-    }
-
-    /// Writes the last sub-block's output back, and reads the next one's input.
-    pub fn cross(&mut self, entry: &Entry<B>) {
-        let Buffers { residual, update, normed, .. } = &mut self.buffers;
-        self.backend.boundary(residual, Some(update), entry, normed);
-    }
-
-    /// Like `cross`, at the end of the pass.
-    pub fn finish(&mut self, exit: &Entry<B>, hidden: &mut B::Buffer) {
-        self.backend.boundary(&mut self.buffers.residual, Some(&self.buffers.update), exit, hidden);
-    }
-}
-
-pub enum Attention<B: Backend> {
-    Latent(Mla<B>),
+enum Attention<B: Backend> {
+    Latent(Box<Mla<B>>),
     Grouped(Gqa<B>),
 }
 
 pub struct Layer<B: Backend> {
+    index: usize,
     pub entry: Entry<B>,
-    pub attention: Attention<B>,
+    attention: Attention<B>,
     feed_forward_entry: Entry<B>,
     feed_forward: FeedForward<B>,
+    /// Of the two sub-blocks' outputs.
+    outer_norms: Option<[Norm<B>; 2]>,
 }
 
 impl<B: Backend> Layer<B> {
-    pub fn load(loader: &Loader<B>, hyper: Option<HyperRule>) -> Result<Self> {
+    pub fn load(top: &Loader<B>, index: usize, hyper: Option<HyperRule>) -> Result<Self> {
+        let loader = &top.in_layer(index);
+        let outer_norms =
+            || anyhow::Ok([loader.norm("post_attention_norm")?, loader.norm("post_ffw_norm")?]);
         Ok(Self {
+            index,
             entry: load_entry(loader, "attn", hyper)?,
             attention: match loader.blueprint.attention {
-                AttentionShape::Latent(shape) => Attention::Latent(Mla::load(loader, shape)?),
+                AttentionShape::Latent(shape) => {
+                    Attention::Latent(Box::new(Mla::load(loader, shape)?))
+                }
                 AttentionShape::Grouped(heads) => Attention::Grouped(Gqa::load(loader, heads)?),
             },
             feed_forward_entry: load_entry(loader, "ffn", hyper)?,
             feed_forward: FeedForward::load(loader)?,
+            outer_norms: loader.blueprint.has_outer_norms.then(outer_norms).transpose()?,
         })
+    }
+
+    pub fn new_cache(
+        &self,
+        pass: &mut Pass<B>,
+        blueprint: &Blueprint,
+        size: CacheSize,
+    ) -> Result<LayerCache<B>> {
+        let mut cache = LayerCache::new(&pass.backend, blueprint, self.index, size)?;
+        if let Attention::Latent(mla) = &self.attention {
+            mla.store_sinks(
+                pass,
+                blueprint,
+                size.sinks(blueprint, blueprint.window(self.index)),
+                &mut cache.rows,
+            );
+        }
+        Ok(cache)
     }
 
     /// Runs from just after `entry` to just before the next layer's.
-    pub fn forward(&self, pass: &mut Pass<B>, cache: &mut B::Cache) {
+    pub fn forward(&self, pass: &mut Pass<B>, cache: &mut LayerCache<B>) {
         match &self.attention {
             Attention::Latent(mla) => mla.forward(pass, cache),
-            Attention::Grouped(gqa) => gqa.forward(pass, cache),
+            Attention::Grouped(gqa) => gqa.forward(pass, &mut cache.rows),
+        }
+        if let Some([norm, _]) = &self.outer_norms {
+            pass.norm_update(norm);
         }
         pass.cross(&self.feed_forward_entry);
         self.feed_forward.forward(pass);
-    }
-
-    /// Does only as much as later rows need: fills the cache.
-    pub fn store(&self, pass: &mut Pass<B>, cache: &mut B::Cache) {
-        match &self.attention {
-            Attention::Latent(mla) => mla.store(pass, cache),
-            Attention::Grouped(gqa) => gqa.store(pass, cache),
+        if let Some([_, norm]) = &self.outer_norms {
+            pass.norm_update(norm);
         }
     }
-}
 
-pub fn load_entry<B: Backend>(
-    loader: &Loader<B>,
-    site: &str,
-    hyper: Option<HyperRule>,
-) -> Result<Entry<B>> {
-    let connection = |rule: HyperRule| -> Result<HyperConnection<B>> {
-        let (gates, inputs) =
-            ((2 + rule.streams) * rule.streams, rule.streams * loader.blueprint.hidden);
-        Ok(HyperConnection {
-            projection: loader.gate(&format!("hc_{site}_fn"), [gates, inputs])?,
-            base: loader.vector(&format!("hc_{site}_base"), gates)?,
-            scale: loader.vector(&format!("hc_{site}_scale"), 3)?,
-            rule,
-        })
-    };
-    Ok(Entry {
-        norm: loader.norm(&format!("{site}_norm"))?,
-        hyper: hyper.map(connection).transpose()?,
-    })
+    /// Does only as much as later rows need: fills the cache. Not for a model with rings.
+    pub fn store(&self, pass: &mut Pass<B>, cache: &mut LayerCache<B>) {
+        match &self.attention {
+            Attention::Latent(mla) => mla.store(pass, &mut cache.rows),
+            Attention::Grouped(gqa) => gqa.store(pass, &mut cache.rows),
+        }
+    }
 }

@@ -15,17 +15,30 @@ impl PageId {
     }
 }
 
-#[derive(Default)]
+/// A sequence's rings in all layers. A model without rings ignores it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct RingId(pub u32);
+
+impl RingId {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Clone, Default)]
 pub struct Layout {
     tokens: Vec<u32>,
     positions: Vec<u32>,
     tables: Vec<u32>,
     pages: Vec<u32>,
+    /// For each page table, its length and its sequence's ring.
+    rings: Vec<(usize, RingId)>,
 }
 
 impl Layout {
     pub fn clear(&mut self) {
-        let Self { tokens, positions, tables, pages } = self;
+        let Self { tokens, positions, tables, pages, rings } = self;
+        rings.clear();
         [tokens, positions, tables, pages].into_iter().for_each(Vec::clear);
     }
 
@@ -39,6 +52,7 @@ impl Layout {
         tokens: impl IntoIterator<Item = TokenId>,
         start: usize,
         pages: &[PageId],
+        ring: RingId,
     ) {
         for (position, token) in (start as u32..).zip(tokens) {
             self.tokens.push(token.0);
@@ -46,6 +60,7 @@ impl Layout {
             self.tables.push(self.pages.len() as u32);
         }
         self.pages.extend(pages.iter().map(|page| page.0));
+        self.rings.push((pages.len(), ring));
     }
 
     pub(super) fn append(&mut self, other: &Self) {
@@ -53,6 +68,7 @@ impl Layout {
         self.positions.extend(&other.positions);
         self.tables.extend(other.tables.iter().map(|table| table + self.pages.len() as u32));
         self.pages.extend(&other.pages);
+        self.rings.extend(&other.rings);
     }
 
     /// Whether a row of each is cached in the same place.
@@ -72,7 +88,38 @@ impl Layout {
     pub(super) fn picked(&self, rows: &[usize]) -> Self {
         let [tokens, positions, tables] = [&self.tokens, &self.positions, &self.tables]
             .map(|all| rows.iter().map(|&row| all[row]).collect());
-        Self { tokens, positions, tables, pages: self.pages.clone() }
+        Self { tokens, positions, tables, pages: self.pages.clone(), rings: self.rings.clone() }
+    }
+
+    /// With page tables that go round and round each sequence's ring.
+    pub(super) fn in_rings(&self, ring_pages: usize) -> Self {
+        let table = |&(len, ring): &(usize, RingId)| {
+            (0..len).map(move |page| (ring.index() * ring_pages + page % ring_pages) as u32)
+        };
+        Self { pages: self.rings.iter().flat_map(table).collect(), ..self.clone() }
+    }
+
+    /// Also selects each row's last positions.
+    pub(super) fn upload_with_windows<M: Memory>(
+        &self,
+        memory: &M,
+        first_position: usize,
+        batch: &mut Batch<M>,
+    ) {
+        self.upload(memory, first_position, batch);
+        let Some(selection) = &mut batch.selection else { return };
+        let mut cache_rows = vec![0; self.rows() * selection.width()];
+        for (row, out) in cache_rows.chunks_mut(selection.width()).enumerate() {
+            let (end, table) =
+                (self.positions[row] as usize + 1, &self.pages[self.tables[row] as usize..]);
+            let window = end.saturating_sub(selection.most).max(first_position)..end;
+            let window =
+                window.map(|p| table[p / PAGE_TOKENS] as usize * PAGE_TOKENS + p % PAGE_TOKENS);
+            out.iter_mut()
+                .zip(selection.sinks.clone().chain(window))
+                .for_each(|(out, row)| *out = row as u32);
+        }
+        memory.write_index(&mut selection.cache_rows, &cache_rows);
     }
 
     pub(super) fn upload<M: Memory>(

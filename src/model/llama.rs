@@ -44,7 +44,7 @@ pub fn blueprint(checkpoint: &Checkpoint) -> Result<Blueprint> {
     );
     ensure!(
         !checkpoint.has("blk.0.attn_q.bias") && !checkpoint.has("blk.0.ffn_up.bias"),
-        "Llama models with biases are not supported"
+        "models with biases are not supported"
     );
 
     let pairing =
@@ -61,6 +61,9 @@ pub fn blueprint(checkpoint: &Checkpoint) -> Result<Blueprint> {
         hidden: size(s.hidden_size),
         layers: size(s.num_hidden_layers),
         context: size(s.max_position_embeddings),
+        chained_heads: None,
+        sparse: None,
+        has_outer_norms: false,
         norm_epsilon: s.rms_norm_eps,
         attention: AttentionShape::Grouped(GroupedHeads {
             query_heads,

@@ -59,15 +59,20 @@ impl<B: Backend> Loader<'_, B> {
         self.upload(role, &self.host_stack(role, shape)?)
     }
 
+    pub fn host_vector(&self, role: &str, len: usize) -> Result<Vec<f32>> {
+        self.checkpoint.vector(&self.full_name(role), len)
+    }
+
     pub fn vector(&self, role: &str, len: usize) -> Result<B::Vector> {
-        Ok(self.backend.load_vector(self.checkpoint.vector(&self.full_name(role), len)?))
+        Ok(self.backend.load_vector(self.host_vector(role, len)?))
+    }
+
+    pub fn norm_over(&self, role: &str, len: usize, epsilon: f32) -> Result<Norm<B>> {
+        Ok(Norm { weight: self.vector(role, len)?, epsilon })
     }
 
     /// A norm over the hidden width.
     pub fn norm(&self, role: &str) -> Result<Norm<B>> {
-        Ok(Norm {
-            weight: self.vector(role, self.blueprint.hidden)?,
-            epsilon: self.blueprint.norm_epsilon,
-        })
+        self.norm_over(role, self.blueprint.hidden, self.blueprint.norm_epsilon)
     }
 }

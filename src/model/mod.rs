@@ -5,16 +5,22 @@
 //! format, a device, or why a row is in the batch.
 
 mod blueprint;
+mod cache;
 mod decoder;
+mod deepseek;
 mod feed_forward;
 mod footprint;
 mod gqa;
+mod hyper;
+mod indexer;
 mod layer;
 mod layout;
 mod llama;
 mod loader;
 mod mla;
 mod mtp;
+mod openpangu;
+mod pass;
 mod rope;
 #[cfg(test)]
 pub mod testing;
@@ -24,8 +30,9 @@ mod xing4_0;
 
 pub use self::{
     blueprint::Blueprint,
+    cache::{CacheSize, MOST_RING_DRAFTS, RING_REWIND},
     decoder::{Decoder, Head, Weights},
     footprint::Footprint,
-    layout::{Layout, PageId},
+    layout::{Layout, PageId, RingId},
     mtp::Previous,
 };

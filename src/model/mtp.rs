@@ -1,12 +1,13 @@
-//! The draft block (multi-token prediction): one more layer, on a plain residual, that reads a
-//! token and the hidden state before it, and guesses the token after it.
+//! Draft heads (multi-token prediction). A head is one more layer, on a plain residual, that reads a
+//! token and the hidden state before it, and guesses the token after it. A lone head drafts further
+//! by reading its own output. In a chain, each head reads the output of the one before.
 //!
-//! Its cache row for (hidden state `p - 1`, token `p`) is stored at position `p`, and position 0
-//! has none. So a page depends only on the tokens up to its end, and can be shared like the
-//! trunk's. Each page also keeps the hidden state of its last computed position, which is all that
-//! is needed to go on from there.
+//! A head's cache row for (hidden state `p - 1`, token `p`) is stored at position `p`, so head `h` has
+//! none before position `h + 1`. A page then depends only on the tokens up to its end, and can be
+//! shared like the trunk's. For each head, a page also keeps the input state of its last computed
+//! position, which is all that is needed to go on from there.
 //!
-//! Filling a row reads the block's input weights, so a few rows wait in a backlog for company. They
+//! Filling a lone head's row reads its input weights, so a few rows wait in a backlog for company. They
 //! are written before anything reads the cache, or writes to the same place.
 
 use std::mem;
@@ -14,7 +15,8 @@ use std::mem;
 use anyhow::{Result, ensure};
 
 use super::{
-    Blueprint, Decoder, Layout, PageId, decoder::token_matrices, layer::Layer, loader::Loader,
+    Blueprint, CacheSize, Decoder, Layout, PageId, cache::LayerCache, decoder::token_matrices,
+    layer::Layer, loader::Loader, pass::Pass,
 };
 use crate::{
     backend::{Backend, Entry, Norm},
@@ -26,15 +28,15 @@ const BACKLOG_ROWS: usize = 32;
 
 impl Blueprint {
     pub fn has_draft_block(&self, checkpoint: &Checkpoint) -> bool {
-        checkpoint.has(&format!("blk.{}.{FUSE}.weight", self.layers))
+        self.draft_heads() > 0 && checkpoint.has(&format!("blk.{}.{FUSE}.weight", self.layers))
     }
 }
 
-pub struct DraftBlock<B: Backend> {
-    /// These two are `None` where they equal the trunk's, as they do in the released model.
+pub struct DraftHead<B: Backend> {
+    /// These two are `None` where they equal the trunk's, as they do in the released models.
     embedding: Option<B::Table>,
-    head: Option<B::Matrix>,
-    /// Of whichever head is used. A draft needs only its best token, and never changes the output.
+    matrix: Option<B::Matrix>,
+    /// Of whichever matrix is used. A draft needs only its best token, and never changes the output.
     sketch: Option<B::Sketch>,
     token_norm: Norm<B>,
     hidden_norm: Norm<B>,
@@ -43,41 +45,49 @@ pub struct DraftBlock<B: Backend> {
     exit: Entry<B>,
 }
 
-impl<B: Backend> DraftBlock<B> {
-    pub fn load(source: &Loader<B>, trunk: &Loader<B>) -> Result<Self> {
+impl<B: Backend> DraftHead<B> {
+    pub fn load(source: &Loader<B>, trunk: &Loader<B>, head: usize) -> Result<Self> {
         let Blueprint { vocabulary, hidden, layers, .. } = *source.blueprint;
-        let block = source.in_layer(layers);
-        ensure!(block.has(FUSE), "there is no draft block for a model of {layers} layers");
+        ensure!(
+            source.blueprint.has_draft_block(source.checkpoint),
+            "there is no draft block for a model of {layers} layers"
+        );
+        let block = source.in_layer(layers + head);
         let own = |role: &str, trunks| -> Result<_> {
             let matrix = block.has(role).then(|| block.host_matrix(role, [vocabulary, hidden]));
             Ok(matrix.transpose()?.filter(|matrix| !matrix.is_copy_of(trunks)))
         };
-        let [trunk_embedding, trunk_head] = &token_matrices(trunk)?;
-        let (head, exit) = ("nextn.shared_head_head", "nextn.shared_head_norm");
-        let own_head = own(head, trunk_head)?;
+        let [trunk_embedding, trunk_matrix] = &token_matrices(trunk)?;
+        let (output, exit) = ("nextn.shared_head_head", "nextn.shared_head_norm");
+        let own_matrix = own(output, trunk_matrix)?;
         Ok(Self {
             embedding: own("nextn.embed_tokens", trunk_embedding)?
                 .map(|m| block.backend.load_table(m)),
-            sketch: block.backend.load_sketch(own_head.as_ref().unwrap_or(trunk_head))?,
-            head: own_head.map(|matrix| block.upload(head, &[matrix])).transpose()?,
+            sketch: block.backend.load_sketch(own_matrix.as_ref().unwrap_or(trunk_matrix))?,
+            matrix: own_matrix.map(|matrix| block.upload(output, &[matrix])).transpose()?,
             token_norm: block.norm("nextn.enorm")?,
             hidden_norm: block.norm("nextn.hnorm")?,
             fuse: block.matrix(FUSE, [hidden, 2 * hidden])?,
-            layer: Layer::load(&block, None)?,
-            exit: Entry {
-                hyper: None,
-                norm: if block.has(exit) { block.norm(exit) } else { trunk.norm("output_norm") }?,
-            },
+            layer: Layer::load(source, layers + head, None)?,
+            exit: Entry::plain(if block.has(exit) {
+                block.norm(exit)
+            } else {
+                trunk.norm("output_norm")
+            }?),
         })
     }
 }
 
-/// The draft block with its share of the cache.
-pub struct Drafter<B: Backend> {
-    block: DraftBlock<B>,
-    cache: B::Cache,
+struct CachedHead<B: Backend> {
+    weights: DraftHead<B>,
+    cache: LayerCache<B>,
     /// `[pages, hidden]`
-    last_hidden: B::Buffer,
+    last_input: B::Buffer,
+}
+
+/// The draft heads with their share of the cache.
+pub struct Drafter<B: Backend> {
+    heads: Vec<CachedHead<B>>,
     backlog: Layout,
     /// The hidden state before each of its rows. `[BACKLOG_ROWS, hidden]`
     backlog_hidden: B::Buffer,
@@ -88,27 +98,35 @@ pub struct Drafter<B: Backend> {
 
 impl<B: Backend> Drafter<B> {
     pub fn new(
-        backend: &B,
-        block: DraftBlock<B>,
-        cache: B::Cache,
-        pages: usize,
-        hidden: usize,
-    ) -> Self {
-        let [embedded, previous, joined] = [(); 3].map(|()| backend.buffer(0, 1));
-        Self {
-            block,
-            cache,
-            last_hidden: backend.buffer(pages, hidden),
-            backlog: Layout::default(),
-            backlog_hidden: backend.buffer(BACKLOG_ROWS, hidden),
-            embedded,
-            previous,
-            joined,
-        }
+        pass: &mut Pass<B>,
+        blueprint: &Blueprint,
+        heads: Vec<DraftHead<B>>,
+        size: CacheSize,
+    ) -> Result<Self> {
+        let [embedded, previous, joined] = [(); 3].map(|()| pass.backend.buffer(0, 1));
+        let backlog_hidden = pass.backend.buffer(BACKLOG_ROWS, blueprint.hidden);
+        let with_cache = |weights: DraftHead<B>| {
+            let cache = weights.layer.new_cache(pass, blueprint, size)?;
+            Ok(CachedHead {
+                weights,
+                cache,
+                last_input: pass.backend.buffer(size.pages, blueprint.hidden),
+            })
+        };
+        let heads = heads.into_iter().map(with_cache).collect::<Result<_>>()?;
+        Ok(Self { heads, backlog: Layout::default(), backlog_hidden, embedded, previous, joined })
     }
 
-    pub fn head_and_sketch(&mut self) -> (Option<&B::Matrix>, Option<&mut B::Sketch>) {
-        (self.block.head.as_ref(), self.block.sketch.as_mut())
+    pub fn matrix_and_sketch(
+        &mut self,
+        head: usize,
+    ) -> (Option<&B::Matrix>, Option<&mut B::Sketch>) {
+        let DraftHead { matrix, sketch, .. } = &mut self.heads[head].weights;
+        (matrix.as_ref(), sketch.as_mut())
+    }
+
+    pub fn caches(&mut self) -> impl Iterator<Item = &mut LayerCache<B>> {
+        self.heads.iter_mut().map(|head| &mut head.cache)
     }
 }
 
@@ -121,44 +139,69 @@ pub enum Previous {
     Row(usize),
 }
 
+/// The latest pass's output as a head reads it: normed, except from one head of a chain to the next.
+fn input_of<'a, B: Backend>(
+    head: usize,
+    pass: &'a Pass<B>,
+    hidden: &'a B::Buffer,
+) -> &'a B::Buffer {
+    if head == 0 { hidden } else { &pass.buffers.residual.streams }
+}
+
 impl<B: Backend> Decoder<B> {
-    pub fn can_draft(&self) -> bool {
-        self.drafter.is_some()
+    /// Those that are loaded.
+    pub fn draft_heads(&self) -> usize {
+        self.drafter.as_ref().map_or(0, |drafter| drafter.heads.len())
     }
 
-    /// Runs the rows through the draft block. Its output becomes the latest pass, so that a deeper
-    /// draft can follow from it.
-    pub fn draft(&mut self, layout: &Layout, previous: &[Previous]) {
+    /// Runs the rows through a head. Its output becomes the latest pass, so that a deeper draft can
+    /// follow from it.
+    pub fn draft(&mut self, head: usize, layout: &Layout, previous: &[Previous]) {
         self.write_backlog();
-        self.gather(previous, None);
-        self.enter_draft_block(layout);
-        if let Some(Drafter { block, cache, .. }) = &mut self.drafter {
-            block.layer.forward(&mut self.pass, cache);
-            self.pass.finish(&block.exit, &mut self.hidden);
+        self.gather(head, previous, None);
+        self.run_head(head, layout);
+    }
+
+    /// Caches the rows in a head, and makes some rows of the latest pass the `last_inputs` of their
+    /// pages. The output of a head in a chain becomes the latest pass.
+    pub fn catch_up(
+        &mut self,
+        head: usize,
+        layout: &Layout,
+        previous: &[Previous],
+        last_inputs: &[(usize, PageId)],
+    ) {
+        let is_chained = self.blueprint.chained_heads.is_some();
+        match layout.rows() {
+            0 => {}
+            _ if is_chained => self.gather(head, previous, None),
+            _ => self.fill_lone_head(layout, previous),
+        }
+        let Self { drafter: Some(drafter), pass, mover, hidden, .. } = self else { return };
+        let moves = last_inputs.iter().map(|&(row, page)| (row, page.index()));
+        mover.copy(
+            &pass.backend,
+            input_of(head, pass, hidden),
+            moves,
+            &mut drafter.heads[head].last_input,
+        );
+        if is_chained && layout.rows() > 0 {
+            self.run_head(head, layout);
         }
     }
 
-    /// Caches the rows in the draft block, and leaves the latest pass as it is.
-    pub fn fill_draft_cache(&mut self, layout: &Layout, previous: &[Previous]) {
+    fn fill_lone_head(&mut self, layout: &Layout, previous: &[Previous]) {
         let Some(Drafter { backlog, .. }) = &self.drafter else { return };
         if backlog.rows() + layout.rows() > BACKLOG_ROWS || backlog.overlaps(layout) {
             self.write_backlog();
         }
         if layout.rows() > BACKLOG_ROWS {
-            self.gather(previous, None);
-            self.store_in_draft_block(layout);
+            self.gather(0, previous, None);
+            self.store_in_lone_head(layout);
         } else if let Some(Drafter { backlog, .. }) = &mut self.drafter {
             let first_row = backlog.rows();
             backlog.append(layout);
-            self.gather(previous, Some(first_row));
-        }
-    }
-
-    /// Makes rows of the latest pass the last hidden states of their pages.
-    pub fn keep_hidden(&mut self, rows: impl Iterator<Item = (usize, PageId)>) {
-        if let Some(drafter) = &mut self.drafter {
-            let moves = rows.map(|(row, page)| (row, page.index()));
-            self.mover.copy(&self.pass.backend, &self.hidden, moves, &mut drafter.last_hidden);
+            self.gather(0, previous, Some(first_row));
         }
     }
 
@@ -168,12 +211,12 @@ impl<B: Backend> Decoder<B> {
         backend.reshape(&mut drafter.previous, backlog.rows(), self.blueprint.hidden);
         let moves = (0..backlog.rows()).zip(0..);
         self.mover.copy(backend, &drafter.backlog_hidden, moves, &mut drafter.previous);
-        self.store_in_draft_block(&backlog);
+        self.store_in_lone_head(&backlog);
     }
 
-    /// Fetches hidden states for the block to read now, or else into the backlog from some row on.
-    fn gather(&mut self, sources: &[Previous], backlog_row: Option<usize>) {
-        let Self { drafter: Some(drafter), pass, mover, .. } = self else { return };
+    /// Fetches hidden states for a head to read now, or else into the backlog from some row on.
+    fn gather(&mut self, head: usize, sources: &[Previous], backlog_row: Option<usize>) {
+        let Self { drafter: Some(drafter), pass, mover, hidden, .. } = self else { return };
         let target = if backlog_row.is_some() {
             &mut drafter.backlog_hidden
         } else {
@@ -187,26 +230,40 @@ impl<B: Backend> Decoder<B> {
                 Previous::Row(source) => from_rows.push((source, row)),
             }
         }
-        mover.copy(&pass.backend, &drafter.last_hidden, from_pages.into_iter(), target);
-        mover.copy(&pass.backend, &self.hidden, from_rows.into_iter(), target);
+        mover.copy(&pass.backend, &drafter.heads[head].last_input, from_pages.into_iter(), target);
+        mover.copy(&pass.backend, input_of(head, pass, hidden), from_rows.into_iter(), target);
     }
 
-    fn store_in_draft_block(&mut self, layout: &Layout) {
-        self.enter_draft_block(layout);
-        if let Some(Drafter { block, cache, .. }) = &mut self.drafter {
-            block.layer.store(&mut self.pass, cache);
+    fn run_head(&mut self, head: usize, layout: &Layout) {
+        self.enter_head(head, layout);
+        if let Some(drafter) = &mut self.drafter {
+            let CachedHead { weights, cache, .. } = &mut drafter.heads[head];
+            weights.layer.forward(&mut self.pass, cache);
+            self.pass.finish(&weights.exit, &mut self.hidden);
         }
     }
 
-    fn enter_draft_block(&mut self, layout: &Layout) {
+    fn store_in_lone_head(&mut self, layout: &Layout) {
+        self.enter_head(0, layout);
+        if let Some(drafter) = &mut self.drafter {
+            let CachedHead { weights, cache, .. } = &mut drafter.heads[0];
+            weights.layer.store(&mut self.pass, cache);
+        }
+    }
+
+    fn enter_head(&mut self, head: usize, layout: &Layout) {
         let Self { drafter: Some(drafter), pass, .. } = self else { return };
-        let Drafter { block, embedded, previous, joined, .. } = drafter;
-        let backend = &mut pass.backend;
-        layout.upload(backend, 1, &mut pass.batch);
-        let table = block.embedding.as_ref().unwrap_or(&self.trunk.embedding);
-        backend.embed(table, &pass.batch.tokens, 1, embedded);
-        backend.norm(&[(embedded, &block.token_norm), (previous, &block.hidden_norm)], joined);
-        backend.project(joined, [&block.fuse], [&mut pass.buffers.residual.streams]);
-        pass.begin(&block.layer.entry);
+        let Drafter { heads, embedded, previous, joined, .. } = drafter;
+        pass.upload(layout, head + 1);
+        let (backend, head) = (&mut pass.backend, &heads[head].weights);
+        backend.embed(
+            head.embedding.as_ref().unwrap_or(&self.trunk.embedding),
+            &pass.batch.tokens,
+            1,
+            embedded,
+        );
+        backend.norm(&[(embedded, &head.token_norm), (previous, &head.hidden_norm)], joined);
+        backend.project(joined, [&head.fuse], [&mut pass.buffers.residual.streams]);
+        pass.begin(&head.layer.entry);
     }
 }

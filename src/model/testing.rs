@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use serde_json::json;
 
-use super::{Blueprint, Decoder, Head, Layout, PageId, Previous, Weights};
+use super::{Blueprint, CacheSize, Decoder, Head, Layout, PageId, Previous, RingId, Weights};
 use crate::{
     backend::{Backend, PAGE_TOKENS},
     fixtures::{XING_GGUF, fixture},
@@ -15,8 +15,20 @@ use crate::{
     weights::{Checkpoint, GgufFile},
 };
 
-/// The model of `files[0]`, with the draft block of the last file if that has one.
+pub fn cache_size(pages: usize) -> CacheSize {
+    CacheSize { pages, rings: 6, step_rows: 512, is_q8_0: false }
+}
+
 pub fn load<B: Backend>(backend: B, files: &[&str], pages: usize) -> anyhow::Result<Decoder<B>> {
+    load_sized(backend, files, cache_size(pages))
+}
+
+/// The model of `files[0]`, with the draft block of the last file if that has one.
+pub fn load_sized<B: Backend>(
+    backend: B,
+    files: &[&str],
+    size: CacheSize,
+) -> anyhow::Result<Decoder<B>> {
     let trunk = Checkpoint::open(&fixture(files[0]))?;
     let draft = Checkpoint::open(&fixture(files[files.len() - 1]))?;
     let blueprint = Blueprint::of(&trunk)?;
@@ -24,7 +36,7 @@ pub fn load<B: Backend>(backend: B, files: &[&str], pages: usize) -> anyhow::Res
     if blueprint.has_draft_block(&draft) {
         weights.load_draft(&draft, &trunk)?;
     }
-    weights.with_cache(pages)
+    weights.with_cache(size)
 }
 
 /// A temporary file, which lasts as long as this value.
@@ -44,16 +56,37 @@ impl Saved {
 
 /// Quantisers leave norms, routers and hyper-connections alone.
 fn is_quantizable(name: &str) -> bool {
-    !["norm", "hc_", "gate_inp", "exp_probs"].iter().any(|part| name.contains(part))
+    !["norm", "hc_", "conv", "sink", "gate_inp", "exp_probs"].iter().any(|part| name.contains(part))
 }
 
 /// The Xing4.0 fixture in a format with blocks of 32.
 pub fn quantized_fixture(format: Format) -> Saved {
-    let mut file = GgufFile::read(XING_GGUF);
+    quantized(XING_GGUF, format)
+}
+
+pub fn quantized(name: &str, format: Format) -> Saved {
+    let mut file = GgufFile::read(name);
     for (_, tensor) in file.tensors.iter_mut().filter(|(name, _)| is_quantizable(name)) {
         let mut values = vec![0.0; tensor.shape.iter().product()];
         tensor.format.dequantize(&tensor.bytes, &mut values);
         (tensor.format, tensor.bytes) = (format, quantize(format, &values).into());
+    }
+    Saved::new(&file)
+}
+
+/// The DeepSeek-V3 fixture with a draft block: its last layer again, behind a random fusion.
+pub fn deepseek_with_draft_block() -> Saved {
+    let mut file = GgufFile::read("deepseek3-tiny/model-f16.gguf");
+    file.metadata["deepseek2.block_count"] = json!(4);
+    file.metadata.insert("deepseek2.nextn_predict_layers".into(), json!(1));
+    let last = file.tensors.clone().into_iter().filter(|(name, _)| name.starts_with("blk.2."));
+    file.tensors.extend(last.map(|(name, tensor)| (name.replace("blk.2.", "blk.3."), tensor)));
+    let norm = file.tensors["output_norm.weight"].clone();
+    let mut fuse = norm.clone();
+    (fuse.shape, fuse.bytes) =
+        (vec![96, 192], random_matrix(&mut Rng::with_seed(1), norm.format, 96, 192).bytes);
+    for (role, tensor) in [("enorm", norm.clone()), ("hnorm", norm), ("eh_proj", fuse)] {
+        file.tensors.insert(format!("blk.3.nextn.{role}.weight"), tensor);
     }
     Saved::new(&file)
 }
@@ -112,7 +145,7 @@ impl<B: Backend> Decoder<B> {
             (0..tokens.len().div_ceil(PAGE_TOKENS) as u32).rev().map(PageId).collect();
         let layout = |tokens: &[TokenId], start| {
             let mut layout = Layout::default();
-            layout.push(tokens.iter().copied(), start, &pages);
+            layout.push(tokens.iter().copied(), start, &pages, RingId(1));
             layout
         };
         let mut logits = Logits { trunk: Vec::new(), draft: Vec::new() };
@@ -121,15 +154,34 @@ impl<B: Backend> Decoder<B> {
             self.compute_logits(Head::Trunk, 0..part.len());
             logits.trunk.extend(self.logits(0..part.len()).unwrap());
             let next = &tokens[start + 1..tokens.len().min(start + 1 + chunk)];
-            if self.can_draft() && !next.is_empty() {
+            if self.draft_heads() > 0 && !next.is_empty() {
                 self.draft(
+                    0,
                     &layout(next, start + 1),
                     &Vec::from_iter((0..next.len()).map(Previous::Row)),
                 );
-                self.compute_logits(Head::Draft { is_rough: false }, 0..next.len());
+                self.compute_logits(Head::Draft { head: 0, is_rough: false }, 0..next.len());
                 logits.draft.extend(self.logits(0..next.len()).unwrap());
             }
         }
         logits
+    }
+
+    /// The logits of each head of a chain, in one pass. Head `h`'s row `i` is from token `i + h + 1`.
+    pub fn run_chain(&mut self, tokens: &[TokenId]) -> Vec<Vec<f32>> {
+        let pages = Vec::from_iter((0..tokens.len().div_ceil(PAGE_TOKENS) as u32).map(PageId));
+        let from = |start: usize| {
+            let mut layout = Layout::default();
+            layout.push(tokens[start..].iter().copied(), start, &pages, RingId(0));
+            layout
+        };
+        self.forward(&from(0));
+        let heads = (0..self.draft_heads().min(tokens.len() - 1)).map(|head| {
+            let rows = 0..tokens.len() - head - 1;
+            self.draft(head, &from(head + 1), &Vec::from_iter(rows.clone().map(Previous::Row)));
+            self.compute_logits(Head::Draft { head, is_rough: false }, rows.clone());
+            self.logits(rows).unwrap().to_vec()
+        });
+        heads.collect()
     }
 }

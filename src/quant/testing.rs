@@ -3,22 +3,11 @@
 use fastrand::Rng;
 use half::f16;
 
-use super::{Format, IQ4_NL_LEVELS};
+use super::{Format, Levels};
 use crate::weights::HostMatrix;
 
-impl Format {
-    /// With GGUF's name and number for each.
-    pub const ALL: [(Self, &str, u32); 9] = [
-        (Self::F32, "F32", 0),
-        (Self::F16, "F16", 1),
-        (Self::Bf16, "BF16", 30),
-        (Self::Q8_0, "Q8_0", 8),
-        (Self::Q4_0, "Q4_0", 2),
-        (Self::Q5_0, "Q5_0", 6),
-        (Self::Iq4Nl, "IQ4_NL", 20),
-        (Self::Q4K, "Q4_K", 12),
-        (Self::Q6K, "Q6_K", 14),
-    ];
+pub fn gguf_formats() -> Vec<Format> {
+    Format::all().filter(|format| format.gguf_type().is_some()).collect()
 }
 
 /// Roughly normal, with deviation 1.
@@ -32,14 +21,15 @@ pub fn random_matrix(rng: &mut Rng, format: Format, rows: usize, columns: usize)
     HostMatrix { format, rows, columns, bytes: bytes.into() }
 }
 
-/// Rounds to the nearest level of a format with blocks of 32.
+/// Rounds to the nearest level of Q8_0, Q4_0, Q5_0 or IQ4_NL.
 pub fn quantize(format: Format, values: &[f32]) -> Vec<u8> {
-    let levels: Vec<f32> = match format {
-        Format::Q8_0 => (0..=255).map(|code: u8| f32::from(code as i8)).collect(),
-        Format::Q4_0 => (-8..8).map(|level| level as f32).collect(),
-        Format::Q5_0 => (-16..16).map(|level| level as f32).collect(),
-        Format::Iq4Nl => IQ4_NL_LEVELS.map(f32::from).into(),
-        _ => panic!("{format:?} has no blocks of 32"),
+    let levels: Vec<f32> = match (format, format.levels()) {
+        (Format::Q8_0, _) => (0..=255).map(|code: u8| f32::from(code as i8)).collect(),
+        (Format::Q4_0 | Format::Q5_0, Levels::Minus(zero)) => {
+            (-zero..zero).map(f32::from).collect()
+        }
+        (Format::Iq4Nl, Levels::Table(table)) => table.map(f32::from).into(),
+        _ => panic!("there is no quantiser for {format}"),
     };
     let mut bytes = Vec::new();
     for block in values.chunks_exact(32) {

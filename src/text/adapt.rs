@@ -2,7 +2,10 @@
 
 use serde_json::{Value as Json, json};
 
-use super::{calls::JsonCalls, jinja::dumps};
+use super::{
+    calls::{self, Format, JsonCalls},
+    jinja::dumps,
+};
 
 pub fn content(message: &Json) -> &str {
     message["content"].as_str().unwrap_or_default()
@@ -38,9 +41,9 @@ fn append(message: &mut Json, between: &str, more: &str) {
 }
 
 /// Describes the tools at the end of the system message.
-pub fn inline_tools(messages: &mut Vec<Json>, tools: &[Json]) {
+pub fn inline_tools(messages: &mut Vec<Json>, tools: &[Json], format: &dyn Format) {
     let list = Vec::from_iter(tools.iter().map(|tool| dumps(&tool["function"]))).join("\n");
-    let example = JsonCalls::write(&json!("the tool's name"), &json!({"a parameter": "its value"}));
+    let example = calls::example(format, "the tool's name", &json!({"a parameter": "its value"}));
     let description = format!(
         "You can call these tools:\n<tools>\n{list}\n</tools>\n\n\
          To call one, write exactly this, and then wait for the result:\n{example}\n\
@@ -58,7 +61,8 @@ pub fn inline_calls(messages: Vec<Json>) -> Vec<Json> {
     for mut message in messages {
         let calls = message.as_object_mut().and_then(|message| message.shift_remove("tool_calls"));
         for call in calls.as_ref().and_then(Json::as_array).into_iter().flatten() {
-            let text = JsonCalls::write(&call["function"]["name"], &call["function"]["arguments"]);
+            let name = call["function"]["name"].as_str().unwrap_or_default();
+            let text = calls::example(&JsonCalls, name, &call["function"]["arguments"]);
             append(&mut message, "\n", &text);
         }
         let is_result = message["role"] == "tool";
@@ -76,6 +80,29 @@ pub fn inline_calls(messages: Vec<Json>) -> Vec<Json> {
         follows_result = is_result;
     }
     inlined
+}
+
+/// How a template wants a message with calls.
+#[derive(Clone, Copy, Default)]
+pub struct CallStyle {
+    pub arguments_as_text: bool,
+    /// Otherwise it would leave the calls out.
+    pub has_no_content: bool,
+}
+
+impl CallStyle {
+    pub fn apply(self, message: &mut Json) {
+        let Some(Json::Array(calls)) =
+            message.get_mut("tool_calls").filter(|calls| calls[0].is_object())
+        else {
+            return;
+        };
+        let arguments = calls.iter_mut().filter_map(|call| call.pointer_mut("/function/arguments"));
+        arguments.filter(|_| self.arguments_as_text).for_each(|value| *value = dumps(value).into());
+        if self.has_no_content {
+            message["content"] = Json::Null;
+        }
+    }
 }
 
 /// Some templates cannot do without the optional parts of a tool.

@@ -17,6 +17,7 @@ mod template;
 mod tests;
 mod thought;
 mod tokenizer;
+mod words;
 
 pub use self::{
     breakers::dry_breakers,

@@ -2,29 +2,19 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Error, Result, bail};
+use anyhow::{Error, Result};
 use tokenizers::{
-    AddedToken, SplitDelimiterBehavior, Tokenizer,
+    AddedToken, Tokenizer,
     models::bpe::{BPE, BpeBuilder, Merges, Vocab},
     normalizers::{self, Prepend, Replace},
-    pre_tokenizers::{
-        PreTokenizerWrapper,
-        byte_level::ByteLevel,
-        digits::Digits,
-        sequence::Sequence,
-        split::{Split, SplitPattern},
-    },
+    pre_tokenizers::sequence::Sequence,
 };
 
+use super::words::{WordRule, isolate, word_rule};
 use crate::weights::vocabulary::{Piece, PieceKind};
 
 /// SentencePiece's stand-in for a space.
 pub const SPACE_MARK: &str = "▁";
-
-const LLAMA3_WORDS: &str = concat!(
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}",
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-);
 
 pub fn sentencepiece(pieces: &[Piece], dummy_prefix: bool) -> Result<Tokenizer> {
     let of_kind = |kind| pieces.iter().filter(move |piece| piece.kind == kind);
@@ -77,19 +67,12 @@ fn merges_by_score(pieces: &[Piece]) -> Merges {
 }
 
 pub fn byte_level(pieces: &[Piece], merges: &[String], pre_tokenizer: &str) -> Result<Tokenizer> {
-    let bytes = |split_words| PreTokenizerWrapper::from(ByteLevel::new(false, false, split_words));
-    let (steps, ignore_merges) = match pre_tokenizer {
-        "gpt-2" => (vec![bytes(true)], false),
-        "smollm" => (vec![Digits::new(true).into(), bytes(true)], false),
-        "llama-bpe" | "llama3" | "llama-v3" => {
-            (vec![isolate(LLAMA3_WORDS)?.into(), bytes(false)], true)
-        }
-        other => bail!("pre-tokenizer {other:?} is not supported"),
-    };
+    let WordRule { steps, takes_whole_words } = word_rule(pre_tokenizer)?;
     let merges = merges.iter().filter_map(|merge| merge.split_once(' '));
     let merges = merges.map(|(left, right)| (left.to_owned(), right.to_owned())).collect();
-    let model =
-        BPE::builder().vocab_and_merges(ids(pieces, |_| true), merges).ignore_merges(ignore_merges);
+    let model = BPE::builder()
+        .vocab_and_merges(ids(pieces, |_| true), merges)
+        .ignore_merges(takes_whole_words);
     let mut tokenizer = assemble(model, pieces, |kind| {
         matches!(kind, PieceKind::Special | PieceKind::UserDefined)
     })?;
@@ -100,11 +83,6 @@ pub fn byte_level(pieces: &[Piece], merges: &[String], pre_tokenizer: &str) -> R
 fn ids(pieces: &[Piece], wanted: impl Fn(PieceKind) -> bool) -> Vocab {
     let wanted = pieces.iter().zip(0..).filter(|(piece, _)| wanted(piece.kind));
     wanted.map(|(piece, id)| (piece.text.clone(), id)).collect()
-}
-
-fn isolate(pattern: &str) -> Result<Split> {
-    let pattern = SplitPattern::Regex(pattern.to_owned());
-    Split::new(pattern, SplitDelimiterBehavior::Isolated, false).map_err(Error::from_boxed)
 }
 
 /// A tokenizer that cuts text at the `added` pieces and gives the rest to `model`.

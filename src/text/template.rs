@@ -5,7 +5,7 @@ use serde_json::{Map, Value as Json, json};
 
 use super::{
     Tokenizer, Tool, Toolbox,
-    adapt::{self, content},
+    adapt::{self, CallStyle, content},
     calls::{self, Format, JsonCalls},
     jinja::Jinja,
 };
@@ -50,6 +50,7 @@ pub struct Abilities {
     pub late_system_messages: bool,
     pub tools: bool,
     pub calls: bool,
+    call_style: CallStyle,
 }
 
 pub struct ChatTemplate {
@@ -89,7 +90,12 @@ impl ChatTemplate {
             messages = adapt::fold_system_messages(messages);
         }
         if let Some(tools) = tools.take_if(|_| !self.abilities.tools) {
-            adapt::inline_tools(&mut messages, &tools);
+            adapt::inline_tools(&mut messages, &tools, self.format.unwrap_or(&JsonCalls));
+        }
+        messages.iter_mut().for_each(|message| self.abilities.call_style.apply(message));
+        // DeepSeek's and openPangu's name for it.
+        if let Some(thinks) = variables.get("enable_thinking").cloned() {
+            variables.entry("thinking").or_insert(thinks);
         }
         if let (Ending::Continue, Some(last)) = (ending, messages.last_mut()) {
             // The template will close the turn, so a mark shows where to cut.
@@ -149,18 +155,21 @@ fn probe(jinja: &Jinja) -> (Abilities, Option<&'static dyn Format>) {
 
     let call =
         json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
-    let round = render(
-        json!([
-            question,
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "name": name, "tool_call_id": id, "content": "probe-result"},
-        ]),
-        offered,
-    );
-    // A template that does not list tools gets our own description of them, which asks for JSON.
-    let calls = tools && round.contains("Probeville") && round.contains("probe-result");
-    let format = calls::format_of(&round, name, &arguments).filter(|_| calls);
-    (Abilities { late_system_messages, tools, calls }, format)
+    let try_style = |(arguments_as_text, has_no_content)| {
+        let call_style = CallStyle { arguments_as_text, has_no_content };
+        let mut calling = json!({"role": "assistant", "content": "", "tool_calls": [call]});
+        call_style.apply(&mut calling);
+        let result =
+            json!({"role": "tool", "name": name, "tool_call_id": id, "content": "probe-result"});
+        let round = render(json!([question, calling, result]), offered.clone());
+        let is_whole = round.contains("Probeville") && round.contains("probe-result");
+        is_whole.then(|| (call_style, calls::format_of(&round, name, &arguments)))
+    };
+    let found = [(false, false), (true, false), (true, true)].into_iter().find_map(try_style);
+    // A template that does not list tools gets our description, which can only show a format that we know.
+    let found = found.filter(|(_, format)| tools || format.is_some());
+    let (call_style, format) = found.unwrap_or_default();
+    (Abilities { late_system_messages, tools, calls: found.is_some(), call_style }, format)
 }
 
 /// The reasoning of a message that breaks off before its answer.

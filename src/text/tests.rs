@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::{
-    fixtures::{XING, XING_GGUF, fixture},
+    fixtures::{DEEPSEEKS, OPENPANGU, XING, XING_GGUF, both_forms, fixture},
     token::TokenId,
     weights::{
         Checkpoint,
@@ -50,6 +50,61 @@ fn the_tokenizer_agrees_with_the_publishers() {
                 && tokenizer.end_tokens().iter().all(|token| token.0 == 2)
         );
     }
+}
+
+#[test]
+fn each_familys_tokenizer_gives_the_recorded_ids_after_one_bos() {
+    for (name, bos) in DEEPSEEKS.into_iter().zip([382, 382, 0]).chain([(OPENPANGU, 312)]) {
+        let cases: Vec<Value> =
+            serde_json::from_slice(&fs::read(fixture(name).join("tokenizer_cases.json")).unwrap())
+                .unwrap();
+        for file in both_forms(name) {
+            let (tokenizer, _) = open(&file);
+            for case in &cases {
+                let tokens =
+                    tokenizer.encode(case["text"].as_str().unwrap(), Encoding::RAW_PROMPT).unwrap();
+                assert_eq!(
+                    tokens,
+                    [vec![TokenId(bos)], ids(&case["ids"])].concat(),
+                    "{file}: {}",
+                    case["text"]
+                );
+                assert_eq!(tokenizer.decode(&tokens[1..]), case["text"]);
+            }
+        }
+    }
+}
+
+#[test]
+fn openpangu_stops_at_both_its_ends_and_takes_our_switch_for_thinking() {
+    for file in both_forms(OPENPANGU) {
+        let (tokenizer, template) = open(&file);
+        assert!(
+            [313, 315].iter().all(|&id| tokenizer.end_tokens().contains(&TokenId(id))),
+            "{file}"
+        );
+        let mut conversation =
+            conversation(json!([{"role": "user", "content": "Hi"}]), Ending::Answer);
+        conversation.variables.insert("enable_thinking".into(), json!(false));
+        assert!(template.render(conversation).unwrap().ends_with("assistant\n</think>"));
+    }
+}
+
+#[test]
+fn a_template_that_writes_calls_but_lists_no_tools_is_taught_in_its_own_format() {
+    let source = "{% for m in messages %}{% if m.content is none %}{% for c in m.tool_calls %}\
+        {{ '<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>' + c.function.name + '\n```json\n' \
+        + c.function.arguments + '\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>' }}{% endfor %}\
+        {% else %}[{{ m.content }}]{% endif %}{% endfor %}";
+    let call = json!({"function": {"name": "f", "arguments": {"a": 1}}});
+    let messages = json!([{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "2"}]);
+    let tools = Some(vec![json!({"function": {"name": "f"}})]);
+    let text = render(source, Conversation { tools, ..conversation(messages, Ending::Answer) });
+    assert!(text.contains("function<｜tool▁sep｜>the tool's name\n```json\n"), "{text}");
+    assert!(
+        text.ends_with("f\n```json\n{\"a\": 1}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>[2]"),
+        "{text}"
+    );
 }
 
 #[test]

@@ -7,6 +7,7 @@ use anyhow::{Context, Error, Result, ensure};
 use tokenizers::{Model, OffsetType, PreTokenizer};
 
 use super::{
+    calls,
     pipeline::{self, SPACE_MARK},
     quoting::{MARK, without_marks},
 };
@@ -65,7 +66,14 @@ impl Tokenizer {
         table.resize(vocabulary, (Box::default(), PieceKind::Control));
 
         let id_of = |text: &Option<String>| pipeline.token_to_id(text.as_ref()?).map(TokenId);
-        let adds_bos = assets.add_bos && !matches!(assets.vocabulary, Vocabulary::Json(_));
+        let adds_bos =
+            assets.add_bos && pipeline.encode_fast("", true).map_err(Error::from_boxed)?.is_empty();
+        // Some files call these special, but they are read as part of a call's text.
+        for id in calls::inner_tags().filter_map(|tag| pipeline.token_to_id(tag)) {
+            if let Some((_, kind @ PieceKind::Special)) = table.get_mut(id as usize) {
+                *kind = PieceKind::UserDefined;
+            }
+        }
         let added = pipeline.get_added_tokens_decoder();
         let controls =
             added.values().filter(|token| token.special || looks_like_tag(&token.content));

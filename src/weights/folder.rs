@@ -12,7 +12,7 @@ use serde_json::{Map, Value};
 
 use super::{
     Checkpoint, Naming,
-    tensor::{Bytes, Tensor},
+    tensor::{Bytes, Tensor, refuse_lfs_pointer},
     vocabulary::{Piece, PieceKind, TextAssets, Vocabulary, read_sentencepiece},
 };
 use crate::{quant::Format, token::TokenId};
@@ -52,7 +52,7 @@ pub fn open(folder: &Path) -> Result<Checkpoint> {
     let generation = read_json(folder, GENERATION_CONFIG)?.unwrap_or_default();
     let mut tensors = HashMap::new();
     for name in shard_names(folder)? {
-        tensors.extend(read_shard(&folder.join(&name)).context(name)?);
+        tensors.extend(read_shard(&folder.join(&name)).context(format!("shard {name}"))?);
     }
     let sampling: Map<String, Value> = SAMPLING_KEYS
         .iter()
@@ -73,7 +73,9 @@ pub fn shard_names(folder: &Path) -> Result<BTreeSet<String>> {
 
 /// A text file as an editor may have saved it: Python, too, reads CRLF as a newline.
 pub fn read_text(path: &Path) -> Result<String> {
-    Ok(fs::read_to_string(path)?.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+    let text = fs::read_to_string(path)?;
+    refuse_lfs_pointer(text.as_bytes())?;
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }
 
 fn read_if_present(folder: &Path, name: &'static str) -> Result<Option<String>> {
@@ -92,17 +94,28 @@ fn read_shard(path: &Path) -> Result<Vec<(String, Tensor)>> {
             SafeTensorError::MetadataIncompleteBuffer
             | SafeTensorError::InvalidHeaderLength
             | SafeTensorError::HeaderTooSmall,
-        ) => bail!("the file is cut off or damaged: its length does not match its header"),
+        ) => bail!(
+            "the file is cut off or damaged: its length does not match its header; is the download finished?"
+        ),
         header => header.context("not a safetensors file")?,
     };
     let locate = |(name, info): (String, &safetensors::tensor::TensorInfo)| {
+        let offset = size_of::<u64>() + header_len + info.data_offsets.0;
         let format = match info.dtype {
+            Dtype::F8_E4M3 if !name.ends_with("_scale_inv") => {
+                let bytes = file.slice(offset..offset + info.data_offsets.1 - info.data_offsets.0);
+                return Ok((
+                    name,
+                    Tensor { format: Format::Fp8, shape: info.shape.clone(), bytes },
+                ));
+            }
             Dtype::F32 => Format::F32,
             Dtype::F16 => Format::F16,
             Dtype::BF16 => Format::Bf16,
-            other => bail!("tensor {name}: type {other} is not supported (F32, F16 and BF16 are)"),
+            other => bail!(
+                "tensor {name}: type {other} is not supported (F32, F16, BF16 and F8_E4M3 are)"
+            ),
         };
-        let offset = size_of::<u64>() + header_len + info.data_offsets.0;
         Ok((name, Tensor::locate(&file, offset, format, info.shape.clone())?))
     };
     header.tensors().into_iter().map(locate).collect()
@@ -125,8 +138,9 @@ fn read_text_assets(folder: &Path, config: &Value, generation: &Value) -> Result
     } else {
         let path = folder.join(TOKENIZER_MODEL);
         ensure!(path.exists(), "the folder has neither {TOKENIZER_JSON} nor {TOKENIZER_MODEL}");
-        let (mut pieces, dummy_prefix) =
-            read_sentencepiece(&fs::read(path)?).context(TOKENIZER_MODEL)?;
+        let (mut pieces, dummy_prefix) = Bytes::map(&path)
+            .and_then(|file| read_sentencepiece(&file))
+            .context(TOKENIZER_MODEL)?;
         mark_special_tokens(&mut pieces, &settings);
         Vocabulary::SentencePiece { pieces, dummy_prefix }
     };
@@ -134,11 +148,12 @@ fn read_text_assets(folder: &Path, config: &Value, generation: &Value) -> Result
     let inline_template = one_or_many(&settings["chat_template"]).iter().find(is_default);
     let inline_template = inline_template.and_then(|t| t.as_str().or(t["template"].as_str()));
     let end_tokens = [config, generation].into_iter().flat_map(|c| one_or_many(&c["eos_token_id"]));
+    let is_llama = config["model_type"] == "llama" && !matches!(vocabulary, Vocabulary::Json(_));
     Ok(TextAssets {
         vocabulary,
         bos_token: token_text(&settings["bos_token"]).map(str::to_owned),
         eos_token: token_text(&settings["eos_token"]).map(str::to_owned),
-        add_bos: settings["add_bos_token"].as_bool().unwrap_or(config["model_type"] == "llama"),
+        add_bos: settings["add_bos_token"].as_bool().unwrap_or(is_llama),
         end_tokens: end_tokens.filter_map(Value::as_u64).map(|id| TokenId(id as u32)).collect(),
         chat_template: read_if_present(folder, CHAT_TEMPLATE)?
             .or(inline_template.map(str::to_owned)),

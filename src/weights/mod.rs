@@ -5,8 +5,10 @@
 //! `model`.
 
 mod folder;
+mod fp8;
 mod gguf;
 pub mod hub;
+mod locate;
 mod names;
 mod synthetic;
 mod tensor;
@@ -21,7 +23,11 @@ use serde_json::{Map, Value};
 #[cfg(test)]
 pub use self::gguf::testing::GgufFile;
 pub use self::{folder::read_text, tensor::HostMatrix};
-use self::{tensor::Tensor, vocabulary::TextAssets};
+use self::{
+    locate::{Location, locate},
+    tensor::Tensor,
+    vocabulary::TextAssets,
+};
 use crate::quant::Format;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -40,14 +46,15 @@ pub enum TensorKind {
 pub struct TensorSize {
     pub layer: Option<usize>,
     pub kind: TensorKind,
-    pub bytes: usize,
+    pub format: Format,
+    pub weights: usize,
 }
 
 pub struct Checkpoint {
     config: Value,
     tensors: HashMap<String, Tensor>,
     naming: Naming,
-    /// Whether 16-bit matrices go to the device as Q8_0.
+    /// Whether 16-bit and FP8 matrices go to the device as Q8_0.
     pub narrows: bool,
     /// The publisher's sampling defaults, under a request's field names.
     pub sampling: Map<String, Value>,
@@ -57,19 +64,10 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     pub fn open(path: &Path) -> Result<Self> {
-        if path.is_dir() {
-            return folder::open(path);
+        match locate(path)? {
+            Location::Gguf(file) => gguf::open(&file),
+            Location::Folder(folder) => folder::open(&folder),
         }
-        if path.is_file() && path.extension().is_some_and(|extension| extension == "safetensors") {
-            let (folder, name) =
-                (path.with_file_name("."), path.file_name().unwrap_or_default().to_string_lossy());
-            ensure!(
-                folder::shard_names(&folder)?.contains(&*name),
-                "not part of the model in its folder"
-            );
-            return folder::open(&folder);
-        }
-        gguf::open(path)
     }
 
     pub fn text(&self) -> Result<&TextAssets> {
@@ -97,12 +95,13 @@ impl Checkpoint {
         self.tensors.iter().map(|(name, tensor)| TensorSize {
             layer: names::layer_of(name),
             kind: names::kind_of(name),
-            bytes: match tensor.shape[..] {
+            format: match tensor.shape[..] {
                 [.., _, columns] if self.narrows && tensor.format.can_narrow(columns) => {
-                    Format::Q8_0.bytes_for(tensor.shape.iter().product())
+                    Format::Q8_0
                 }
-                _ => tensor.bytes.len(),
+                _ => tensor.format,
             },
+            weights: tensor.shape.iter().product(),
         })
     }
 
@@ -126,7 +125,10 @@ impl Checkpoint {
     pub fn stack(&self, name: &str, [count, rows, columns]: [usize; 3]) -> Result<Vec<HostMatrix>> {
         let name = self.stored_name(name);
         if !name.contains(names::EXPERT) {
-            return Ok(self.find(&name, &[count, rows, columns])?.split(count));
+            let is_flat = self.tensors.get(&name).is_some_and(|tensor| tensor.shape.len() == 2);
+            let shape =
+                if is_flat { &[count * rows, columns][..] } else { &[count, rows, columns] };
+            return Ok(self.find(&name, shape)?.split(count));
         }
         let expert =
             |i: usize| self.find(&name.replace(names::EXPERT, &i.to_string()), &[rows, columns]);
@@ -136,16 +138,22 @@ impl Checkpoint {
     }
 
     fn stored_name(&self, name: &str) -> String {
-        let renamed = (self.naming == Naming::HuggingFace).then(|| names::hugging_face(name));
-        renamed.flatten().unwrap_or_else(|| name.to_owned())
+        let renamed = match self.naming {
+            Naming::HuggingFace => names::hugging_face(name, self.config["model_type"].as_str()),
+            // Some converters leave the suffix off some names.
+            Naming::Gguf => name
+                .strip_suffix(".weight")
+                .filter(|&bare| self.tensors.contains_key(bare))
+                .map(str::to_owned),
+        };
+        renamed.unwrap_or_else(|| name.to_owned())
     }
 
     /// The tensor with all its outer dimensions folded into rows.
     fn find(&self, name: &str, shape: &[usize]) -> Result<HostMatrix> {
         let tensor = self.tensors.get(name).with_context(|| format!("tensor {name} is missing"))?;
-        // Writers differ on keeping leading dimensions of 1.
-        let trim =
-            |shape: &[usize]| shape.iter().copied().skip_while(|&n| n == 1).collect::<Vec<_>>();
+        // Writers differ on keeping dimensions of 1.
+        let trim = |shape: &[usize]| shape.iter().copied().filter(|&n| n != 1).collect::<Vec<_>>();
         ensure!(
             trim(&tensor.shape) == trim(shape),
             "tensor {name} has shape {:?}, but the model's settings call for {shape:?}",
@@ -153,6 +161,9 @@ impl Checkpoint {
         );
         let (&columns, outer) = shape.split_last().context("a tensor needs a dimension")?;
         let rows = outer.iter().product();
+        if tensor.format == Format::Fp8 {
+            return self.with_scales(name, &tensor.bytes, [rows, columns]);
+        }
         Ok(HostMatrix { format: tensor.format, rows, columns, bytes: tensor.bytes.clone() })
     }
 }

@@ -9,6 +9,10 @@ const TOP_LEVEL: &[(&str, &str)] = &[
     ("token_embd.weight", "model.embed_tokens.weight"),
     ("output_norm.weight", "model.norm.weight"),
     ("output.weight", "lm_head.weight"),
+    ("merge_mhc_phi.weight", "model.merge_mhc_module.phi.weight"),
+    ("merge_mhc_gamma.weight", "model.merge_mhc_module.norm_gamma"),
+    ("merge_mhc_alpha.weight", "model.merge_mhc_module.branch_alpha_pre"),
+    ("merge_mhc_beta.weight", "model.merge_mhc_module.branch_beta_pre"),
 ];
 
 /// After `blk.N.` and after `model.layers.N.`.
@@ -52,7 +56,33 @@ const IN_LAYER: &[(&str, &str)] = &[
     ("nextn.shared_head_norm.weight", "shared_head.norm.weight"),
 ];
 
-pub fn hugging_face(gguf_name: &str) -> Option<String> {
+/// These come first for openPangu, which gives some of the names above another meaning.
+const IN_OPENPANGU_LAYER: &[(&str, &str)] = &[
+    ("post_attention_norm.weight", "post_attention_layernorm.weight"),
+    ("ffn_norm.weight", "pre_mlp_layernorm.weight"),
+    ("post_ffw_norm.weight", "post_mlp_layernorm.weight"),
+    ("block_post_norm.weight", "block_post_layernorm.weight"),
+    ("exp_probs_b.bias", "mlp.e_score_correction_bias"),
+    ("attn_qa_conv.weight", "self_attn.qa_conv.weight"),
+    ("attn_compresskv_conv.weight", "self_attn.compresskv_conv.weight"),
+    ("attn_o_conv.weight", "self_attn.o_conv.weight"),
+    ("attn_param_sink_kv.weight", "self_attn.param_sink_compressed_kv"),
+    ("attn_param_sink_k_pe.weight", "self_attn.param_sink_k_pe"),
+    ("attn_indexer_q_b.weight", "self_attn.indexer.wq_b.weight"),
+    ("attn_indexer_k.weight", "self_attn.indexer.wk.weight"),
+    ("attn_indexer_k_norm.weight", "self_attn.indexer.k_norm.weight"),
+    ("attn_indexer_weights_proj.weight", "self_attn.indexer.weights_proj.weight"),
+    ("attn_mhc_phi.weight", "attn_mhc_module.phi.weight"),
+    ("attn_mhc_gamma.weight", "attn_mhc_module.norm_gamma"),
+    ("attn_mhc_alpha.weight", "attn_mhc_module.branch_alpha"),
+    ("attn_mhc_beta.weight", "attn_mhc_module.branch_beta"),
+    ("mlp_mhc_phi.weight", "mlp_mhc_module.phi.weight"),
+    ("mlp_mhc_gamma.weight", "mlp_mhc_module.norm_gamma"),
+    ("mlp_mhc_alpha.weight", "mlp_mhc_module.branch_alpha"),
+    ("mlp_mhc_beta.weight", "mlp_mhc_module.branch_beta"),
+];
+
+pub fn hugging_face(gguf_name: &str, model_type: Option<&str>) -> Option<String> {
     let find = |table: &[(&str, &'static str)], name: &str| {
         table.iter().find_map(|&(gguf, theirs)| (gguf == name).then_some(theirs))
     };
@@ -60,7 +90,8 @@ pub fn hugging_face(gguf_name: &str) -> Option<String> {
         return find(TOP_LEVEL, gguf_name).map(str::to_owned);
     };
     let (layer, name) = in_layer.split_once('.')?;
-    Some(format!("model.layers.{layer}.{}", find(IN_LAYER, name)?))
+    let own = find(IN_OPENPANGU_LAYER, name).filter(|_| model_type == Some("openpangu_v2"));
+    Some(format!("model.layers.{layer}.{}", own.or(find(IN_LAYER, name))?))
 }
 
 /// For a name in either form.

@@ -3,6 +3,7 @@
 use std::{fs::File, ops::Deref, ops::Range, path::Path, sync::Arc};
 
 use anyhow::{Result, ensure};
+use half::f16;
 use memmap2::Mmap;
 use rayon::prelude::*;
 
@@ -22,10 +23,17 @@ pub struct Bytes {
 
 impl Bytes {
     pub fn map(path: &Path) -> Result<Self> {
+        ensure!(
+            path.exists() || !path.is_symlink(),
+            "this is a link to a file that is gone, or not yet downloaded"
+        );
+        ensure!(!path.with_added_extension("aria2").exists(), "the download is not finished");
         let file = File::open(path)?;
         // SAFETY: the mapping is read-only. Like every server that maps its model, we rely on
         // nobody rewriting the file while it is in use.
         let map = unsafe { Mmap::map(&file) }?;
+        ensure!(!map.is_empty(), "the file is empty");
+        refuse_lfs_pointer(&map)?;
         Ok(Self { range: 0..map.len(), storage: Arc::new(Storage::Mapped(map)) })
     }
 
@@ -47,6 +55,14 @@ impl Bytes {
     }
 }
 
+pub fn refuse_lfs_pointer(file: &[u8]) -> Result<()> {
+    ensure!(
+        !file.starts_with(b"version https://git-lfs"),
+        "this is a Git LFS pointer, not the file itself; run `git lfs pull`"
+    );
+    Ok(())
+}
+
 impl From<Vec<u8>> for Bytes {
     fn from(bytes: Vec<u8>) -> Self {
         Self { range: 0..bytes.len(), storage: Arc::new(Storage::Owned(bytes)) }
@@ -66,6 +82,7 @@ impl Deref for Bytes {
 
 #[derive(Clone)]
 pub struct Tensor {
+    /// FP8 tensors lack their scales here.
     pub format: Format,
     /// Outermost first.
     pub shape: Vec<usize>,
@@ -78,14 +95,14 @@ impl Tensor {
         let columns = shape.last().copied().unwrap_or(1);
         ensure!(
             columns % format.block_len() == 0,
-            "rows of {columns} are not whole {format:?} blocks"
+            "rows of {columns} are not whole {format} blocks"
         );
         let weights = shape.iter().fold(1, |product: usize, &n| product.saturating_mul(n));
         let bytes = (weights / format.block_len()).saturating_mul(format.block_bytes());
         let end = offset.saturating_add(bytes);
         ensure!(
             end <= file.len(),
-            "the file is cut off: it has {} bytes, and this tensor ends at byte {end}",
+            "the file is cut off: it has {} bytes, and this tensor ends at byte {end}; is the download finished?",
             file.len()
         );
         Ok(Self { format, shape, bytes: file.slice(offset..end) })
@@ -102,6 +119,16 @@ pub struct HostMatrix {
 }
 
 impl HostMatrix {
+    pub fn from_f32(values: &[f32], columns: usize) -> Self {
+        let bytes = bytemuck::cast_slice(values).to_vec().into();
+        Self { format: Format::F32, rows: values.len() / columns, columns, bytes }
+    }
+
+    pub fn picked_rows(&self, rows: impl ExactSizeIterator<Item = usize>) -> Self {
+        let rows = Vec::from_iter(rows.map(|row| self.row(row)));
+        Self { rows: rows.len(), bytes: rows.concat().into(), ..*self }
+    }
+
     pub fn row(&self, row: usize) -> &[u8] {
         let row_bytes = self.format.bytes_for(self.columns);
         &self.bytes[row * row_bytes..][..row_bytes]
@@ -119,9 +146,13 @@ impl HostMatrix {
         (0..parts).map(|part| self.take_rows(part * rows, rows)).collect()
     }
 
-    /// Blocks run along rows, so only plain numbers can be transposed.
-    pub fn transposed(&self) -> Result<Self> {
-        ensure!(!self.format.is_quantized(), "a {:?} matrix cannot be transposed", self.format);
+    /// Blocks run along rows, so a matrix of blocks comes out in F16.
+    pub fn transposed(&self) -> Self {
+        if self.format.block_len() > 1 {
+            let halves = self.to_f32().into_iter().flat_map(|x| f16::from_f32(x).to_le_bytes());
+            return Self { format: Format::F16, bytes: Vec::from_iter(halves).into(), ..*self }
+                .transposed();
+        }
         let size = self.format.block_bytes();
         let mut bytes = Vec::with_capacity(self.bytes.len());
         for column in 0..self.columns {
@@ -129,7 +160,7 @@ impl HostMatrix {
                 bytes.extend_from_slice(&self.row(row)[column * size..][..size]);
             }
         }
-        Ok(Self { rows: self.columns, columns: self.rows, bytes: bytes.into(), ..*self })
+        Self { rows: self.columns, columns: self.rows, bytes: bytes.into(), ..*self }
     }
 
     pub fn to_f32(&self) -> Vec<f32> {
@@ -138,7 +169,7 @@ impl HostMatrix {
         values
     }
 
-    /// In Q8_0, if it is 16-bit.
+    /// In Q8_0, if it is 16-bit or FP8.
     pub(super) fn narrowed(&self) -> Self {
         if !self.format.can_narrow(self.columns) {
             return self.clone();

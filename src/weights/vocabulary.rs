@@ -9,7 +9,7 @@ pub struct TextAssets {
     pub vocabulary: Vocabulary,
     pub bos_token: Option<String>,
     pub eos_token: Option<String>,
-    /// Whether a raw prompt starts with the BOS token. A `tokenizer.json` decides this itself.
+    /// Whether a raw prompt starts with the BOS token. A `tokenizer.json` may also add it by itself.
     pub add_bos: bool,
     /// Tokens besides `eos_token` that end a generation.
     pub end_tokens: Vec<TokenId>,

@@ -1,10 +1,11 @@
 //! Runs one step: draft, forward, sample and verify. What goes into a step is the engine's choice.
 
+mod drafts;
 mod step;
 
 pub use self::step::ModelWorker;
 use crate::{
-    model::PageId,
+    model::{PageId, RingId},
     sampling::{Logprobs, Sampled, Sampler},
     token::TokenId,
 };
@@ -21,6 +22,7 @@ pub struct Span<'a> {
     pub start: usize,
     /// The sequence's pages, with room for the drafts too.
     pub pages: &'a [PageId],
+    pub ring: RingUse,
     /// How many tokens to guess, and to verify in the same pass. Only for a span of one token that
     /// has a sampler and is not its sequence's first.
     pub drafts: usize,
@@ -29,6 +31,15 @@ pub struct Span<'a> {
     /// Present when the span ends its sequence, and what follows is wanted.
     pub sampler: Option<&'a mut Sampler>,
     pub scoring: Option<Scoring<'a>>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct RingUse {
+    pub own: RingId,
+    /// Is copied to `own` before anything of the step is computed, in the order of the spans.
+    pub source: Option<RingId>,
+    /// Gets a copy of `own` at the end of the step.
+    pub backup: Option<RingId>,
 }
 
 impl Span<'_> {

@@ -7,9 +7,9 @@ use anyhow::Result;
 
 use super::{Outcome, Span, Worker};
 use crate::{
-    backend::{Backend, PAGE_TOKENS},
-    model::{Decoder, Head, Layout, PageId, Previous},
-    sampling::{Candidates, Logprobs, best_token},
+    backend::Backend,
+    model::{Decoder, Head, Layout},
+    sampling::{Candidates, Logprobs},
     token::TokenId,
 };
 
@@ -17,8 +17,8 @@ use crate::{
 const LOGIT_ROWS: usize = 64;
 
 pub struct ModelWorker<B: Backend> {
-    decoder: Decoder<B>,
-    layout: Layout,
+    pub(super) decoder: Decoder<B>,
+    pub(super) layout: Layout,
     candidates: Candidates,
 }
 
@@ -40,22 +40,22 @@ enum Purpose {
     },
 }
 
-fn page_at(span: &Span, position: usize) -> PageId {
-    span.pages[position / PAGE_TOKENS]
-}
-
 impl<B: Backend> Worker for ModelWorker<B> {
     fn run(&mut self, step: &mut [Span]) -> Result<Vec<Outcome>> {
         let given = |span: &Span| span.given_drafts.unwrap_or_default().to_vec();
         let mut outcomes = Vec::from_iter(
             step.iter().map(|span| Outcome { drafts: given(span), ..Outcome::default() }),
         );
+        for ring in step.iter().map(|span| span.ring) {
+            ring.source.into_iter().for_each(|source| self.decoder.copy_ring(source, ring.own));
+        }
         self.draft(step, &mut outcomes)?;
         let first_rows = self.lay_out(step, &outcomes);
         let wanted = self.forward(wanted_rows(step, &first_rows));
         self.sample(step, &wanted, &mut outcomes)?;
-        if self.decoder.can_draft() {
-            self.catch_up_draft_block(step, &first_rows, &outcomes);
+        self.catch_up_heads(step, &first_rows, &outcomes);
+        for ring in step.iter().map(|span| span.ring) {
+            ring.backup.into_iter().for_each(|backup| self.decoder.copy_ring(ring.own, backup));
         }
         self.decoder.synchronize().map(|()| outcomes)
     }
@@ -64,35 +64,6 @@ impl<B: Backend> Worker for ModelWorker<B> {
 impl<B: Backend> ModelWorker<B> {
     pub fn new(decoder: Decoder<B>) -> Self {
         Self { decoder, layout: Layout::default(), candidates: Candidates::default() }
-    }
-
-    /// One pass of the draft block per depth, each fed by the one before.
-    fn draft(&mut self, step: &[Span], outcomes: &mut [Outcome]) -> Result<()> {
-        let mut drafting: Vec<(usize, Previous)> = (step.iter().enumerate())
-            .filter(|(_, span)| span.asks_draft_block())
-            .map(|(i, span)| (i, Previous::Page(page_at(span, span.start - 1))))
-            .collect();
-        while !drafting.is_empty() {
-            self.layout.clear();
-            for &(i, _) in &drafting {
-                let (span, drafts) = (&step[i], &outcomes[i].drafts);
-                let token = *drafts.last().unwrap_or(&span.tokens[0]);
-                self.layout.push([token], span.start + drafts.len(), span.pages);
-            }
-            let previous: Vec<Previous> = drafting.iter().map(|&(_, previous)| previous).collect();
-            self.decoder.draft(&self.layout, &previous);
-            self.decoder.compute_logits(Head::Draft { is_rough: true }, 0..drafting.len());
-            let shortlists = self.decoder.shortlists()?;
-            for (row, (i, previous)) in drafting.iter_mut().enumerate() {
-                outcomes[*i].drafts.push(match &shortlists[row] {
-                    Some(shortlist) => shortlist.best(),
-                    None => best_token(self.decoder.logits(row..row + 1)?),
-                });
-                *previous = Previous::Row(row);
-            }
-            drafting.retain(|&(i, _)| outcomes[i].drafts.len() < step[i].drafts);
-        }
-        Ok(())
     }
 
     /// Returns the row at which each span starts.
@@ -105,15 +76,17 @@ impl<B: Backend> ModelWorker<B> {
                 span.tokens.iter().chain(&outcome.drafts).copied(),
                 span.start,
                 span.pages,
+                span.ring.own,
             );
         }
         first_rows
     }
 
-    /// Returns where the wanted rows have come out. A draft block needs all rows' hidden states,
+    /// Returns where the wanted rows have come out. Draft heads and convolutions need all rows,
     /// and picking out most of the rows would save nothing.
     fn forward(&mut self, wanted: Vec<Wanted>) -> Vec<Wanted> {
-        if self.decoder.can_draft() || 2 * wanted.len() > self.layout.rows() {
+        let needs_all = self.decoder.draft_heads() > 0 || self.decoder.blueprint.needs_rings();
+        if needs_all || 2 * wanted.len() > self.layout.rows() {
             self.decoder.forward(&self.layout);
             return wanted;
         }
@@ -157,39 +130,6 @@ impl<B: Backend> ModelWorker<B> {
             }
         }
         Ok(())
-    }
-
-    /// Gives the draft block its cache rows for all that the trunk now holds, made from the trunk's
-    /// true hidden states. This runs even when nothing is drafted, so that any page can be drafted
-    /// from later.
-    fn catch_up_draft_block(&mut self, step: &[Span], first_rows: &[usize], outcomes: &[Outcome]) {
-        self.layout.clear();
-        let (mut previous, mut page_ends) = (Vec::new(), Vec::new());
-        for ((span, outcome), &first_row) in step.iter().zip(outcomes).zip(first_rows) {
-            let accepted = &outcome.drafts[..outcome.accepted_drafts()];
-            let end = span.start + span.tokens.len() + accepted.len();
-            let row_of = |position: usize| first_row + position - span.start;
-            // Drafting has cached the first row already.
-            let first = if span.asks_draft_block() { span.start + 1 } else { span.start.max(1) };
-            let tokens = span.tokens.iter().chain(accepted).copied();
-            self.layout.push(tokens.skip(first - span.start), first, span.pages);
-            previous.extend((first - 1..end - 1).map(|before| {
-                if before < span.start {
-                    Previous::Page(page_at(span, before))
-                } else {
-                    Previous::Row(row_of(before))
-                }
-            }));
-            let ends_page = |position: &usize| {
-                position + 1 == end || (position + 1).is_multiple_of(PAGE_TOKENS)
-            };
-            page_ends
-                .extend((span.start..end).filter(ends_page).map(|p| (row_of(p), page_at(span, p))));
-        }
-        if !previous.is_empty() {
-            self.decoder.fill_draft_cache(&self.layout, &previous);
-        }
-        self.decoder.keep_hidden(page_ends.into_iter());
     }
 }
 

@@ -65,6 +65,7 @@ inline void copy_async(void* to, const void* from) { sim::start_copy(to, from); 
 inline void wait_for_copies() { sim::finish_copies(); }
 
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+inline uint32_t __float_as_uint(float x) { return __builtin_bit_cast(uint32_t, x); }
 inline int __float2int_rn(float x) { return std::isnan(x) ? 0 : int(std::nearbyint(x)); }
 inline float half_to_float(uint16_t bits) { return _cvtsh_ss(bits); }
 inline uint32_t pack_halves(float low, float high) {

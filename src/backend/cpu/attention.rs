@@ -1,59 +1,25 @@
-//! The f16 cache, and attention over it.
+//! Attention over the cache.
 //!
 //! A history is cut into fixed *stretches*, each with a softmax of its own, and those are merged in
 //! order. So one task may take them all, or many tasks one each, with the same result to the bit.
 
 use std::ops::Range;
 
-use anyhow::{Context, Result, ensure};
-use half::{f16, slice::HalfFloatSliceExt};
-use memmap2::{MmapMut, MmapOptions};
-
 use super::{
     Cpu, Machine,
-    kernels::{CHUNK_TOKENS, CachedHead, Query, Softmax, exp},
+    cache::Cache,
+    kernels::{CHUNK_TOKENS, Query, Softmax, exp},
     window::Window,
 };
 use crate::backend::{
-    Batch, PAGE_TOKENS,
+    Batch,
     host::{History, Rows},
-    scratch::prefer_huge_pages,
 };
 
 const STRETCH_TOKENS: usize = 5 * CHUNK_TOKENS;
 const MOST_PARTIAL_VALUES: usize = 1 << 25;
 /// Most queries that share the widening of the cache; they stay in the second-level cache.
 const TASK_QUERIES: usize = 32;
-
-/// `[pages, PAGE_TOKENS, width]`. Memory is committed only as pages are first written.
-pub struct Cache {
-    bytes: MmapMut,
-    pub width: usize,
-}
-
-impl Cache {
-    pub fn new(pages: usize, width: usize) -> Result<Self> {
-        let size = pages.saturating_mul(PAGE_TOKENS * width * size_of::<f16>());
-        ensure!(size > 0, "the cache is empty");
-        let bytes = MmapOptions::new().len(size).no_reserve_swap().map_anon();
-        let bytes = bytes.context("no memory is left for the cache")?;
-        prefer_huge_pages(&bytes);
-        Ok(Self { bytes, width })
-    }
-
-    /// Writes each row of `parts`, side by side, at its position.
-    pub fn store(&mut self, parts: &[&Rows], batch: &Batch<Cpu>) {
-        let values: &mut [f16] = bytemuck::cast_slice_mut(&mut self.bytes);
-        for row in 0..parts[0].rows() {
-            let history = batch.history(row);
-            let mut at = history.cache_row(history.position()) * self.width;
-            for part in parts {
-                values[at..at + part.width()].convert_from_f32_slice(part.row(row));
-                at += part.width();
-            }
-        }
-    }
-}
 
 /// Which query heads read which columns of the cache.
 pub struct Sharing<F> {
@@ -97,7 +63,7 @@ impl Machine {
         let (rows, heads) = (queries.rows(), cached_heads * group);
         out.reshape(rows, heads * value_len);
 
-        let longest = batch.positions.iter().max().map_or(0, |&last| last as usize + 1);
+        let longest = (0..rows).map(|row| batch.seen(row).positions.end).fold(0, usize::max);
         let (most_stretches, partial_len) = (longest.div_ceil(STRETCH_TOKENS), value_len + 2);
         let can_split = rows * heads * most_stretches * partial_len <= MOST_PARTIAL_VALUES;
         let most_parts = if can_split { most_stretches } else { 1 };
@@ -118,23 +84,15 @@ impl Machine {
             let place = |number: usize| (number / group, cached_head * group + number % group);
             let query = |(row, head): (usize, usize)| Query {
                 values: &queries.row(row)[head * key_len..][..key_len],
-                end: batch.history(row).positions.end,
+                end: batch.seen(row).positions.end,
             };
             let picked = Vec::from_iter(numbers.clone().map(place).map(query));
-            let History { pages, positions } = batch.history(place(numbers.end - 1).0);
+            let History { pages, is_listed, positions } = batch.seen(place(numbers.end - 1).0);
             let over = |stretch: usize| {
-                let ((key, value), start) = (columns(*cached_head), stretch * STRETCH_TOKENS);
+                let start = stretch * STRETCH_TOKENS;
                 let positions =
                     start.max(positions.start)..positions.end.min(start + STRETCH_TOKENS);
-                let (width, cache) = (cache.width, bytemuck::cast_slice(&cache.bytes));
-                CachedHead {
-                    cache,
-                    width,
-                    key,
-                    value,
-                    history: History { pages, positions },
-                    scale,
-                }
+                cache.head(columns(*cached_head), History { pages, is_listed, positions }, scale)
             };
             if parts > 1 {
                 return kernels.attend(&over(part), &picked, &mut |i, softmax, sums| {
@@ -183,7 +141,8 @@ fn cut_tasks(
 ) {
     tasks.clear();
     let mut start = 0;
-    for sequence in batch.tables.chunk_by(PartialEq::eq) {
+    // With a selection, no two rows see the same.
+    for sequence in batch.tables.chunk_by(|a, b| a == b && batch.selection.is_none()) {
         let end = start + sequence.len() * group;
         for cached_head in 0..cached_heads {
             let task = |first: usize| Task { cached_head, queries: first..end.min(first + most) };

@@ -1,41 +1,41 @@
-//! The CPU back end: vector kernels on a pool of threads, over repacked weights and an f16 cache.
+//! The CPU back end: vector kernels on a pool of threads, over repacked weights.
 //!
 //! Quantised weights meet int8 activations; 16- and 32-bit weights meet f32 ones. Scratch memory
 //! grows to fit the largest step and is then reused.
 
 mod attention;
 mod bandwidth;
+mod cache;
 mod feed_forward;
 mod kernels;
 mod matmul;
 mod peaks;
 mod pool;
+mod select;
 mod simd;
 mod stopwatch;
 #[cfg(test)]
 mod tests;
 mod window;
 
+use std::ops::Range;
+
 use anyhow::{Context, Result};
-use half::f16;
 
 use self::{
-    attention::{Cache, Sharing},
-    feed_forward::FeedForward,
-    kernels::Kernels,
-    peaks::Sketch,
+    attention::Sharing, cache::Cache, feed_forward::FeedForward, kernels::Kernels, peaks::Sketch,
     pool::Pool,
 };
 pub use self::{
-    kernels::{InstructionSet, Packed},
+    kernels::{InstructionSet, Packed, packed_bytes},
     stopwatch::Stopwatch,
 };
 use super::{
     Backend, Batch, Entry, Glu, GroupedHeads, LatentHeads, Mixture, Norm, Residual, Rope,
     host::{OnHost, Rows},
-    rowwise::{Gates, mean_of_streams, write_back},
+    rowwise::{Gates, convolve, mean_of_streams, write_back},
 };
-use crate::weights::HostMatrix;
+use crate::{quant::Format, weights::HostMatrix};
 
 /// The threads and kernels, with the memory that they reuse from op to op.
 struct Machine {
@@ -44,6 +44,8 @@ struct Machine {
     stopwatch: Stopwatch,
     plan: matmul::Plan,
     attention: attention::Plan,
+    /// The indexer's, `[rows, positions]`.
+    scores: Rows,
 }
 
 pub struct Cpu {
@@ -72,6 +74,7 @@ impl Cpu {
                 stopwatch: Stopwatch::default(),
                 plan: matmul::Plan::default(),
                 attention: attention::Plan::default(),
+                scores: Rows::default(),
             },
             feed_forward: FeedForward::default(),
             gate_logits: Rows::default(),
@@ -109,7 +112,7 @@ impl Cpu {
     fn rotate(&mut self, x: &mut Rows, head_width: usize, rope: &Rope<Self>, batch: &Batch<Self>) {
         let _lap = self.machine.stopwatch.lap("rope");
         self.machine.pool.each_row([x.into()], |row, [heads]| {
-            rope.rotate(heads, head_width, batch.positions[row] as usize);
+            rope.rotate(heads, head_width, batch.age(row));
         });
     }
 }
@@ -119,7 +122,7 @@ impl Backend for Cpu {
     type Sketch = Sketch;
     type Experts = Glu<Packed>;
     type Cache = Cache;
-    const CACHE_VALUE_BYTES: usize = size_of::<f16>();
+    const CACHE_FORMAT: Format = Format::F16;
 
     fn load_matrix(&self, stack: &[HostMatrix]) -> Result<Packed> {
         self.machine.kernels.pack(stack)
@@ -133,8 +136,12 @@ impl Backend for Cpu {
         stacks.try_map(|stack| self.load_matrix(&stack))
     }
 
-    fn cache(&self, pages: usize, width: usize) -> Result<Cache> {
-        Cache::new(pages, width)
+    fn cache(&self, pages: usize, width: usize, format: Format) -> Result<Cache> {
+        Cache::new(pages, width, format)
+    }
+
+    fn copy_pages(&mut self, cache: &mut Cache, from: Range<usize>, to: usize) {
+        cache.copy_pages(from, to);
     }
 
     fn norm(&mut self, parts: &[(&Rows, &Norm<Self>)], out: &mut Rows) {
@@ -171,6 +178,11 @@ impl Backend for Cpu {
                 write_back(streams, mixing.row(row), update.row(row));
             });
         }
+        if let Some(norm) = &entry.streams_norm {
+            self.machine
+                .pool
+                .each_row([streams.into()], |_, [streams]| norm.apply_in_place(streams));
+        }
         if let Some(hyper) = &entry.hyper {
             self.machine.project(streams, [&hyper.projection], [&mut self.gate_logits]);
         }
@@ -199,12 +211,30 @@ impl Backend for Cpu {
         let _lap = self.machine.stopwatch.lap("store");
         self.machine.pool.each_row([latent.into()], |row, [latent]| {
             norm.apply_in_place(&mut latent[..norm.weight.len()]);
-            rope.rotate(latent, latent.len(), batch.positions[row] as usize);
+            rope.rotate(latent, latent.len(), batch.age(row));
         });
         cache.store(&[latent], batch);
         if let Some((x, norm)) = beside {
             self.machine.pool.each_row([x.into()], |_, [x]| norm.apply_in_place(x));
         }
+    }
+
+    fn convolve(&mut self, x: &mut Rows, taps: &Vec<f32>, batch: &Batch<Self>, inputs: &mut Cache) {
+        let _lap = self.machine.stopwatch.lap("convolve");
+        (0..x.rows())
+            .for_each(|row| convolve(x.row_mut(row), taps, inputs.singles(), batch.taps(row)));
+    }
+
+    fn select(
+        &mut self,
+        queries: &mut Rows,
+        weights: &Rows,
+        rope: &Rope<Self>,
+        batch: &mut Batch<Self>,
+        keys: &Cache,
+    ) {
+        self.rotate(queries, keys.width, rope, batch);
+        self.machine.select(queries, weights, batch, keys);
     }
 
     fn attend_latent(

@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::*;
 use crate::{
-    backend::{PAGE_TOKENS, Pairing, reference::Reference},
+    backend::{PAGE_TOKENS, Pairing, Selection, reference::Reference},
     fixtures::assert_close,
     quant::{
         Format,
@@ -27,8 +27,9 @@ where
         tables: vec![0; rows],
         pages: (0..(len / PAGE_TOKENS) as u32).rev().collect(),
         first_position: 0,
+        selection: None,
     };
-    let mut cache = backend.cache(len / PAGE_TOKENS, 64).unwrap();
+    let mut cache = backend.cache(len / PAGE_TOKENS, 64, B::CACHE_FORMAT).unwrap();
     let [mut keys, values] = [(); 2].map(|()| Rows::new(random_values(rng, len * 32), 32));
     backend.store_grouped(&mut keys, &values, &rope, &batch(0, len), &mut cache);
     let (mut all, mut out) = (Vec::new(), Rows::default());
@@ -52,6 +53,43 @@ fn deep_attention_is_the_same_however_it_is_shared_out() {
         for (threads, rows) in [(1, 1), (2, 5), (1, 50), (7, 80), (7, 1)] {
             assert!(run(threads, rows) == whole, "{set:?}, {threads} threads, {rows} rows");
         }
+    }
+}
+
+#[test]
+fn the_indexer_picks_what_the_reference_does_from_a_long_history() {
+    fn pick<B>(mut backend: B) -> Vec<u32>
+    where
+        B: Backend<Buffer = Rows, Index = Vec<u32>, Vector = Vec<f32>>,
+    {
+        // Small whole numbers are exact everywhere, and make many ties.
+        let (mut rng, len) = (Rng::with_seed(1), 2000);
+        let mut numbers = |rows, width| {
+            Rows::new((0..rows * width).map(|_| rng.i8(-2..3).into()).collect(), width)
+        };
+        let rope = Rope { frequencies: vec![0.0; 8], pairing: Pairing::Halves, magnitude: 1.0 };
+        let batch = |step: usize| Batch {
+            tokens: Vec::new(),
+            positions: (0..len as u32).step_by(step).collect(),
+            tables: vec![0; len / step],
+            pages: (0..(len / PAGE_TOKENS) as u32).rev().collect(),
+            first_position: 0,
+            selection: Some(Selection { cache_rows: Vec::new(), sinks: 7000..7003, most: 60 }),
+        };
+        let mut cache = backend.cache(len / PAGE_TOKENS, 32, B::CACHE_FORMAT).unwrap();
+        backend.store_grouped(
+            &mut numbers(len, 16),
+            &numbers(len, 16),
+            &rope,
+            &batch(1),
+            &mut cache,
+        );
+        let mut batch = batch(50);
+        backend.select(&mut numbers(40, 19 * 32), &numbers(40, 19), &rope, &mut batch, &cache);
+        batch.selection.unwrap().cache_rows
+    }
+    for set in InstructionSet::available() {
+        assert!(pick(Cpu::new(3, Some(set)).unwrap()) == pick(Reference), "{set:?}");
     }
 }
 

@@ -1,62 +1,21 @@
-//! The cache on the device, and attention over it. See `kernels/attention.cu`.
+//! Attention over the cache. See `kernels/attention.cu`.
 
 use std::sync::Arc;
-
-use bytemuck::Zeroable;
 
 use super::{
     Cuda,
     arguments::*,
+    cache::{Cache, paging, rotation},
     driver::{Allocation, Device},
     memory::Buffer,
     queue::{Kernel, Launch},
-    residual::{SUM_BLOCK_BYTES, norm_part},
 };
-use crate::backend::{Batch, Norm, Pairing, Rope};
+use crate::backend::{Batch, Rope};
 
 /// The chains' results for as many rows as fit in this are made and merged at a time.
 pub const PARTIALS_BYTES: usize = 128 << 20;
 /// The grid grows by doubling from here, so that a growing context needs few graphs.
 const FEWEST_LIVE_CHAINS: usize = 4;
-
-const _: () = assert!(PAGE_TOKENS == crate::backend::PAGE_TOKENS);
-
-/// f16, `[pages, PAGE_TOKENS, width]`
-pub struct Cache {
-    pub memory: Allocation,
-    pub pages: usize,
-    pub width: usize,
-}
-
-fn paging(batch: &Batch<Cuda>, rows: usize, cache: &Cache) -> Paging {
-    assert_eq!(batch.positions.values.len(), rows);
-    debug_assert!(batch.pages.values.iter().all(|&page| (page as usize) < cache.pages));
-    Paging {
-        positions: batch.positions.memory.address(),
-        tables: batch.tables.memory.address(),
-        pages: batch.pages.memory.address(),
-        cache: cache.memory.address(),
-        cache_width: cache.width as u32,
-        first_position: batch.first_position as u32,
-    }
-}
-
-fn rotation(rope: &Rope<Cuda>, head_width: usize) -> Rotation {
-    Rotation {
-        frequencies: rope.frequencies.memory.address(),
-        width: 2 * rope.frequencies.len as u32,
-        pairs_adjacent: (rope.pairing == Pairing::Adjacent).into(),
-        magnitude: rope.magnitude,
-        head_width: head_width as u32,
-    }
-}
-
-pub enum Stored<'a> {
-    /// `[latent | position key]`, and another buffer to norm in place.
-    Latent(&'a Norm<Cuda>, Option<(&'a Buffer, &'a Norm<Cuda>)>),
-    /// Keys, followed by these values.
-    Grouped(&'a Buffer),
-}
 
 /// A query head is its `absorbed` part, if any, and the rotated end of its part of `queries`.
 pub struct Heads<'a> {
@@ -71,43 +30,10 @@ pub struct Heads<'a> {
     pub scale: f32,
 }
 
-impl Cuda {
-    pub(super) fn store(
-        &self,
-        keys: &Buffer,
-        stored: Stored,
-        rope: &Rope<Self>,
-        batch: &Batch<Self>,
-        cache: &Cache,
-    ) {
-        let mut a =
-            StoreArguments { paging: paging(batch, keys.rows, cache), ..Zeroable::zeroed() };
-        match stored {
-            Stored::Latent(norm, beside) => {
-                assert_eq!(keys.width, cache.width);
-                (a.rotation, a.keys) = (rotation(rope, keys.width), norm_part(keys, norm, keys, 0));
-                a.beside = beside.map_or(a.beside, |(x, norm)| norm_part(x, norm, x, 0));
-            }
-            Stored::Grouped(values) => {
-                assert_eq!((values.rows, keys.width + values.width), (keys.rows, cache.width));
-                (a.rotation, a.values) =
-                    (rotation(rope, 2 * rope.frequencies.len), values.address());
-                (a.keys.x, a.keys.x_row_step) = (keys.address(), keys.width as u32);
-            }
-        }
-        let grid = [keys.rows, 1 + usize::from(a.beside.width > 0), 1];
-        // SAFETY: the shapes were checked, and the batch's tables name pages of the cache.
-        unsafe {
-            self.device
-                .queue()
-                .push(Launch::new(Kernel::StoreCache, grid, ROW_THREADS, SUM_BLOCK_BYTES), &a)
-        };
-    }
-}
-
 pub struct Attention {
     device: Arc<Device>,
-    partials: Allocation,
+    /// Also holds the indexer's scores.
+    pub partials: Allocation,
 }
 
 impl Attention {
@@ -126,6 +52,8 @@ impl Attention {
         let Heads { queries, count, cached, key_width, value_width, value_column, .. } = heads;
         let (rows, tuning) = (queries.rows, &self.device.tuning);
         let longest = batch.positions.values.iter().max().map_or(0, |&last| last as usize + 1);
+        let longest =
+            batch.selection.as_ref().map_or(longest, |selection| selection.count(longest));
         let needed = longest.div_ceil(tuning.attention_chunk);
         let split = needed.next_power_of_two().max(FEWEST_LIVE_CHAINS).min(tuning.attention_chains);
         let live_chains = if rows <= tuning.attention_split_rows { split } else { 1 };

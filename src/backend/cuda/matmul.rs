@@ -12,7 +12,11 @@ use super::{
     memory::Buffer,
     queue::{Kernel, Launch},
 };
-use crate::{backend::cpu::Packed, quant::Format, weights::HostMatrix};
+use crate::{
+    backend::cpu::Packed,
+    quant::{Format, Levels},
+    weights::HostMatrix,
+};
 
 /// A stack of matrices. Floats stay row-major; quantised formats are packed into panels.
 pub struct Matrix {
@@ -48,12 +52,21 @@ impl Matrix {
             Format::F32 => FORMAT_F32,
             Format::F16 => FORMAT_F16,
             Format::Bf16 => FORMAT_BF16,
+            Format::Fp8 => FORMAT_FP8,
             Format::Q8_0 => FORMAT_Q8_0,
             Format::Q4_0 => FORMAT_Q4_0,
+            Format::Q4_1 => FORMAT_Q4_1,
             Format::Q5_0 => FORMAT_Q5_0,
+            Format::Q5_1 => FORMAT_Q5_1,
             Format::Iq4Nl => FORMAT_IQ4_NL,
+            Format::Mxfp4 => FORMAT_MXFP4,
+            Format::Q2K => FORMAT_Q2_K,
+            Format::Q3K => FORMAT_Q3_K,
             Format::Q4K => FORMAT_Q4_K,
+            Format::Q5K => FORMAT_Q5_K,
             Format::Q6K => FORMAT_Q6_K,
+            Format::Iq4Xs | Format::Iq3Xxs | Format::Iq3S => FORMAT_TABLE_4,
+            Format::Iq2Xxs | Format::Iq2Xs | Format::Iq2S => FORMAT_TABLE_3,
         }
     }
 }
@@ -169,6 +182,10 @@ impl Multiplier {
                 factors: product.factors,
                 tiles: routed.map_or(0, |routed| routed.tiles),
                 order: routed.map_or(0, |routed| routed.order),
+                levels: match matrix.format.levels() {
+                    Levels::Table(table) => bytemuck::cast(table),
+                    Levels::Minus(_) => [0; 4],
+                },
                 format: matrix.format_code() as u32,
                 outputs: matrix.outputs as u32,
                 inputs: matrix.inputs as u32,

@@ -8,32 +8,36 @@ mod arguments {
     include!(concat!(env!("OUT_DIR"), "/arguments.rs"));
 }
 mod attention;
+mod cache;
 mod driver;
 mod feed_forward;
 mod matmul;
 mod memory;
 mod queue;
 mod residual;
+mod select;
 #[cfg(test)]
 mod tests;
 mod tuning;
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use anyhow::{Result, ensure};
 
 use self::{
-    arguments::{ATTEND_MAX_COLUMNS, ATTEND_MAX_VALUE, GROUP, ROUTE_MAX_EXPERTS, STREAMS},
-    attention::{Attention, Cache, Heads, PARTIALS_BYTES, Stored},
+    arguments::{
+        ATTEND_MAX_COLUMNS, ATTEND_MAX_VALUE, GROUP, INDEX_MAX_QUERY, ROUTE_MAX_EXPERTS, STREAMS,
+    },
+    attention::{Attention, Heads, PARTIALS_BYTES},
+    cache::{Cache, Stored},
     driver::Allocation,
     feed_forward::FeedForward,
     matmul::{Matrix, Multiplier, Product},
-    memory::Buffer,
+    memory::{Buffer, Vector},
 };
 pub use self::{driver::Device, tuning::Tuning};
 use super::{
-    Backend, Batch, Entry, Glu, GroupedHeads, LatentHeads, Mixture, Needs, Norm, PAGE_TOKENS,
-    Residual, Rope,
+    Backend, Batch, Entry, Glu, GroupedHeads, LatentHeads, Mixture, Needs, Norm, Residual, Rope,
     cpu::{Cpu, Packed},
     host::Rows,
 };
@@ -92,10 +96,15 @@ impl Backend for Cuda {
     type Sketch = ();
     type Experts = Experts;
     type Cache = Cache;
-    const CACHE_VALUE_BYTES: usize = 2;
+    const CACHE_FORMAT: Format = Format::F16;
 
     fn check_needs(needs: Needs) -> Result<()> {
-        let Needs { streams, experts, key_width, value_width, head_columns } = needs;
+        let Needs { streams, experts, key_width, value_width, head_columns, index_query_width } =
+            needs;
+        ensure!(
+            index_query_width <= INDEX_MAX_QUERY,
+            "an indexer of {index_query_width} values is not supported on CUDA"
+        );
         ensure!(
             matches!(streams, 1 | STREAMS),
             "{streams} residual streams are not supported on CUDA"
@@ -114,8 +123,7 @@ impl Backend for Cuda {
     }
 
     fn load_gate(&self, matrix: HostMatrix) -> Result<Matrix> {
-        let bytes = bytemuck::cast_slice(&matrix.to_f32()).to_vec().into();
-        self.load_matrix(&[HostMatrix { format: Format::F32, bytes, ..matrix }])
+        self.load_matrix(&[HostMatrix::from_f32(&matrix.to_f32(), matrix.columns)])
     }
 
     fn load_experts(&self, layer: usize, stacks: Glu<Vec<HostMatrix>>) -> Result<Experts> {
@@ -125,10 +133,12 @@ impl Backend for Cuda {
         stacks.try_map(|stack| self.load_matrix(&stack)).map(Experts::Device)
     }
 
-    fn cache(&self, pages: usize, width: usize) -> Result<Cache> {
-        let mut memory = Allocation::empty(&self.device);
-        memory.reserve(pages * PAGE_TOKENS * width * Self::CACHE_VALUE_BYTES);
-        self.device.wait().map(|()| Cache { memory, pages, width })
+    fn cache(&self, pages: usize, width: usize, format: Format) -> Result<Cache> {
+        Cache::new(&self.device, pages, width, format)
+    }
+
+    fn copy_pages(&mut self, cache: &mut Cache, from: Range<usize>, to: usize) {
+        self.launch_copy_pages(cache, from, to);
     }
 
     fn norm(&mut self, parts: &[(&Buffer, &Norm<Self>)], out: &mut Buffer) {
@@ -155,7 +165,18 @@ impl Backend for Cuda {
         entry: &Entry<Self>,
         out: &mut Buffer,
     ) {
-        self.launch_boundary(residual, update, entry, out);
+        let Entry { streams_norm, hyper, norm } = entry;
+        if let Some(streams_norm) = streams_norm {
+            self.launch_boundary(residual, update, None, norm, out);
+            self.launch_norm_in_place(&residual.streams, streams_norm);
+        }
+        self.launch_boundary(
+            residual,
+            update.filter(|_| streams_norm.is_none()),
+            hyper.as_ref(),
+            norm,
+            out,
+        );
     }
 
     fn store_latent(
@@ -173,6 +194,21 @@ impl Backend for Cuda {
             batch,
             cache,
         );
+    }
+
+    fn convolve(&mut self, x: &mut Buffer, taps: &Vector, batch: &Batch<Self>, inputs: &mut Cache) {
+        self.launch_convolve(x, taps, batch, inputs);
+    }
+
+    fn select(
+        &mut self,
+        queries: &mut Buffer,
+        weights: &Buffer,
+        rope: &Rope<Self>,
+        batch: &mut Batch<Self>,
+        keys: &Cache,
+    ) {
+        self.launch_select(queries, weights, rope, batch, keys);
     }
 
     fn attend_latent(

@@ -9,7 +9,7 @@ use super::{
     queue::{Kernel, Launch},
 };
 use crate::{
-    backend::{Entry, Norm, Residual},
+    backend::{HyperConnection, Norm, Residual},
     quant::Format,
 };
 
@@ -27,34 +27,45 @@ pub fn norm_part(x: &Buffer, norm: &Norm<Cuda>, out: &Buffer, out_column: usize)
         width: width as u32,
         x_row_step: x.width as u32,
         out_row_step: out.width as u32,
+        parts: 1,
+        part_step: width as u32,
         epsilon: norm.epsilon,
     }
 }
 
 impl Cuda {
     pub(super) fn launch_norms(&self, parts: &[(&Buffer, &Norm<Self>)], out: &mut Buffer) {
-        out.reshape(parts[0].0.rows, parts.iter().map(|(x, _)| x.width).sum());
+        out.reshape(parts[0].0.rows, parts.iter().map(|(_, norm)| norm.weight.len).sum());
         let (mut arguments, mut column) = (NormArguments::zeroed(), 0);
         for (i, (x, norm)) in parts.iter().enumerate() {
-            arguments.parts[i] = norm_part(x, norm, out, column);
-            column += x.width;
+            let parts = (x.width / norm.weight.len) as u32;
+            arguments.parts[i] = NormPart { parts, ..norm_part(x, norm, out, column) };
+            column += norm.weight.len;
         }
-        let launch =
-            Launch::new(Kernel::NormRows, [out.rows, parts.len(), 1], ROW_THREADS, SUM_BLOCK_BYTES);
+        self.push_norms(&arguments, [out.rows, parts.len(), 1]);
+    }
+
+    pub(super) fn launch_norm_in_place(&self, x: &Buffer, norm: &Norm<Self>) {
+        self.push_norms(&NormArguments { parts: [norm_part(x, norm, x, 0); 2] }, [x.rows, 1, 1]);
+    }
+
+    fn push_norms(&self, arguments: &NormArguments, grid: [usize; 3]) {
+        let launch = Launch::new(Kernel::NormRows, grid, ROW_THREADS, SUM_BLOCK_BYTES);
         // SAFETY: `norm_part` checked the shapes.
-        unsafe { self.device.queue().push(launch, &arguments) };
+        unsafe { self.device.queue().push(launch, arguments) };
     }
 
     pub(super) fn launch_boundary(
         &mut self,
         residual: &mut Residual<Self>,
         update: Option<&Buffer>,
-        entry: &Entry<Self>,
+        hyper: Option<&HyperConnection<Self>>,
+        norm: &Norm<Self>,
         out: &mut Buffer,
     ) {
         self.device.pace();
         let Residual { streams, mixing, collapsed } = residual;
-        let (rows, hidden) = (streams.rows, entry.norm.weight.len);
+        let (rows, hidden) = (streams.rows, norm.weight.len);
         let stream_count = streams.width / hidden;
         assert!(
             matches!(stream_count, 1 | STREAMS) && update.is_none_or(|update| update.rows == rows)
@@ -67,7 +78,7 @@ impl Cuda {
             .max(rows.div_ceil(u16::MAX.into()));
         let grid = [hidden.div_ceil(ROW_THREADS), rows.div_ceil(block_rows), 1];
         let mut a = BoundaryArguments {
-            norm: norm_part(collapsed, &entry.norm, out, 0),
+            norm: norm_part(collapsed, norm, out, 0),
             streams: streams.address(),
             mixing: mixing.reshape(rows, GATES - STREAMS),
             update: update.map_or(0, Buffer::address),
@@ -80,7 +91,7 @@ impl Cuda {
             ..Zeroable::zeroed()
         };
         let mut launch = Launch::new(Kernel::Boundary, grid, ROW_THREADS, BOUNDARY_SHARED_BYTES);
-        if let Some(hyper) = &entry.hyper {
+        if let Some(hyper) = hyper {
             let projection = &hyper.projection;
             assert_eq!(
                 (projection.format, projection.outputs, projection.inputs),
@@ -91,6 +102,7 @@ impl Cuda {
             (a.sinkhorn_rounds, a.sinkhorn_epsilon) =
                 (hyper.rule.sinkhorn_rounds as u32, hyper.rule.sinkhorn_epsilon);
             (a.clamp_low, a.clamp_high) = hyper.rule.clamp;
+            (a.floor, a.is_transposed) = (hyper.rule.floor, hyper.rule.is_transposed.into());
             launch = launch.reading([GATES, projection.inputs], projection.bytes);
         }
         // SAFETY: the shapes were checked or set above.

@@ -5,7 +5,10 @@ use fastrand::Rng;
 
 use super::*;
 use crate::{
-    backend::{HyperConnection, HyperRule, Memory, Pairing, Routing, reference::Reference},
+    backend::{
+        Groups, HyperConnection, HyperRule, Memory, PAGE_TOKENS, Pairing, Routing,
+        reference::Reference,
+    },
     fixtures::assert_close,
     quant::testing::{random_matrix, random_values},
 };
@@ -146,10 +149,16 @@ impl<B: Backend> Bench<B> {
                     sinkhorn_rounds: 20,
                     sinkhorn_epsilon: 1e-6,
                     clamp: (-2.0, 2.5),
+                    floor: 0.01 * step as f32,
+                    is_transposed: step == 1,
                 },
             });
             let (entry, update) = (
-                Entry { hyper, norm: self.norm(hidden) },
+                Entry {
+                    streams_norm: (step == 2).then(|| self.norm(streams * hidden)),
+                    hyper,
+                    norm: self.norm(hidden),
+                },
                 (step > 0).then(|| self.input(rows, hidden)),
             );
             self.backend.boundary(&mut residual, update.as_ref(), &entry, &mut out);
@@ -173,6 +182,7 @@ impl<B: Backend> Bench<B> {
             tables: self.index(rows().map(|(sequence, _)| sequence * pages)),
             pages: self.index((0..2 * pages).map(|i| 2 * (pages - 1 - i % pages) + i / pages)),
             first_position,
+            selection: None,
         };
         (batch, rows().count())
     }
@@ -189,8 +199,10 @@ impl<B: Backend> Bench<B> {
         last: usize,
     ) -> Vec<f32> {
         let (rope, norm) = (self.rope(position, Pairing::Adjacent), self.norm(latent));
-        let mut cache =
-            self.backend.cache(2 * lengths[0].div_ceil(PAGE_TOKENS), latent + position).unwrap();
+        let mut cache = self
+            .backend
+            .cache(2 * lengths[0].div_ceil(PAGE_TOKENS), latent + position, B::CACHE_FORMAT)
+            .unwrap();
         let (all, stored) = self.batch(lengths, usize::MAX, 1);
         let (mut latents, mut beside, beside_norm) =
             (self.input(stored, latent + position), self.input(stored, 96), self.norm(96));
@@ -228,7 +240,7 @@ impl<B: Backend> Bench<B> {
         let rope = self.rope(width, Pairing::Halves);
         let mut cache = self
             .backend
-            .cache(2 * lengths[0].div_ceil(PAGE_TOKENS), 2 * cached_heads * width)
+            .cache(2 * lengths[0].div_ceil(PAGE_TOKENS), 2 * cached_heads * width, B::CACHE_FORMAT)
             .unwrap();
         let (all, stored) = self.batch(lengths, usize::MAX, 0);
         let [mut keys, values] = [(); 2].map(|()| self.input(stored, cached_heads * width));
@@ -261,7 +273,17 @@ impl<B: Backend> Bench<B> {
             let mixture = Mixture {
                 router: self.gate(experts, hidden),
                 bias: self.vector(experts, 0.0, 0.1),
-                routing: Routing { chosen, normalize: chosen > 1, scale: 2.0 },
+                routing: Routing {
+                    chosen,
+                    is_softmax: experts.is_multiple_of(7),
+                    groups: experts.is_multiple_of(2).then_some(Groups {
+                        count: 2,
+                        kept: 1,
+                        counts_two: chosen > 1,
+                    }),
+                    normalize: chosen > 1,
+                    scale: 2.0,
+                },
                 experts: self.backend.load_experts(0, stacks).unwrap(),
                 shared,
             };
@@ -322,11 +344,12 @@ fn products_match_in_every_format_and_both_kernels_agree_to_the_bit() {
         "matvec_rows=4096,matvec_warps=2",
         "matvec_rows=0,gemm_items=24,gemm_warps=3",
     ];
-    for (i, (format, ..)) in Format::ALL.into_iter().enumerate() {
+    let short = Vec::from_iter(Format::all().filter(|format| format.block_len() <= 32));
+    for (i, format) in Format::all().enumerate() {
         for (rows, outputs, groups) in
             [(1, 1, 1usize), (3, 45, 11), (8, 130, 8), (9, 17, 21), (70, 33, 5)]
         {
-            let formats = [format, Format::ALL[(i + rows) % 7].0];
+            let formats = [format, short[(i + rows) % short.len()]];
             check!(
                 tunings,
                 SPLIT,
@@ -458,6 +481,6 @@ fn a_shortlist_holds_exactly_the_logits_above_its_floor() {
 
 #[test]
 fn running_out_of_memory_is_an_error() {
-    let error = Cuda::for_test("", 0).cache(1 << 30, 576).err().unwrap();
+    let error = Cuda::for_test("", 0).cache(1 << 30, 576, Format::F16).err().unwrap();
     assert!(error.to_string().contains("out of memory"), "{error}");
 }

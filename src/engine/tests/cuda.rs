@@ -3,7 +3,7 @@
 use super::{real_model::*, *};
 use crate::{
     backend::cuda::Cuda,
-    fixtures::{Golden, XING},
+    fixtures::{DEEPSEEKS, Golden, OPENPANGU, XING},
     model::testing::{load, quantized_fixture},
     quant::Format,
     worker::ModelWorker,
@@ -36,6 +36,13 @@ fn a_seeded_request_gives_the_same_output_in_every_situation_and_at_every_depth(
     check_same_output(|| Cuda::for_test("", 2), quantized.path(), &samplers()[..1], &cases[1..2]);
 }
 
+#[test]
+fn so_it_does_on_deepseek_and_openpangu() {
+    check_same_output(cuda, DEEPSEEKS[1], &samplers()[..1], &[(Situation::AfterPrefixHit, 0)]);
+    check_same_output(cuda, OPENPANGU, &samplers()[..1], &[(Situation::AfterPrefixHit, 1)]);
+    check_chained_drafts(cuda, &[17]);
+}
+
 /// The tokens of a seeded request with the default sampler, and the counts of its last step.
 fn last_step(tuning: &str, depth: usize) -> (Vec<TokenId>, [usize; 3]) {
     let backend = Cuda::for_test(tuning, 0);
@@ -55,11 +62,12 @@ fn last_step(tuning: &str, depth: usize) -> (Vec<TokenId>, [usize; 3]) {
 #[test]
 fn a_decode_step_is_13_launches_a_layer_in_graphs_and_reads_back_no_row_of_logits() {
     const SHORTLIST_BYTES: usize = 2048;
-    // A dense layer and two with experts; embedding and exit; the head; the draft block's cache.
-    let (trunk, head, catch_up) = (12 + 2 * 13 + 2, 3, 8);
+    // A dense layer and two with experts; embedding and exit; the head; two copies for the
+    // draft block, whose row waits in its backlog.
+    let (trunk, head, catch_up) = (12 + 2 * 13 + 2, 3, 2);
     let (tokens, [launches, graphs, bytes]) = last_step("", 0);
     assert_eq!((launches, bytes), (trunk + head + catch_up, SHORTLIST_BYTES));
-    assert_eq!(graphs, 3);
+    assert_eq!(graphs, 2);
 
     let (drafted, [_, graphs, bytes]) = last_step("", 2);
     assert!(drafted.starts_with(&tokens));

@@ -4,18 +4,33 @@
 use fastrand::Rng;
 
 use super::*;
-use crate::worker::Span;
+use crate::{
+    model::{MOST_RING_DRAFTS, RING_REWIND},
+    worker::Span,
+};
 
 #[derive(Default)]
 struct FakeWorker {
     cache: HashMap<(u32, usize), TokenId>,
+    /// Each holds the hashes of its last histories, as a convolution holds its inputs.
+    rings: Vec<[u64; RING_REWIND + 2]>,
+}
+
+fn hash(history: impl IntoIterator<Item = TokenId>) -> u64 {
+    history
+        .into_iter()
+        .fold(7, |hash, token| Rng::with_seed(hash + u64::from(token.0)).u64(..1 << 60))
 }
 
 fn successor(history: impl IntoIterator<Item = TokenId>) -> TokenId {
-    let hash = history
-        .into_iter()
-        .fold(7u64, |hash, token| Rng::with_seed(hash + u64::from(token.0)).u64(..1 << 60));
-    TokenId((hash % 50) as u32)
+    TokenId((hash(history) % 50) as u32)
+}
+
+fn rig_with_rings(rings: usize, capacity: Capacity) -> Rig<FakeWorker> {
+    Rig::new(
+        FakeWorker { rings: vec![[0; _]; rings], ..FakeWorker::default() },
+        Capacity { rings, ..capacity },
+    )
 }
 
 impl FakeWorker {
@@ -24,12 +39,24 @@ impl FakeWorker {
         let place =
             |position: usize| (span.pages[position / PAGE_TOKENS].0, position % PAGE_TOKENS);
         self.cache.insert(place(position), token);
-        successor((0..=position).map(|position| self.cache[&place(position)]))
+        let through = |last: usize| (0..=last).map(|position| self.cache[&place(position)]);
+        if let Some(ring) = self.rings.get_mut(span.ring.own.index()) {
+            for earlier in position.saturating_sub(2)..position {
+                assert_eq!(ring[earlier % ring.len()], hash(through(earlier)));
+            }
+            ring[position % ring.len()] = hash(through(position));
+        }
+        successor(through(position))
     }
 }
 
 impl Worker for FakeWorker {
     fn run(&mut self, step: &mut [Span]) -> anyhow::Result<Vec<Outcome>> {
+        for ring in step.iter().map(|span| span.ring) {
+            ring.source
+                .into_iter()
+                .for_each(|source| self.rings[ring.own.index()] = self.rings[source.index()]);
+        }
         let run_span = |span: &mut Span| {
             let rows = (span.start..).zip(span.tokens);
             let predicted: Vec<TokenId> =
@@ -56,7 +83,13 @@ impl Worker for FakeWorker {
             outcome.sampled.extend(next.map(|token| Sampled { token, logprobs: None }));
             outcome
         };
-        Ok(step.iter_mut().map(run_span).collect())
+        let outcomes = step.iter_mut().map(run_span).collect();
+        for ring in step.iter().map(|span| span.ring) {
+            ring.backup
+                .into_iter()
+                .for_each(|backup| self.rings[backup.index()] = self.rings[ring.own.index()]);
+        }
+        Ok(outcomes)
     }
 }
 
@@ -106,13 +139,29 @@ fn the_prefix_that_went_unused_longest_is_evicted_from_its_end() {
 }
 
 #[test]
+fn with_rings_a_prefix_is_reused_from_where_a_prompt_or_an_answer_ended_or_two_prompts_parted() {
+    let mut rig = rig_with_rings(12, capacity(60, 512));
+    let mut ask = |prompt: &[TokenId]| {
+        let id = rig.add(request(prompt, 40, Settings::default(), 0));
+        rig.run(2);
+        (rig.transcripts[&id].cached_tokens, rig.transcripts[&id].tokens())
+    };
+    let (first, other) = (Vec::from_iter((0..130).map(TokenId)), |token| [TokenId(token); 70]);
+    let (_, answer) = ask(&first);
+    assert_eq!(ask(&[&first, &answer, &other(1)[..]].concat()).0, 160);
+    assert_eq!(ask(&[&first[..127], &other(2)].concat()).0, 112);
+    assert_eq!([3, 4].map(|token| ask(&[&first[..50], &other(token)].concat()).0), [0, 48]);
+}
+
+#[test]
 fn random_traffic_on_a_small_pool_gives_right_answers_and_leaks_no_page() {
     let (mut preemptions, mut hits, mut cancellations) = (0, 0, 0);
-    for seed in 0..150 {
+    for seed in 0..200 {
         let mut rng = Rng::with_seed(seed);
         let capacity =
             Capacity { slots: rng.usize(1..7), ..capacity(rng.usize(4..12), rng.usize(1..50)) };
-        let (mut rig, mut expected) = (Rig::new(FakeWorker::default(), capacity), HashMap::new());
+        let rings = if seed % 2 == 0 { 0 } else { capacity.slots + rng.usize(..5) };
+        let (mut rig, mut expected) = (rig_with_rings(rings, capacity), HashMap::new());
         while rig.transcripts.len() < 20 || !rig.is_idle() {
             if rig.transcripts.len() < 20 && (rig.is_idle() || rng.u8(..4) == 0) {
                 // Prompts that share long beginnings.
@@ -145,7 +194,8 @@ fn random_traffic_on_a_small_pool_gives_right_answers_and_leaks_no_page() {
                 }
                 expected.insert(id, (tokens.split_off(prompt_len), scores));
             }
-            assert!(rig.step(rng.usize(..4)).iter().sum::<usize>() <= capacity.step_rows);
+            let depth = rng.choice([0, 1, 2, 3, MOST_RING_DRAFTS]).unwrap();
+            assert!(rig.step(depth).iter().sum::<usize>() <= capacity.step_rows);
             let victim = SequenceId(rng.u64(..400));
             if rig.transcripts.get(&victim).is_some_and(|transcript| transcript.finish.is_none()) {
                 rig.scheduler.cancel(victim);

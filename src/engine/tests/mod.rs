@@ -51,6 +51,7 @@ fn capacity(pages: usize, step_rows: usize) -> Capacity {
     Capacity {
         slots: 4,
         pages,
+        rings: 0,
         step_rows,
         shared_prompt_rows: step_rows,
         context: pages * PAGE_TOKENS,

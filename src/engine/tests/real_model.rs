@@ -4,10 +4,14 @@
 use super::*;
 use crate::{
     backend::{Backend, cpu::Cpu},
-    fixtures::{Golden, XING},
-    model::testing::{load, quantized_fixture},
+    fixtures::{DEEPSEEKS, Golden, OPENPANGU, XING, fixture},
+    model::{
+        Blueprint, CacheSize,
+        testing::{cache_size, deepseek_with_draft_block, load, load_sized, quantized_fixture},
+    },
     quant::Format,
     sampling::{Report, Stage},
+    weights::Checkpoint,
     worker::ModelWorker,
 };
 
@@ -26,6 +30,29 @@ const SITUATIONS: [Situation; 4] = [
     Situation::AfterPreemption,
 ];
 
+fn rig_for<B: Backend>(
+    backend: B,
+    model: &str,
+    pages: usize,
+    step_rows: usize,
+) -> Rig<ModelWorker<B>> {
+    let size = CacheSize { step_rows, ..cache_size(pages) };
+    let decoder = load_sized(backend, &[model], size).unwrap();
+    let rings = if decoder.blueprint.needs_rings() { size.rings } else { 0 };
+    Rig::new(ModelWorker::new(decoder), Capacity { rings, ..capacity(pages, step_rows) })
+}
+
+fn open(model: &str) -> (Blueprint, bool) {
+    let checkpoint = Checkpoint::open(&fixture(model)).unwrap();
+    let blueprint = Blueprint::of(&checkpoint).unwrap();
+    (blueprint.clone(), blueprint.has_draft_block(&checkpoint))
+}
+
+fn within_vocabulary(model: &str, tokens: Vec<TokenId>) -> Vec<TokenId> {
+    let vocabulary = open(model).0.vocabulary as u32;
+    tokens.into_iter().map(|token| TokenId(token.0 % vocabulary)).collect()
+}
+
 /// Runs a request that has more than a page of prompt.
 fn run<B: Backend>(
     backend: B,
@@ -39,10 +66,9 @@ fn run<B: Backend>(
         Situation::AmongOthers => (32, 11),
         Situation::AfterPreemption => (5, 512),
     };
-    let decoder = load(backend, &[model], pages).unwrap();
-    let depth = if decoder.can_draft() { depth } else { 0 };
-    let mut rig = Rig::new(ModelWorker::new(decoder), capacity(pages, step_rows));
-    let filler = Golden::xing().tokens("a.input_ids");
+    let depth = if open(model).1 { depth } else { 0 };
+    let mut rig = rig_for(backend, model, pages, step_rows);
+    let filler = within_vocabulary(model, Golden::xing().tokens("a.input_ids"));
     let other =
         |prompt: std::ops::Range<usize>| request(&filler[prompt], 48, Settings::default(), 1);
     match situation {
@@ -115,7 +141,7 @@ pub fn check_same_output<B: Backend>(
     samplers: &[Settings],
     cases: &[(Situation, usize)],
 ) -> usize {
-    let (mut accepted, prompt) = (0, prompt());
+    let (mut accepted, prompt) = (0, within_vocabulary(model, prompt()));
     for (index, settings) in samplers.iter().enumerate() {
         let subject = || request(&prompt, 40, settings.clone(), 5);
         let expected = run(backend(), model, Situation::Alone, 0, subject).sampled();
@@ -150,6 +176,59 @@ fn so_it_does_on_llama() {
 }
 
 #[test]
+fn so_it_does_on_every_deepseek() {
+    let with_drafts = deepseek_with_draft_block();
+    for model in [DEEPSEEKS[0], DEEPSEEKS[1], with_drafts.path()] {
+        check_same_output(
+            cpu,
+            model,
+            &samplers()[..2],
+            &SITUATIONS.map(|situation| (situation, 2)),
+        );
+    }
+}
+
+#[test]
+fn so_it_does_on_openpangu() {
+    check_everything(OPENPANGU);
+}
+
+#[test]
+fn a_chain_drafts_what_one_pass_over_the_same_tokens_would() {
+    check_chained_drafts(cpu, &[1, 2, 17, 50]);
+}
+
+/// Each prompt is asked twice, so that the heads also go on from a saved ring.
+pub fn check_chained_drafts<B: Backend>(backend: fn() -> B, prompt_lens: &[usize]) {
+    let tokens = within_vocabulary(OPENPANGU, Golden::xing().tokens("a.input_ids"));
+    let (mut rig, mut whole) =
+        (rig_for(backend(), OPENPANGU, 16, 20), load(backend(), &[OPENPANGU], 8).unwrap());
+    for &len in prompt_lens {
+        for pause in [1, 3] {
+            let id = rig.add(request(&tokens[..len], pause + 4, samplers()[0].clone(), 0));
+            while rig.transcripts[&id].tokens().len() < pause {
+                rig.step(0);
+            }
+            let mut known = [&tokens[..len], &rig.transcripts[&id].tokens()].concat();
+            rig.step(3);
+            let drafts = rig.transcripts[&id].steps.last().unwrap().drafts.clone();
+            assert_eq!(drafts.len(), 3);
+            for (head, draft) in drafts.into_iter().enumerate() {
+                let logits = &whole.run_chain(&known)[head];
+                assert_eq!(
+                    draft,
+                    crate::sampling::best_token(&logits[logits.len() - 320..]),
+                    "{len}, {pause}, head {head}"
+                );
+                known.push(draft);
+            }
+            rig.run(2);
+            assert!(pause == 1 || rig.transcripts[&id].cached_tokens == (len - 1) / 16 * 16);
+        }
+    }
+}
+
+#[test]
 fn looked_up_drafts_change_nothing_whether_right_or_wrong() {
     // Two tokens remain, one nine times as likely, so that runs repeat and sometimes break.
     let settings = Settings {
@@ -158,12 +237,12 @@ fn looked_up_drafts_change_nothing_whether_right_or_wrong() {
         temperature: 100.0,
         ..samplers()[0].clone()
     };
-    for (model, depth) in [("llama-tiny", 0), (XING, 0), (XING, 1)] {
+    for (model, depth) in [("llama-tiny", 0), (XING, 0), (XING, 1), (OPENPANGU, 1)] {
         let run = |most_looked_up, depth| {
-            let worker = ModelWorker::new(load(cpu(), &[model], 16).unwrap());
-            let mut rig = Rig { most_looked_up, ..Rig::new(worker, capacity(16, 64)) };
-            let id = rig.add(request(&prompt(), 120, settings.clone(), 0));
-            rig.add(request(&prompt()[3..], 30, settings.clone(), 0));
+            let mut rig = Rig { most_looked_up, ..rig_for(cpu(), model, 16, 20) };
+            let prompt = within_vocabulary(model, prompt());
+            let id = rig.add(request(&prompt, 120, settings.clone(), 0));
+            rig.add(request(&prompt[3..], 30, settings.clone(), 0));
             rig.run(depth);
             rig.transcripts.remove(&id).unwrap()
         };

@@ -1,15 +1,16 @@
 //! Whole models on CUDA, to the same tolerances as on the CPU.
 
 use super::{
-    PAGES,
+    PAGES, families,
+    fp8::check_fp8,
     golden::*,
     quantized::{check_forward_some, median_error},
 };
 use crate::{
     backend::{cuda::Cuda, reference::Reference},
-    fixtures::{Golden, XING, XING_GGUF},
+    fixtures::{DEEPSEEKS, Golden, OPENPANGU, XING, XING_GGUF},
     model::testing::{load, quantized_fixture, wide_model},
-    quant::Format,
+    quant::{Format, testing::gguf_formats},
 };
 
 fn cuda() -> Cuda {
@@ -45,11 +46,32 @@ fn llama_gives_the_logits_of_transformers() {
 }
 
 #[test]
+fn every_deepseek_gives_the_golden_logits() {
+    DEEPSEEKS
+        .into_iter()
+        .for_each(|name| families::check_logits(cuda, name, &[100], families::F16_CACHE));
+}
+
+#[test]
+fn openpangu_and_its_three_heads_give_the_golden_logits() {
+    families::check_logits(cuda, OPENPANGU, &[96, 13], families::F16_CACHE);
+    families::check_chain(cuda(), OPENPANGU, families::F16_CACHE);
+}
+
+#[test]
+fn a_q8_0_cache_follows_the_exact_one() {
+    [DEEPSEEKS[0], OPENPANGU].into_iter().for_each(|name| families::check_q8_0_cache(cuda, name));
+}
+
+#[test]
+fn fp8_gives_the_logits_of_its_weights_in_f32() {
+    check_fp8([cuda()].into_iter());
+}
+
+#[test]
 fn quantized_models_follow_the_reference_whatever_the_chunks() {
     let tokens = &Golden::xing().tokens("a.input_ids")[..40];
-    for model in
-        [quantized_fixture(Format::Iq4Nl), wide_model(&Format::ALL.map(|(format, ..)| format))]
-    {
+    for model in [quantized_fixture(Format::Iq4Nl), wide_model(&gguf_formats())] {
         let expected = load(Reference, &[model.path()], PAGES).unwrap().run_sequence(tokens, 40);
         let [whole, chunked] = [40, 7]
             .map(|chunk| load(cuda(), &[model.path()], PAGES).unwrap().run_sequence(tokens, chunk));

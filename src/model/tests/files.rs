@@ -119,8 +119,8 @@ fn what_cannot_be_run_is_refused_with_its_cause() {
         with("general.architecture", json!("mamba"))
             .starts_with("architecture \"mamba\" is not supported")
     );
-    assert!(with("xing4_0.expert_group_count", json!(2)).contains("n_group"));
-    assert!(with("xing4_0.expert_gating_func", json!(1)).contains("sigmoid"));
+    assert!(with("xing4_0.expert_group_count", json!(3)).contains("n_group"));
+    assert!(with("xing4_0.expert_gating_func", json!(3)).contains("scoring function"));
     assert!(with("xing4_0.attention.head_count", json!(0)).contains("num_attention_heads"));
     assert!(
         with("xing4_0.embedding_length", json!(64))

@@ -5,7 +5,7 @@ use crate::{
     backend::{Backend, reference::Reference},
     fixtures::{Golden, XING, XING_GGUF, assert_close, fixture},
     model::{
-        Blueprint, blueprint::AttentionShape, layer::load_entry, loader::Loader, testing::load,
+        Blueprint, blueprint::AttentionShape, hyper::load_entry, loader::Loader, testing::load,
     },
     quant::Format,
     weights::{Checkpoint, HostMatrix},
@@ -111,7 +111,7 @@ pub fn check_hyper_connection<B: Backend>(mut backend: B, file: &str) {
     hyper.base = backend.load_vector(golden.floats("mhc.hc_base"));
     hyper.scale = backend.load_vector(golden.floats("mhc.hc_scale"));
 
-    let mut buffers = crate::model::layer::Buffers::new(&backend);
+    let mut buffers = crate::model::pass::Buffers::new(&backend);
     let streams = HostMatrix {
         format: Format::F32,
         rows: 6,

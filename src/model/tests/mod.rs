@@ -2,7 +2,9 @@
 
 #[cfg(feature = "cuda")]
 mod cuda;
+mod families;
 mod files;
+mod fp8;
 mod golden;
 mod quantized;
 

@@ -11,9 +11,9 @@ use crate::{
     fixtures::{Golden, XING, XING_GGUF, fixture},
     model::{
         Blueprint, Head, Layout, PageId, Weights,
-        testing::{Saved, load, quantized_fixture, wide_model},
+        testing::{Saved, cache_size, load, quantized_fixture, wide_model},
     },
-    quant::Format,
+    quant::{Format, testing::gguf_formats},
     sampling::{Candidates, Logprobs},
     token::TokenId,
     weights::Checkpoint,
@@ -21,10 +21,14 @@ use crate::{
 
 const VOCABULARY: usize = 768;
 
-/// Over the five best log-probabilities of each expected row.
 pub fn median_error(actual: &[f32], expected: &[f32]) -> f32 {
+    median_error_over(VOCABULARY, actual, expected)
+}
+
+/// Over the five best log-probabilities of each expected row.
+pub fn median_error_over(vocabulary: usize, actual: &[f32], expected: &[f32]) -> f32 {
     let (mut errors, mut candidates) = (Vec::new(), Candidates::default());
-    for (actual, expected) in actual.chunks(VOCABULARY).zip(expected.chunks(VOCABULARY)) {
+    for (actual, expected) in actual.chunks(vocabulary).zip(expected.chunks(vocabulary)) {
         candidates.reset(expected);
         let best = Logprobs::of(TokenId(0), &mut candidates, 5).top;
         candidates.reset(actual);
@@ -59,8 +63,8 @@ fn the_quantized_fixture_follows_the_reference() {
 }
 
 #[test]
-fn k_quants_follow_the_reference() {
-    for format in [Format::Q4K, Format::Q6K] {
+fn a_random_model_in_every_quantised_format_follows_the_reference() {
+    for format in Format::all().filter(|format| format.is_quantized()) {
         check(&wide_model(&[format]), format);
     }
 }
@@ -72,7 +76,12 @@ pub fn check_forward_some<B: Backend>(backend: fn() -> B) {
         let mut decoder = load(backend(), &[file], PAGES).unwrap();
         for (start, wanted) in [(0, &[][..]), (10, &[2, 9]), (20, &[9])] {
             let mut layout = Layout::default();
-            layout.push(tokens[start..][..10].iter().copied(), start, &[PageId(1), PageId(0)]);
+            layout.push(
+                tokens[start..][..10].iter().copied(),
+                start,
+                &[PageId(1), PageId(0)],
+                Default::default(),
+            );
             decoder.forward_some(&layout, wanted);
             for (place, row) in wanted.iter().enumerate() {
                 decoder.compute_logits(Head::Trunk, place..place + 1);
@@ -94,13 +103,20 @@ fn sixteen_bit_weights_rounded_at_load_follow_the_reference() {
     for file in [XING, XING_GGUF] {
         let expected = load(Reference, &[file], PAGES).unwrap().run_sequence(&tokens, 100).trunk;
         let mut checkpoint = Checkpoint::open(&fixture(file)).unwrap();
-        let size = |checkpoint: &Checkpoint| checkpoint.sizes().map(|t| t.bytes).sum::<usize>();
+        let size = |checkpoint: &Checkpoint| {
+            checkpoint.sizes().map(|t| t.format.bytes_for(t.weights)).sum::<usize>()
+        };
         let before = size(&checkpoint);
         checkpoint.narrows = true;
         assert!(size(&checkpoint) < before * 3 / 5, "{file}");
         let weights =
             Weights::load(super::cpu(), &Blueprint::of(&checkpoint).unwrap(), &checkpoint);
-        let actual = weights.unwrap().with_cache(PAGES).unwrap().run_sequence(&tokens, 100).trunk;
+        let actual = weights
+            .unwrap()
+            .with_cache(cache_size(PAGES))
+            .unwrap()
+            .run_sequence(&tokens, 100)
+            .trunk;
         let error = median_error(&actual, &expected);
         assert!((0.005..0.25).contains(&error), "{file}: {error}");
     }
@@ -108,7 +124,7 @@ fn sixteen_bit_weights_rounded_at_load_follow_the_reference() {
 
 #[test]
 fn logits_do_not_depend_on_chunks_or_threads() {
-    let model = wide_model(&Format::ALL.map(|(format, ..)| format));
+    let model = wide_model(&gguf_formats());
     let tokens = &Golden::xing().tokens("a.input_ids")[..40];
     for (file, set) in [model.path(), "llama-tiny"]
         .into_iter()

@@ -4,7 +4,7 @@ use std::mem;
 
 use serde_json::{Value as Json, json};
 
-use super::{Body, CALL_TAGS, Format, Tool, Writer, loose, writer::MAX_NAME_BYTES};
+use super::{Body, Format, Tool, Writer, loose, writer::MAX_NAME_BYTES};
 use crate::text::{
     grammar::{Lark, literal},
     jinja::dumps,
@@ -14,11 +14,18 @@ const ARGUMENTS: [&str; 2] = ["arguments", "parameters"];
 
 pub struct JsonCalls;
 
-impl JsonCalls {
-    pub fn write(name: &Json, arguments: &Json) -> String {
-        let [open, close] = CALL_TAGS;
-        format!("{open}\n{}\n{close}", dumps(&json!({"name": name, "arguments": arguments})))
+pub fn envelope(name: &str, arguments: &Json) -> String {
+    dumps(&json!({"name": name, "arguments": arguments}))
+}
+
+/// An expression for the object of a tool's arguments.
+pub fn arguments_grammar(tool: &Tool, lark: &mut Lark) -> String {
+    let mut schema = tool.parameters.as_object().cloned().unwrap_or_default();
+    schema.entry("type").or_insert(json!("object"));
+    if tool.parameters.is_null() || schema.contains_key("properties") {
+        schema.entry("additionalProperties").or_insert(json!(false));
     }
+    lark.json(schema.into(), tool.is_strict)
 }
 
 impl Format for JsonCalls {
@@ -26,14 +33,13 @@ impl Format for JsonCalls {
         Box::<Envelopes>::default()
     }
 
+    fn write(&self, name: &str, arguments: &Json) -> String {
+        format!("\n{}\n", envelope(name, arguments))
+    }
+
     fn grammar(&self, tool: &Tool, lark: &mut Lark) -> String {
-        let mut schema = tool.parameters.as_object().cloned().unwrap_or_default();
-        schema.entry("type").or_insert(json!("object"));
-        if tool.parameters.is_null() || schema.contains_key("properties") {
-            schema.entry("additionalProperties").or_insert(json!(false));
-        }
         let start = format!(r#"{{"name": {}, "arguments":"#, Json::from(&*tool.name));
-        let arguments = lark.json(schema.into(), tool.is_strict);
+        let arguments = arguments_grammar(tool, lark);
         format!(r#"{} " "? {arguments} "}}""#, literal(&start))
     }
 }

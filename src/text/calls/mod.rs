@@ -4,7 +4,9 @@
 //! write a file like `pairs.rs` and list it in [`FORMATS`]. Everything is read a character at a
 //! time, so it cannot matter how the text was cut into tokens or steps.
 
+mod deepseek;
 mod json;
+mod json_list;
 mod loose;
 mod pairs;
 mod reader;
@@ -25,16 +27,36 @@ use crate::token::TokenId;
 pub const CALL_TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
 
 /// In the order in which a template is tried against them.
-const FORMATS: [&dyn Format; 2] = [&JsonCalls, &pairs::XING4_0];
+pub(super) const FORMATS: [&dyn Format; 6] = [
+    &JsonCalls,
+    &pairs::XING4_0,
+    &pairs::GLM,
+    &json_list::JsonList,
+    &deepseek::V3_1,
+    &deepseek::V3,
+];
 
 pub trait Format: Sync {
     fn tags(&self) -> [&'static str; 2] {
         CALL_TAGS
     }
 
+    /// Tags within a body that may be tokens of their own.
+    fn inner_tags(&self) -> Vec<&'static str> {
+        Vec::new()
+    }
+
     fn body(&self) -> Box<dyn Body>;
 
-    /// An expression for the body of a call whose arguments fit the tool's schema.
+    /// The body of one call, to show to a model.
+    fn write(&self, name: &str, arguments: &Json) -> String;
+
+    /// Where one body holds all calls: an expression for it, from that for one `call`.
+    fn list(&self, _call: &str, _may_repeat: bool) -> Option<String> {
+        None
+    }
+
+    /// An expression for one call whose arguments fit the tool's schema.
     fn grammar(&self, tool: &Tool, lark: &mut Lark) -> String;
 }
 
@@ -91,6 +113,15 @@ pub fn format_of(rendering: &str, name: &str, arguments: &Json) -> Option<&'stat
         let tools = Toolbox { tools: [].into(), allows_parallel: true, format, tag_tokens: None };
         CallReader::new(tools).read(rendering).segments().windows(3).any(|found| found == call)
     })
+}
+
+pub fn example(format: &dyn Format, name: &str, arguments: &Json) -> String {
+    let [open, close] = format.tags();
+    format!("{open}{}{close}", format.write(name, arguments))
+}
+
+pub fn inner_tags() -> impl Iterator<Item = &'static str> {
+    FORMATS.into_iter().flat_map(Format::inner_tags)
 }
 
 pub fn all_tags() -> impl Iterator<Item = &'static str> {

@@ -1,5 +1,5 @@
-//! A name, then tagged keys and values, as Xing4.0 writes them. A string is written bare and any
-//! other value as JSON. The model's makers also read `name{…}` and the JSON format, and so do we.
+//! A name, then tagged keys and values, as Xing4.0 and GLM write them. A string is written bare and
+//! any other value as JSON. Xing4.0's makers also read `name{…}` and the JSON format, and so do we.
 
 use std::mem;
 
@@ -11,7 +11,10 @@ use super::{
     schema::{Schema, listed_values, variants},
     writer::MAX_NAME_BYTES,
 };
-use crate::text::grammar::{Lark, SPACE, literal};
+use crate::text::{
+    grammar::{Lark, SPACE, literal},
+    jinja::dumps,
+};
 
 #[derive(Clone, Copy)]
 pub struct Pairs {
@@ -22,7 +25,22 @@ pub struct Pairs {
 pub const XING4_0: Pairs =
     Pairs { key: ["<param_key>", "</param_key>"], value: ["<param_value>", "</param_value>"] };
 
+pub const GLM: Pairs =
+    Pairs { key: ["<arg_key>", "</arg_key>"], value: ["<arg_value>", "</arg_value>"] };
+
 impl Format for Pairs {
+    fn inner_tags(&self) -> Vec<&'static str> {
+        [self.key, self.value].concat()
+    }
+
+    fn write(&self, name: &str, arguments: &Json) -> String {
+        let pair = |(key, value): (&String, &Json)| {
+            self.key.join(key)
+                + &self.value.join(&value.as_str().map_or_else(|| dumps(value), str::to_owned))
+        };
+        name.to_owned() + &String::from_iter(arguments.as_object().into_iter().flatten().map(pair))
+    }
+
     fn body(&self) -> Box<dyn Body> {
         Box::new(PairsBody { tags: *self, place: Place::Name, text: String::new() })
     }

@@ -161,6 +161,9 @@ const FRAGMENTS: &[&str] = &[
     "</tool_call>",
     "<tool_call>ship<param_key>zip</param_key><param_value>",
     r#"<tool_call>{"name": "ship", "arguments": {"#,
+    "<|tool_call_start|>[",
+    "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>ship<｜tool▁sep｜>",
+    "<｜tool▁call▁end｜>",
     "<param_key>",
     "</param_key>",
     "<param_value>",
@@ -229,13 +232,32 @@ fn a_backslash_that_escapes_nothing_stands_for_itself() {
 }
 
 #[test]
+fn each_familys_markup_is_recognised_and_read() {
+    let deepseek = |calls: [&str; 2], between| {
+        let calls = calls.map(|call| format!("<｜tool▁call▁begin｜>{call}<｜tool▁call▁end｜>"));
+        format!("<｜tool▁calls▁begin｜>{}<｜tool▁calls▁end｜>", calls.join(between))
+    };
+    for text in [
+        "<tool_call>ship<arg_key>kg</arg_key><arg_value>3</arg_value></tool_call><tool_call>wait</tool_call>".to_owned(),
+        "<|tool_call_start|>\n[{\"name\": \"ship\", \"arguments\": {\"kg\": 3}}, {\"name\": \"wait\", \"arguments\": {}}]\n<|tool_call_end|>".to_owned(),
+        deepseek(["ship<｜tool▁sep｜>{\"kg\": 3}", "wait<｜tool▁sep｜>"], ""),
+        deepseek(["function<｜tool▁sep｜>ship\n```json\n{\"kg\": 3}\n```", "function<｜tool▁sep｜>wait\n```json\n{}\n```"], "\n"),
+    ] {
+        let format = format_of(&text, "ship", &json!({"kg": 3})).expect(&text);
+        check(format, &format!("Sure.{text}"), r#"Sure.«ship {"kg":3}»«wait {}»"#);
+    }
+}
+
+#[test]
 fn any_string_comes_back_as_it_was_written() {
     let mut rng = fastrand::Rng::with_seed(8);
     for _ in 0..2000 {
         let value = jumble(&mut rng).replace("</param_value>", "");
         let expected = format!("«ship {}»", json!({"zip": value}));
-        check(&XING4_0, &format!("<tool_call>ship{}</tool_call>", pair("zip", &value)), &expected);
-        check(&JsonCalls, &JsonCalls::write(&json!("ship"), &json!({"zip": value})), &expected);
+
+        for format in FORMATS {
+            check(format, &example(format, "ship", &json!({"zip": value})), &expected);
+        }
     }
 }
 

@@ -44,6 +44,13 @@ pub struct Calling<'a> {
     pub is_required: bool,
 }
 
+impl Calling<'_> {
+    /// A client that names a function expects one call of it.
+    fn may_repeat(self) -> bool {
+        self.toolbox.allows_parallel && self.among.len() != 1
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 pub struct Answer<'a> {
     pub shape: Option<&'a Shape>,
@@ -130,17 +137,18 @@ fn rest_of_call(calling: Calling, follows_all_tools: bool, lark: &mut Lark) -> S
         let is_followed = tool.is_strict || follows_all_tools;
         format.grammar(&if is_followed { tool.clone() } else { any_arguments() }, lark)
     };
-    let bodies = Vec::from_iter(offered.map(body)).join(" | ");
+    let call = Vec::from_iter(offered.map(body)).join(" | ");
+    let call = lark.rule(&call);
+    let body = format.list(&call, calling.may_repeat()).unwrap_or(call);
     let close = tag(tag_tokens.map(|tags| tags[1]), format.tags()[1]);
-    lark.rule(&format!("{SPACE}? ({bodies}) {SPACE}? {close}"))
+    lark.rule(&format!("{SPACE}? ({body}) {SPACE}? {close}"))
 }
 
 fn calls_alone(calling: Calling, follows_all_tools: bool, lark: &mut Lark) -> String {
-    let Toolbox { format, tag_tokens, allows_parallel, .. } = calling.toolbox;
+    let Toolbox { format, tag_tokens, .. } = calling.toolbox;
     let open = tag(tag_tokens.map(|tags| tags[0]), format.tags()[0]);
     let call = format!("{open} {}", rest_of_call(calling, follows_all_tools, lark));
-    // A client that names a function expects one call of it.
-    let may_repeat = *allows_parallel && calling.among.len() != 1;
+    let may_repeat = calling.may_repeat() && format.list("", true).is_none();
     lark.rule(&if may_repeat { format!("{call} ({SPACE}? {call})*") } else { call })
 }
 

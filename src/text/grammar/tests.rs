@@ -153,13 +153,17 @@ fn tools(is_strict: bool) -> Vec<Tool> {
 #[test]
 fn whatever_a_model_says_under_a_forced_call_reads_as_a_call_that_fits() {
     let mut rng = fastrand::Rng::with_seed(3);
-    for model in [XING, "llama-tiny/model-f16.gguf"] {
-        let bench = Bench::new(model);
-        let toolbox = bench.template.toolbox(&bench.tokenizer, tools(false), true);
+    let benches =
+        [XING, "llama-tiny/model-f16.gguf", "deepseek3-tiny/model-f16.gguf", "openpangu-tiny"]
+            .map(Bench::new);
+    for (bench, format) in
+        benches.iter().flat_map(|bench| calls::FORMATS.map(|format| (bench, format)))
+    {
+        let toolbox = Toolbox::new(&bench.tokenizer, format, tools(false), true);
         let calling =
             Some(Calling { toolbox: &toolbox, among: &["ship".into()], is_required: true });
         let grammar = bench.grammars.compile(Answer { calling, ..Answer::default() }).unwrap();
-        for _ in 0..40 {
+        for _ in 0..8 {
             let tokens = bench.generate(&grammar, |_, _| rng.f32()).unwrap();
             let reading = Reading { tools: Some(toolbox.clone()), ..Reading::default() };
             let mut reader = OutputReader::new(
@@ -189,6 +193,21 @@ fn whatever_a_model_says_under_a_forced_call_reads_as_a_call_that_fits() {
             );
         }
     }
+}
+
+#[test]
+fn a_format_that_lists_its_calls_does_so_in_one_pair_of_tags() {
+    let bench = Bench::new(XING);
+    let toolbox = Toolbox::new(&bench.tokenizer, calls::FORMATS[3], tools(true), true);
+    let calling = Some(Calling { toolbox: &toolbox, among: &[], is_required: true });
+    let (call, list) = (r#"{"name": "wait", "arguments": {}}"#, |calls: &str| {
+        format!("<|tool_call_start|>\n[{calls}]\n<|tool_call_end|>")
+    });
+    bench.check(
+        Answer { calling, ..Answer::default() },
+        &[&list(&format!("{call}, {call}"))],
+        &[&list(call).repeat(2), &list("")],
+    );
 }
 
 #[test]

@@ -23,11 +23,6 @@ pub struct Container {
 
 impl Container {
     pub fn parse(file: &Bytes) -> Result<Self> {
-        ensure!(!file.is_empty(), "the file is empty");
-        ensure!(
-            !file.starts_with(b"version https://git-lfs"),
-            "this is a Git LFS pointer, not the model; run `git lfs pull`"
-        );
         ensure!(file.starts_with(b"GGUF"), "not a GGUF file or a Hugging Face model folder");
         let mut reader = Reader { rest: &file[4..] };
         let version = reader.u32()?;
@@ -65,35 +60,21 @@ struct Entry {
 }
 
 fn format_of(kind: u32) -> Result<Format> {
+    if let Some(format) = Format::all().find(|format| format.gguf_type() == Some(kind)) {
+        return Ok(format);
+    }
     let name = match kind {
-        0 => return Ok(Format::F32),
-        1 => return Ok(Format::F16),
-        2 => return Ok(Format::Q4_0),
-        6 => return Ok(Format::Q5_0),
-        8 => return Ok(Format::Q8_0),
-        12 => return Ok(Format::Q4K),
-        14 => return Ok(Format::Q6K),
-        20 => return Ok(Format::Iq4Nl),
-        30 => return Ok(Format::Bf16),
-        3 => "Q4_1",
-        7 => "Q5_1",
-        10 => "Q2_K",
-        11 => "Q3_K",
-        13 => "Q5_K",
-        16 => "IQ2_XXS",
-        17 => "IQ2_XS",
-        18 => "IQ3_XXS",
         19 => "IQ1_S",
-        21 => "IQ3_S",
-        22 => "IQ2_S",
-        23 => "IQ4_XS",
         29 => "IQ1_M",
-        39 => "MXFP4",
+        34 => "TQ1_0",
+        35 => "TQ2_0",
+        40 => "NVFP4",
         _ => &kind.to_string(),
     };
+    let known = Format::all().filter(|format| format.gguf_type().is_some());
     bail!(
-        "type {name} is not supported \
-         (F32, F16, BF16, Q8_0, Q4_0, Q5_0, IQ4_NL, Q4_K and Q6_K are)"
+        "type {name} is not supported ({} are)",
+        Vec::from_iter(known.map(|f| f.to_string())).join(", ")
     )
 }
 

@@ -21,7 +21,13 @@ const CONFIG_KEYS: &[(&str, &str)] = &[
     ("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
     ("attention.q_lora_rank", "q_lora_rank"),
     ("attention.kv_lora_rank", "kv_lora_rank"),
-    ("attention.value_length_mla", "v_head_dim"),
+    ("attention.indexer.head_count", "index_n_heads"),
+    ("attention.indexer.key_length", "index_head_dim"),
+    ("attention.indexer.top_k", "index_topk"),
+    ("param_sink_number", "param_sink_number"),
+    ("mhc_num_stream", "mhc_num_stream"),
+    ("mhc_recur_norm", "mhc_recur_norm"),
+    ("nextn_predict_layers", "num_nextn_predict_layers"),
     ("rope.dimension_count", "qk_rope_head_dim"),
     ("rope.freq_base", "rope_theta"),
     ("leading_dense_block_count", "first_k_dense_replace"),
@@ -63,8 +69,16 @@ const SAMPLING_KEYS: &[(&str, &str)] = &[
 ];
 
 /// A GGUF has room for few end-of-generation ids, so the usual ones are also known by name.
-const END_OF_GENERATION_NAMES: &[&str] =
-    &["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"];
+const END_OF_GENERATION_NAMES: &[&str] = &[
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|message_end|>",
+];
+/// GLM has no token to end a turn, and stops where the next would begin.
+const GLM_ROLES: &[&str] = &["<|user|>", "<|observation|>"];
 
 pub struct Metadata {
     keys: Map<String, Value>,
@@ -109,18 +123,30 @@ impl Metadata {
         let mut config = Value::from(self.renamed(&self.architecture, CONFIG_KEYS));
         config["model_type"] = json!(self.architecture);
         config["num_hidden_layers"] = json!(difference("block_count", "nextn_predict_layers"));
-        config["qk_nope_head_dim"] =
-            json!(difference("attention.key_length_mla", "rope.dimension_count"));
-        // The converter reorders query and key rows wherever the original pairs them otherwise.
-        config["rope_interleave"] = json!(true);
+        // Where there are `_mla` keys, the plain ones describe the absorbed heads.
+        let key = ["attention.key_length_mla", "attention.key_length"]
+            .map(|key| difference(key, "rope.dimension_count"));
+        config["qk_nope_head_dim"] = json!(key[0].or(key[1]));
+        config["v_head_dim"] =
+            json!(count("attention.value_length_mla").or(count("attention.value_length")));
+        for list in ["swa_layers", "sliding_window_list"] {
+            if let Some(values) = self.keys.get(&format!("{}.{list}", self.architecture)) {
+                config[list] = values.clone();
+            }
+        }
+        // llama.cpp's converter reorders query and key rows wherever the original pairs them otherwise.
+        config["rope_interleave"] = json!(self.architecture != "openpangu");
         if let Some(Value::Array(tokens)) = self.keys.get("tokenizer.ggml.tokens")
             && count("vocab_size").is_none()
         {
             config["vocab_size"] = json!(tokens.len());
         }
-        if count("expert_gating_func") == Some(1) {
-            config["scoring_func"] = json!("softmax");
-        }
+        config["scoring_func"] = match count("expert_gating_func") {
+            None | Some(0) => Value::Null,
+            Some(1) => json!("softmax"),
+            Some(2) => json!("sigmoid"),
+            Some(other) => json!(other.to_string()),
+        };
         let mut scaling = Value::from(self.renamed(&self.architecture, ROPE_SCALING_KEYS));
         if let Some(tenth) = setting("rope.scaling.yarn_log_multiplier").and_then(Value::as_f64) {
             scaling["mscale"] = json!(tenth * 10.0);
@@ -143,9 +169,13 @@ impl Metadata {
         let (bos_token, eos_token) = (text_of(id("bos")?), text_of(id("eos")?));
         let mut end_tokens: Vec<_> =
             [id("eos")?, id("eot")?, id("eom")?].into_iter().flatten().collect();
-        end_tokens.extend((0..).zip(&pieces).filter_map(|(id, piece)| {
-            END_OF_GENERATION_NAMES.contains(&piece.text.as_str()).then_some(TokenId(id))
-        }));
+        let is_glm = self.keys.get("tokenizer.ggml.pre").is_some_and(|pre| pre == "glm4");
+        let ends = |text: &str| {
+            END_OF_GENERATION_NAMES.contains(&text) || is_glm && GLM_ROLES.contains(&text)
+        };
+        end_tokens.extend(
+            (0..).zip(&pieces).filter_map(|(id, piece)| ends(&piece.text).then_some(TokenId(id))),
+        );
 
         let (vocabulary, adds_bos_by_default) = match self
             .required::<String>("tokenizer.ggml.model")?
@@ -159,8 +189,10 @@ impl Metadata {
             "gpt2" => {
                 let merges = self.required("tokenizer.ggml.merges")?;
                 let pre_tokenizer: String = self.required("tokenizer.ggml.pre")?;
-                let is_llama3 = pre_tokenizer.starts_with("llama");
-                (Vocabulary::ByteLevel { pieces, merges, pre_tokenizer }, is_llama3)
+                let adds_bos = ["llama", "deepseek", "openpangu"]
+                    .iter()
+                    .any(|name| pre_tokenizer.starts_with(name));
+                (Vocabulary::ByteLevel { pieces, merges, pre_tokenizer }, adds_bos)
             }
             other => bail!("tokenizer model {other:?} is not supported"),
         };

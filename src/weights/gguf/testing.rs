@@ -7,7 +7,6 @@ use serde_json::{Map, Value};
 use super::container::Container;
 use crate::{
     fixtures::fixture,
-    quant::Format,
     weights::tensor::{Bytes, Tensor},
 };
 
@@ -39,7 +38,7 @@ impl GgufFile {
             file.extend(encode(&name.as_str().into()).1);
             file.extend((tensor.shape.len() as u32).to_le_bytes());
             file.extend(tensor.shape.iter().rev().flat_map(|size| size.to_le_bytes()));
-            file.extend(Format::ALL.iter().find(|f| f.0 == tensor.format).unwrap().2.to_le_bytes());
+            file.extend(tensor.format.gguf_type().unwrap().to_le_bytes());
             file.extend(data.len().to_le_bytes());
             data.extend_from_slice(&tensor.bytes);
             data.resize(data.len().next_multiple_of(32), 0);

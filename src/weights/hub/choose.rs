@@ -1,10 +1,8 @@
 //! Which of a repository's files make up the wanted model.
 
-use std::collections::BTreeMap;
-
 use anyhow::{Result, bail, ensure};
 
-use crate::weights::{folder, gguf::Shard};
+use crate::weights::{folder, gguf::Shard, locate::gguf_models};
 
 /// What llama-server takes when a repository has several.
 const DEFAULT_QUANT: &str = "Q4_K_M";
@@ -21,15 +19,7 @@ pub fn choose(files: &[String], quant: Option<&str>, file: Option<&str>) -> Resu
         ensure!(files.iter().any(|name| name == file), "the repository has no file {file}");
         return Ok(Choice::Gguf(shards_of(file)));
     }
-    // By stem. A model that is there both split and whole counts once.
-    let mut models: BTreeMap<&str, &str> = BTreeMap::new();
-    for name in files.iter().filter(|name| !is_companion(name)) {
-        if let Some(shard) = Shard::parse(name) {
-            models.entry(shard.stem).or_insert(name);
-        } else if let Some(stem) = name.strip_suffix(".gguf") {
-            models.insert(stem, name);
-        }
-    }
+    let models = gguf_models(files);
     let has = |test: fn(&str) -> bool| files.iter().any(|name| test(name));
     if quant.is_none() && has(|f| f == folder::CONFIG) && has(|f| f.ends_with(".safetensors")) {
         return Ok(Choice::Folder);
@@ -49,12 +39,6 @@ pub fn choose(files: &[String], quant: Option<&str>, file: Option<&str>) -> Resu
             Vec::from_iter(models.into_keys()).join(", ")
         ),
     }
-}
-
-/// Projectors, draft blocks and importance matrices are GGUF files, but not models.
-fn is_companion(path: &str) -> bool {
-    let name = path.rsplit('/').next().unwrap_or(path).to_lowercase();
-    name.starts_with("mtp-") || name.contains("mmproj") || name.ends_with("imatrix.gguf")
 }
 
 fn has_tag(stem: &str, tag: &str) -> bool {

@@ -1,4 +1,4 @@
-//! Attention over a paged f16 cache, for queries that share their keys and values.
+//! Attention over a paged cache, for queries that share their keys and values.
 //!
 //! Each query is a lane, and the cache's values are broadcast. So both products are plain register
 //! tiles bound by multiply-adds, the softmax needs no work across lanes, and a query's result does
@@ -8,39 +8,16 @@
 
 use std::{cell::RefCell, ops::Range};
 
-use half::f16;
-
 use super::{
+    CachedHead,
     elementwise::exp,
-    fields::CACHE_LINE,
     multiplier::{load, store},
 };
-use crate::backend::{cpu::simd::Simd, host::History, scratch::Scratch};
+use crate::backend::{cpu::simd::Simd, scratch::Scratch};
 
 pub const CHUNK_TOKENS: usize = 96;
 /// The tiles' heights divide a chunk, but may overhang a row by less than this.
 const OVERHANG: usize = 16;
-/// A head is a sliver of each row, which the processor does not prefetch by itself.
-const PREFETCH_TOKENS: usize = 12;
-
-/// The keys and values of one sequence in one cached head.
-pub struct CachedHead<'a> {
-    /// `[pages, PAGE_TOKENS, width]`
-    pub cache: &'a [f16],
-    pub width: usize,
-    pub key: Range<usize>,
-    pub value: Range<usize>,
-    /// The positions to attend to.
-    pub history: History<'a>,
-    pub scale: f32,
-}
-
-impl CachedHead<'_> {
-    #[inline(always)]
-    fn row(&self, position: usize) -> &[f16] {
-        &self.cache[self.history.cache_row(position) * self.width..][..self.width]
-    }
-}
 
 pub struct Query<'a> {
     pub values: &'a [f32],
@@ -73,6 +50,63 @@ pub fn attend<S: Simd>(simd: S, head: &CachedHead, queries: &[Query], sink: Sink
         (_, false) => attend_in::<S, 1, 16, 8>(simd, head, queries, scratch, sink),
         (_, true) => attend_in::<S, 2, 32, 8>(simd, head, queries, scratch, sink),
     });
+}
+
+pub fn index<S: Simd>(
+    simd: S,
+    head: &CachedHead,
+    queries: &[Query],
+    weights: &[f32],
+    out: &mut [f32],
+) {
+    SCRATCH.with_borrow_mut(|scratch| match S::LANES {
+        8 => index_in::<S, 8>(simd, head, queries, weights, scratch, out),
+        _ => index_in::<S, 16>(simd, head, queries, weights, scratch, out),
+    });
+}
+
+fn index_in<S: Simd, const WIDTH: usize>(
+    simd: S,
+    head: &CachedHead,
+    queries: &[Query],
+    weights: &[f32],
+    scratch: &mut Scratch<f32>,
+    out: &mut [f32],
+) {
+    const HEIGHT: usize = 8;
+    let (stride, Range { start, end }) = (head.key.len(), head.history.positions.clone());
+    scratch.reserve((HEIGHT + queries.len().next_multiple_of(WIDTH)) * stride);
+    let (rows, rest) = scratch.split_at_mut(HEIGHT * stride);
+    let memory = rest.as_chunks_mut().0.chunks_exact_mut(stride);
+    let bundles: Vec<Bundle<1, WIDTH, HEIGHT>> =
+        queries.chunks(WIDTH).zip(memory).map(|(q, memory)| Bundle::new(q, memory)).collect();
+    let mut chunk = Chunk { rows, stride, value_start: 0, positions: 0..0 };
+    simd.vectorize(
+        #[inline(always)]
+        || {
+            for (first, out) in (start..end).step_by(HEIGHT).zip(out.chunks_mut(HEIGHT)) {
+                chunk.positions = first..first + out.len();
+                chunk.fill(simd, head, true);
+                out.fill(0.0);
+                for (bundle, weights) in bundles.iter().zip(weights.chunks(WIDTH)) {
+                    let mut dots = [[0.0; WIDTH]; HEIGHT];
+                    Bundle::<1, WIDTH, HEIGHT>::tile(
+                        simd,
+                        bundle.queries,
+                        chunk.rows,
+                        [stride, 1],
+                        &mut dots,
+                    );
+                    for (out, dots) in out.iter_mut().zip(&dots) {
+                        weights
+                            .iter()
+                            .zip(dots)
+                            .for_each(|(weight, dot)| *out += weight * dot.max(0.0));
+                    }
+                }
+            }
+        },
+    );
 }
 
 /// `WIDTH` queries, one to each lane of `VECTORS` vectors, in tiles of `HEIGHT` tokens or columns.
@@ -142,31 +176,11 @@ impl Chunk<'_> {
     #[inline(always)]
     fn fill<S: Simd>(&mut self, simd: S, head: &CachedHead, is_shared: bool) {
         for (position, out) in self.positions.clone().zip(self.rows.chunks_exact_mut(self.stride)) {
-            let ahead = head.row((position + PREFETCH_TOKENS).min(head.history.position()));
-            prefetch(simd, &ahead[head.key.clone()]);
-            let row = head.row(position);
-            widen(simd, &row[head.key.clone()], out);
+            head.widen(simd, position, &head.key, out);
             if !is_shared {
-                prefetch(simd, &ahead[head.value.clone()]);
-                widen(simd, &row[head.value.clone()], &mut out[self.value_start..]);
+                head.widen(simd, position, &head.value, &mut out[self.value_start..]);
             }
         }
-    }
-}
-
-#[inline(always)]
-fn prefetch<S: Simd>(simd: S, halves: &[f16]) {
-    for line in halves.chunks(CACHE_LINE / size_of::<f16>()) {
-        simd.prefetch(line.as_ptr().cast());
-    }
-}
-
-#[inline(always)]
-fn widen<S: Simd>(simd: S, halves: &[f16], out: &mut [f32]) {
-    assert!(halves.len().is_multiple_of(S::LANES));
-    for (halves, out) in halves.chunks_exact(S::LANES).zip(out.chunks_exact_mut(S::LANES)) {
-        // SAFETY: each is a whole vector.
-        unsafe { simd.store(out.as_mut_ptr(), simd.load_f16(halves.as_ptr().cast())) };
     }
 }
 

@@ -103,7 +103,7 @@ impl<'a, S: Simd> Fields<'a, S> {
     }
 
     #[inline(always)]
-    pub fn signed_bytes(self, offset: usize) -> S::Floats {
+    pub fn signed_bytes(self, offset: usize) -> S::Words {
         // SAFETY: `field` checked the length.
         unsafe { self.simd.load_i8(self.field(offset)) }
     }

@@ -1,4 +1,4 @@
-//! Products of F32, F16 and BF16 weights with f32 activations, in tiles of `[blocks, rows, 4]`.
+//! Products of floating-point weights with f32 activations, in tiles of `[blocks, rows, 4]`.
 //!
 //! One fused multiply-add per weight vector and row, with the activation broadcast and the sums in
 //! registers. From about four rows on, it is bound by those; below that, by memory. A few rows
@@ -105,7 +105,7 @@ impl<S: Simd, L: FloatLayout> Float<S, L> {
         out: &mut Window,
     ) {
         let (palette, prefetch_bytes) =
-            (&weights.matrix.palette, weights.matrix.walk.prefetch_bytes());
+            (&weights.matrix.palette, weights.matrix.walk.prefetch_bytes(ROWS));
         for indices in weights.abreast::<PANELS>() {
             let panels = indices.map(|index| weights.panel(index));
             let tile = Tile { panels, indices, palette, prefetch_bytes, x, is_first: true };
@@ -129,7 +129,7 @@ impl<S: Simd, L: FloatLayout> Float<S, L> {
                     self.widen(weights.panel(index), &weights.matrix.palette, start, out);
                 }
                 let panels = from_fn(|p| bytemuck::cast_slice(&strip.0[p * len..][..len]));
-                let bytes = |column: usize| column / FLOAT_BLOCK * L::BYTES * S::LANES;
+                let bytes = |column: usize| column / L::COLUMNS * L::BYTES * S::LANES;
                 let next = |index: usize| {
                     &weights.panel(weights.clamp(index + 2))[bytes(start)..bytes(columns.end)]
                 };
@@ -201,8 +201,9 @@ impl<const PANELS: usize> Tile<'_, PANELS> {
         s.vectorize(
             #[inline(always)]
             || {
-                let (blocks, block_bytes) =
-                    (self.x.as_chunks().0.as_chunks().0, L::BYTES * S::LANES);
+                let blocks =
+                    self.x.as_chunks().0.as_chunks().0.chunks_exact(L::COLUMNS / FLOAT_BLOCK);
+                let block_bytes = L::BYTES * S::LANES;
                 assert!(self.panels.iter().all(|panel| panel.len() == blocks.len() * block_bytes));
                 assert_eq!(out.rows(), ROWS);
                 let mut sums = [[s.splat(0.0); ROWS]; PANELS];
@@ -211,12 +212,14 @@ impl<const PANELS: usize> Tile<'_, PANELS> {
                         sums[p][r] = load(s, self.indices[p], out.row_mut(r));
                     }
                 }
-                for (block, x) in blocks.iter().enumerate() {
+                for (block, x) in blocks.enumerate() {
                     // SAFETY: the panels' lengths were checked above.
                     let fields = self
                         .panels
                         .map(|panel| unsafe { Fields::of_block(s, panel, block, block_bytes) });
-                    self.add_block::<S, L, ROWS>(fields, x, &mut sums);
+                    for part in 0..L::COLUMNS / FLOAT_BLOCK {
+                        self.add_columns::<S, L, ROWS>(fields, part, &x[part], &mut sums);
+                    }
                 }
                 for r in 0..ROWS {
                     for p in 0..PANELS {
@@ -228,9 +231,10 @@ impl<const PANELS: usize> Tile<'_, PANELS> {
     }
 
     #[inline(always)]
-    fn add_block<S: Simd, L: FloatLayout, const ROWS: usize>(
+    fn add_columns<S: Simd, L: FloatLayout, const ROWS: usize>(
         &self,
         fields: [Fields<S>; PANELS],
+        part: usize,
         x: &[[f32; FLOAT_BLOCK]; ROWS],
         sums: &mut [[S::Floats; ROWS]; PANELS],
     ) {
@@ -239,9 +243,9 @@ impl<const PANELS: usize> Tile<'_, PANELS> {
             let mut weights = [s.splat(0.0); PANELS];
             for p in 0..PANELS {
                 if column == 0 {
-                    fields[p].prefetch_beyond(0, 1, self.prefetch_bytes);
+                    fields[p].prefetch_beyond(part, L::COLUMNS / FLOAT_BLOCK, self.prefetch_bytes);
                 }
-                weights[p] = L::weights(fields[p], column, self.palette);
+                weights[p] = L::weights(fields[p], part * FLOAT_BLOCK + column, self.palette);
             }
             for r in 0..ROWS {
                 for p in 0..PANELS {

@@ -1,6 +1,8 @@
 //! The vector kernels, written once over [`Simd`] and chosen at run time.
 
 mod attention;
+mod cached_head;
+mod coded;
 mod elementwise;
 mod fields;
 mod float;
@@ -19,7 +21,9 @@ use anyhow::{Result, anyhow};
 
 use self::{attention::Sink, fields::CACHE_LINE, walk::Walk};
 pub use self::{
-    attention::{CHUNK_TOKENS, CachedHead, Query, Softmax},
+    attention::{CHUNK_TOKENS, Query, Softmax},
+    cached_head::CachedHead,
+    coded::packed_bytes,
     elementwise::exp,
     multiplier::{MAX_TILE_ROWS, Multiplier, even_runs},
     packed::{Packed, Packing, Panels},
@@ -75,6 +79,8 @@ pub trait Kernels: Send + Sync {
     fn pack(&self, stack: &[HostMatrix]) -> Result<Packed>;
     fn multiplier(&self, packing: Packing) -> Box<dyn Multiplier>;
     fn attend(&self, head: &CachedHead, queries: &[Query], sink: Sink);
+    /// For each position, `Σ weights[i] * max(0, queries[i] · key)`.
+    fn index(&self, head: &CachedHead, queries: &[Query], weights: &[f32], out: &mut [f32]);
     /// `gate = silu(gate) * up`
     fn swiglu(&self, gate: &mut [f32], up: &[f32]);
     /// Reads a byte of each cache line, in streams as a product does, and does nothing else.
@@ -106,6 +112,10 @@ impl<S: Simd> Kernels for S {
         attention::attend(self.base(), head, queries, sink);
     }
 
+    fn index(&self, head: &CachedHead, queries: &[Query], weights: &[f32], out: &mut [f32]) {
+        attention::index(self.base(), head, queries, weights, out);
+    }
+
     fn swiglu(&self, gate: &mut [f32], up: &[f32]) {
         self.vectorize(
             #[inline(always)]
@@ -119,7 +129,7 @@ impl<S: Simd> Kernels for S {
         let (stream_bytes, mut sum) = (bytes.len() / streams, 0);
         for at in (0..stream_bytes).step_by(CACHE_LINE) {
             for byte in (0..streams).map(|stream| &bytes[stream * stream_bytes + at]) {
-                self.prefetch(std::ptr::from_ref(byte).wrapping_add(walk.prefetch_bytes()));
+                self.prefetch(std::ptr::from_ref(byte).wrapping_add(walk.prefetch_bytes(1)));
                 sum |= byte;
             }
         }

@@ -6,7 +6,14 @@
 
 use std::ops::Range;
 
-use super::{Packing, Panels, float::Float, layouts, quantized::Quantized, sketch, slim};
+use super::{
+    Packing, Panels,
+    coded::{BlockLayout, LayoutUser, with_layout},
+    float::Float,
+    layouts,
+    quantized::Quantized,
+    sketch, slim,
+};
 use crate::{
     backend::cpu::{
         simd::{MAX_LANES, Simd},
@@ -35,13 +42,19 @@ pub fn multiplier<S: Simd>(simd: S, packing: Packing) -> Box<dyn Multiplier> {
         Packing::Plain(Format::F16) => Box::new(Float(simd.base(), layouts::F16)),
         Packing::Plain(Format::Bf16) => Box::new(Float(simd.base(), layouts::Bf16)),
         Packing::SlimBf16 => Box::new(Float(simd.base(), slim::SlimBf16)),
-        Packing::Plain(Format::Q8_0) => Box::new(Quantized(simd, layouts::Q8_0)),
-        Packing::Plain(Format::Q4_0) => Box::new(Quantized(simd, layouts::Q4_0)),
-        Packing::Plain(Format::Q5_0) => Box::new(Quantized(simd, layouts::Q5_0)),
-        Packing::Plain(Format::Iq4Nl) => Box::new(Quantized(simd, layouts::Iq4Nl)),
-        Packing::Plain(Format::Q4K) => Box::new(Quantized(simd, layouts::Q4K)),
-        Packing::Plain(Format::Q6K) => Box::new(Quantized(simd, layouts::Q6K)),
+        Packing::Plain(Format::Fp8) => Box::new(Float(simd.base(), layouts::Fp8)),
+        Packing::Plain(format) => with_layout(format, MultiplierOn(simd)),
         Packing::Sketch => Box::new(Quantized(simd, sketch::Sketch)),
+    }
+}
+
+struct MultiplierOn<S>(S);
+
+impl<S: Simd> LayoutUser for MultiplierOn<S> {
+    type Output = Box<dyn Multiplier>;
+
+    fn with<L: BlockLayout>(self, layout: L) -> Self::Output {
+        Box::new(Quantized(self.0, layout))
     }
 }
 

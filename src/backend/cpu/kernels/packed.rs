@@ -7,6 +7,7 @@ use memmap2::MmapMut;
 use rayon::prelude::*;
 
 use super::{
+    coded::{BlockLayout, LayoutUser, with_layout},
     fields::LaneWriter,
     layouts::{self, FileLayout, Layout},
     sketch::Sketch,
@@ -15,7 +16,7 @@ use super::{
 };
 use crate::{
     backend::{cpu::simd::Simd, scratch::huge_pages},
-    quant::Format,
+    quant::{Block, Format, Levels},
     weights::HostMatrix,
 };
 
@@ -38,8 +39,8 @@ pub struct Packed {
     pub lanes: usize,
     pub(super) walk: Walk,
     bytes: MmapMut,
-    /// The rest is for `SlimBf16`.
-    pub(super) palette: Palette,
+    /// The levels of quantised weights, or the high bytes of `SlimBf16`. The rest is for the latter.
+    pub palette: Palette,
     strays: Vec<Stray>,
     /// For each panel and one more, where its strays start.
     stray_starts: Vec<u32>,
@@ -67,18 +68,39 @@ impl Lane<'_> {
     }
 }
 
+struct Recoder<'a> {
+    stack: &'a [HostMatrix],
+    lanes: usize,
+}
+
+impl LayoutUser for Recoder<'_> {
+    type Output = Result<Packed>;
+
+    fn with<L: BlockLayout>(self, _: L) -> Result<Packed> {
+        let format = self.stack[0].format;
+        let packed =
+            Packed::pack::<L>(self.stack, self.lanes, Packing::Plain(format), |mut lane, _| {
+                let mut block = Block::default();
+                for (source, mut out) in lane.blocks::<L>(format) {
+                    block.read(format, source);
+                    L::pack(&block, &mut out);
+                }
+            })?;
+        Ok(match format.levels() {
+            Levels::Table(palette) => Packed { palette, ..packed },
+            Levels::Minus(_) => packed,
+        })
+    }
+}
+
 impl Packed {
     pub fn plain(stack: &[HostMatrix], lanes: usize) -> Result<Self> {
         match stack[0].format {
             Format::F32 => Self::reorder::<layouts::F32>(stack, lanes),
             Format::F16 => Self::reorder::<layouts::F16>(stack, lanes),
             Format::Bf16 => Self::reorder::<layouts::Bf16>(stack, lanes),
-            Format::Q8_0 => Self::reorder::<layouts::Q8_0>(stack, lanes),
-            Format::Q4_0 => Self::reorder::<layouts::Q4_0>(stack, lanes),
-            Format::Q5_0 => Self::reorder::<layouts::Q5_0>(stack, lanes),
-            Format::Iq4Nl => Self::reorder::<layouts::Iq4Nl>(stack, lanes),
-            Format::Q4K => Self::reorder::<layouts::Q4K>(stack, lanes),
-            Format::Q6K => Self::reorder::<layouts::Q6K>(stack, lanes),
+            Format::Fp8 => Self::reorder::<layouts::Fp8>(stack, lanes),
+            format => with_layout(format, Recoder { stack, lanes }),
         }
     }
 
@@ -202,7 +224,7 @@ impl Packed {
 impl fmt::Display for Packed {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self.packing {
-            Packing::Plain(format) => write!(f, "{format:?} "),
+            Packing::Plain(format) => write!(f, "{format} "),
             other => write!(f, "{other:?} "),
         }?;
         if self.count > 1 {

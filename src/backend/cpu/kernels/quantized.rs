@@ -6,10 +6,11 @@
 
 use super::{
     Panels,
+    coded::{Codes, Factors, LOW_BITS, QuantizedLayout, bias},
     fields::Fields,
-    layouts::{Codes, Factors, LOW_BITS, QuantizedLayout, bias},
     multiplier::{MAX_TILE_ROWS, Multiplier, even_runs, store},
     rounding::{Q8Block, Rounding},
+    slim::Palette,
     walk::Walk,
 };
 use crate::backend::cpu::{
@@ -47,11 +48,15 @@ impl<S: Simd, L: QuantizedLayout> Multiplier for Quantized<S, L> {
         for rows in even_runs(0..out.rows(), MAX_TILE_ROWS) {
             let (x, out) = (&x[rows.start * groups..rows.end * groups], out.rows_mut(rows));
             match (weights.matrix.walk, out.rows()) {
+                // Plain loops are slow in any order, and slower to compile.
+                _ if const { !S::SHUFFLES_BYTES } => {
+                    self.sweep::<1, MAX_TILE_ROWS>(weights, x, out)
+                }
                 // One row is bound by memory alone, and gains by more streams.
                 (Walk::Abreast, 1) => self.sweep::<8, 1>(weights, x, out),
                 (Walk::Abreast, _) => self.sweep::<4, MAX_TILE_ROWS>(weights, x, out),
-                (Walk::Straight, 1) => self.sweep::<1, 1>(weights, x, out),
-                (Walk::Straight, _) => self.sweep::<1, MAX_TILE_ROWS>(weights, x, out),
+                (Walk::Straight { .. }, 1) => self.sweep::<1, 1>(weights, x, out),
+                (Walk::Straight { .. }, _) => self.sweep::<1, MAX_TILE_ROWS>(weights, x, out),
             }
         }
     }
@@ -69,12 +74,17 @@ impl<S: Simd, L: QuantizedLayout> Quantized<S, L> {
             #[inline(always)]
             || {
                 let rows = out.rows().clamp(1, MOST_ROWS);
+                let levels = weights
+                    .matrix
+                    .palette
+                    .map(|level| level.wrapping_add_unsigned(Self::rounding().zero));
                 let mut sums = [[s.splat(0.0); PANELS]; MOST_ROWS];
                 for indices in weights.abreast::<PANELS>() {
                     let panels = indices.map(|index| weights.panel(index));
                     self.add_panels(
                         panels,
-                        weights.matrix.walk.prefetch_bytes(),
+                        &levels,
+                        weights.matrix.walk.prefetch_bytes(rows),
                         x,
                         &mut sums[..rows],
                     );
@@ -104,6 +114,7 @@ impl<S: Simd, L: QuantizedLayout> Quantized<S, L> {
     fn add_panels<const PANELS: usize>(
         &self,
         panels: [&[u8]; PANELS],
+        levels: &Palette,
         prefetch_bytes: usize,
         x: &[Q8Block],
         sums: &mut [[S::Floats; PANELS]],
@@ -118,7 +129,8 @@ impl<S: Simd, L: QuantizedLayout> Quantized<S, L> {
                     // SAFETY: the panels' lengths were checked above.
                     let fields = unsafe { Fields::of_block(s, panel, block, block_bytes) };
                     fields.prefetch_beyond(group, groups, prefetch_bytes);
-                    let (codes, factors) = (self.codes(fields, group), L::factors(fields, group));
+                    let (codes, factors) =
+                        (self.codes(fields, group, levels), L::factors(fields, group));
                     for (sums, x) in sums.iter_mut().zip(x) {
                         sums[p] = self.add_group(sums[p], &codes, factors, x);
                     }
@@ -128,14 +140,15 @@ impl<S: Simd, L: QuantizedLayout> Quantized<S, L> {
     }
 
     #[inline(always)]
-    fn codes(&self, fields: Fields<S>, group: usize) -> [S::Words; 8] {
-        let ([a, b, c, d], [e, f, g, h]) =
-            (L::step(fields, 2 * group), L::step(fields, 2 * group + 1));
-        let mut codes = [a, b, c, d, e, f, g, h];
-        if L::CODES == Codes::Bytes && S::PRODUCT == ByteProduct::Unsigned {
-            for quad in &mut codes {
-                *quad = self.0.xor(*quad, self.0.splat_word(128 * LOW_BITS));
-            }
+    fn codes(&self, fields: Fields<S>, group: usize, levels: &Palette) -> [S::Words; 8] {
+        let (s, mut codes) = (self.0, [self.0.splat_word(0); 8]);
+        for (index, out) in codes.iter_mut().enumerate() {
+            let quad = L::quad(fields, group, index);
+            *out = match (L::CODES, S::PRODUCT) {
+                _ if L::HAS_TABLE => s.look_up(levels, quad),
+                (Codes::Bytes, ByteProduct::Unsigned) => s.xor(quad, s.splat_word(128 * LOW_BITS)),
+                _ => quad,
+            };
         }
         codes
     }
@@ -151,6 +164,10 @@ impl<S: Simd, L: QuantizedLayout> Quantized<S, L> {
         let s = self.0;
         let sum = match factors.offset {
             Some(offset) => s.mul_add(offset, s.splat(x.minus_sum), sum),
+            None => sum,
+        };
+        let sum = match factors.extra_offset {
+            Some(offset) => s.mul_add(offset, s.splat(x.minus_second_sum), sum),
             None => sum,
         };
         let Some(second_scale) = factors.second_scale else {
@@ -183,6 +200,7 @@ impl<S: Simd, L: QuantizedLayout> Quantized<S, L> {
                     sums = s.dot(sums, &[codes[i], codes[i + 4]], &[x[i], x[i + 4]]);
                 }
             }
+
             (Codes::Bytes, ByteProduct::UnsignedIn16Bits) => sums = s.dot_signed(sums, codes, x),
             _ => sums = s.dot(sums, codes, x),
         }

@@ -13,6 +13,8 @@ pub struct Q8Block {
     pub scale: f32,
     /// Minus the sum of the rounded values, which a weight's offset multiplies.
     pub minus_sum: f32,
+    /// The same for the second half alone.
+    pub minus_second_sum: f32,
     /// Where the integer sums of the whole block and of its halves start, so that a weight's zero
     /// drops out of them.
     pub start: i32,
@@ -55,6 +57,7 @@ impl Q8Block {
             quads: bytemuck::cast(codes),
             scale,
             minus_sum: -scale * (low + high) as f32,
+            minus_second_sum: -scale * high as f32,
             start: -zero * (low + high),
             half_starts: [-zero * low, -zero * high],
         }

@@ -3,8 +3,9 @@
 use half::f16;
 
 use super::{
+    coded::{Codes, Factors, LOW_BITS, QuantizedLayout},
     fields::{Fields, LaneWriter},
-    layouts::{Codes, Factors, LOW_BITS, Layout, QuantizedLayout},
+    layouts::Layout,
 };
 use crate::backend::cpu::simd::Simd;
 
@@ -37,12 +38,9 @@ impl QuantizedLayout for Sketch {
     const CODES: Codes = Codes::Small { largest: 3, zero: 0 };
 
     #[inline(always)]
-    fn step<S: Simd>(block: Fields<S>, step: usize) -> [S::Words; 4] {
-        let (s, mut quads) = (block.simd, [block.words(4 * step); 4]);
-        for (i, quad) in (0..).zip(&mut quads) {
-            *quad = s.mask(s.shift_right(*quad, 2 * i), 3 * LOW_BITS);
-        }
-        quads
+    fn quad<S: Simd>(block: Fields<S>, group: usize, index: usize) -> S::Words {
+        let (s, step) = (block.simd, block.words(4 * (2 * group + index / 4)));
+        s.mask(s.shift_right(step, index as u32 % 4 * 2), 3 * LOW_BITS)
     }
 
     #[inline(always)]

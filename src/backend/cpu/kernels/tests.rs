@@ -62,10 +62,11 @@ fn check_multiply(matrix: &HostMatrix, x: &[f32]) {
             [Packed::plain(stack, kernels.lanes()), Packed::smallest(stack, kernels.lanes())]
         {
             let (mut packed, rows) = (packed.unwrap(), Rows::new(x.into(), matrix.columns));
-            let [(out, seen), (straight, _)] = [Walk::Abreast, Walk::Straight].map(|walk| {
-                packed.walk = walk;
-                multiply(&*kernels, &packed, &rows)
-            });
+            let [(out, seen), (straight, _)] =
+                [Walk::Abreast, Walk::Straight { prefetches_lone_rows: true }].map(|walk| {
+                    packed.walk = walk;
+                    multiply(&*kernels, &packed, &rows)
+                });
             let context = (kernels.name(), packed.packing);
             assert_eq!(out.values(), straight.values(), "{context:?}");
             for (x, seen) in x.chunks(32).zip(seen.values().chunks(32)) {
@@ -134,19 +135,12 @@ fn a_sketch_follows_its_matrix() {
 
 #[test]
 fn the_largest_codes_do_not_overflow() {
-    for (format, ..) in Format::ALL.into_iter().filter(|(format, ..)| format.is_quantized()) {
+    for format in Format::all().filter(|format| format.is_quantized()) {
         for (fill, sign) in
             [0xff, 0x80, 0x7f, 0x00].into_iter().flat_map(|fill| [(fill, 1.0), (fill, -1.0)])
         {
             let mut block = vec![fill; format.block_bytes()];
-            let scales: &[usize] = match format {
-                Format::Q4K => &[0, 2],
-                Format::Q6K => &[208],
-                _ => &[0],
-            };
-            scales
-                .iter()
-                .for_each(|&at| block[at..at + 2].copy_from_slice(&f16::ONE.to_le_bytes()));
+            format.set_factor(&mut block, 1.0);
             let matrix =
                 HostMatrix { format, rows: 1, columns: format.block_len(), bytes: block.into() };
             check_multiply(&matrix, &vec![sign * 127.0; matrix.columns]);
@@ -155,13 +149,13 @@ fn the_largest_codes_do_not_overflow() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
     fn multiply_equals_a_dot_product_of_the_dequantized_values(
-        seed: u64, format in 0..Format::ALL.len(), outputs in 1..90usize, blocks in 1..5usize, rows in 1..40usize,
+        seed: u64, format in prop::sample::select(Vec::from_iter(Format::all())), outputs in 1..90usize, blocks in 1..5usize, rows in 1..40usize,
     ) {
-        let (rng, format) = (&mut Rng::with_seed(seed), Format::ALL[format].0);
+        let rng = &mut Rng::with_seed(seed);
         let matrix = random_matrix(rng, format, outputs, blocks * format.block_len().max([12, 72][seed as usize % 2]).next_multiple_of(format.block_len()));
         check_multiply(&matrix, &random_values(rng, rows * matrix.columns));
     }
@@ -206,7 +200,7 @@ proptest! {
         let (key, value) = (16..16 + 16 * key, 16 * value_start..16 * (value_start + value));
         let mut pages = Vec::from_iter(0..14);
         rng.shuffle(&mut pages);
-        let history = History { pages: &pages, positions: first..first + len + 1 };
+        let history = History { pages: &pages, is_listed: false, positions: first..first + len + 1 };
         let mut cache = vec![f16::NAN; pages.len() * PAGE_TOKENS * width];
         for position in first..first + len {
             let row = &mut cache[history.cache_row(position) * width..][..width];
@@ -217,12 +211,12 @@ proptest! {
         let mut queries = Vec::from_iter(values.chunks(key.len()).map(|values| Query { values, end: first + rng.usize(1..=len) }));
         let wide = Rows::new(cache.iter().map(|x| x.to_f32()).collect(), width);
         let twin = |query: &Query| {
-            let history = History { pages: &pages, positions: first..query.end };
+            let history = History { pages: &pages, is_listed: false, positions: first..query.end };
             reference::attend(query.values, scale, &wide, &history, key.clone(), value.clone())
         };
         let expected: Vec<f32> = queries.iter().flat_map(twin).collect();
         queries.push(Query { values: queries[0].values, end: first + len + 1 });
-        let head = CachedHead { cache: &cache, width, key, value, history, scale };
+        let head = CachedHead { cache: bytemuck::cast_slice(&cache), is_q8_0: false, row_bytes: 2 * width, key, value, history, scale };
         for kernels in all_kernels() {
             let mut out = Vec::new();
             kernels.attend(&head, &queries, &mut |_, softmax, sums| out.extend(sums.iter().map(|sum| sum / softmax.total)));

@@ -52,7 +52,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// For this and the next five: the pointer must be valid for `LANES` values, aligned or not.
     unsafe fn load(self, from: *const f32) -> Self::Floats;
     unsafe fn load_f16(self, from: *const u16) -> Self::Floats;
-    unsafe fn load_i8(self, from: *const i8) -> Self::Floats;
+    unsafe fn load_i8(self, from: *const i8) -> Self::Words;
     unsafe fn load_words(self, from: *const u32) -> Self::Words;
     /// A byte for each nibble: all the low ones, then all the high ones.
     unsafe fn load_nibbles(self, from: *const u16) -> Self::Words;

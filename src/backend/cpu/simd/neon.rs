@@ -82,10 +82,10 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    unsafe fn load_i8(self, from: *const i8) -> Floats {
+    unsafe fn load_i8(self, from: *const i8) -> Words {
         unsafe {
             let wide = vmovl_s8(vld1_s8(from));
-            self.convert(cast([vmovl_s16(vget_low_s16(wide)), vmovl_high_s16(wide)]))
+            cast([vmovl_s16(vget_low_s16(wide)), vmovl_high_s16(wide)])
         }
     }
 

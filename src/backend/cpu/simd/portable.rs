@@ -45,9 +45,9 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    unsafe fn load_i8(self, from: *const i8) -> Self::Floats {
+    unsafe fn load_i8(self, from: *const i8) -> Self::Words {
         // SAFETY: the caller's promise.
-        unsafe { from.cast::<[i8; LANES]>().read() }.map(f32::from)
+        unsafe { from.cast::<[i8; LANES]>().read() }.map(|byte| byte as u32)
     }
 
     #[inline(always)]

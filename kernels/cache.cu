@@ -1,0 +1,58 @@
+// The kernels that write to a cache.
+#include "cache.cuh"
+
+// Grid: rows, and a second block for what is normed beside them.
+KERNEL(store_cache, ROW_THREADS, StoreArguments) {
+    const size_t row = blockIdx.x;
+    if (blockIdx.y == 1) return norm_row(a.beside, row);
+    const int key_width = a.keys.x_row_step, width = a.paging.cache_width;
+    const float* keys = a.keys.x + row * key_width;
+    const float scale = a.keys.weight ? inverse_rms(a.keys, keys) : 0.0f;
+    const auto normed = [&](int column) {
+        return column < a.keys.width ? keys[column] * (scale * a.keys.weight[column])
+                                     : keys[column];
+    };
+    const auto value = [&](int column) {
+        if (column < key_width) return rotated(a.rotation, normed, column, age(a.paging, row));
+        return a.values[row * (width - key_width) + column - key_width];
+    };
+    char* out = cache_row(a.paging, cache_index(a.paging, row, a.paging.positions[row]));
+    if (!a.paging.is_q8_0) {
+        for (int i = threadIdx.x; i < width / 2; i += ROW_THREADS)
+            reinterpret_cast<uint32_t*>(out)[i] = pack_halves(value(2 * i), value(2 * i + 1));
+        return;
+    }
+    for (int group = warp(); group < width / GROUP; group += warps()) {
+        const float x = value(group * GROUP + lane()), step = max_lanes(fabsf(x), WARP) / 127.0f;
+        char* block = out + group * Q8_0_BYTES;
+        if (lane() == 0) *reinterpret_cast<uint16_t*>(block) = uint16_t(pack_halves(step, 0.0f));
+        block[2 + lane()] = char(step > 1e-30f ? __float2int_rn(x / step) : 0);
+    }
+}
+
+// A thread takes one channel through all rows in turn, since a row's inputs may take the place in
+// the ring of an earlier row's.
+KERNEL(convolve, ROW_THREADS, ConvolveArguments) {
+    const int channel = blockIdx.x * ROW_THREADS + threadIdx.x, channels = a.paging.cache_width;
+    if (channel >= channels) return;
+    const float taps[3] = {a.taps[channel], a.taps[channels + channel],
+                           a.taps[2 * channels + channel]};
+    float earlier[2] = {};
+    const auto load = [&](int row) { return a.x[size_t(row) * a.x_row_step + channel]; };
+    in_batches<16>(0, 1, a.rows, load, [&](int row, float x) {
+        const auto input = [&](int back) -> float& {
+            const int index = cache_index(a.paging, row, a.paging.positions[row] - back);
+            return reinterpret_cast<float*>(cache_row(a.paging, index))[channel];
+        };
+        if (row == 0 || a.paging.tables[row] != a.paging.tables[row - 1]) {
+            if (age(a.paging, row) >= 2) earlier[0] = input(2);
+            if (age(a.paging, row) >= 1) earlier[1] = input(1);
+        }
+        input(0) = x;
+        if (age(a.paging, row) >= 2) {
+            a.x[size_t(row) * a.x_row_step + channel] =
+                fmaf(taps[2], x, fmaf(taps[1], earlier[1], fmaf(taps[0], earlier[0], x)));
+        }
+        earlier[0] = earlier[1], earlier[1] = x;
+    });
+}

@@ -1,0 +1,153 @@
+//! The cache on the device, and what writes to it. See `kernels/cache.cu`.
+
+use std::{ops::Range, sync::Arc};
+
+use anyhow::Result;
+use bytemuck::Zeroable;
+
+use super::{
+    Cuda,
+    arguments::*,
+    driver::{Allocation, Device},
+    memory::{Buffer, Vector},
+    queue::{Kernel, Launch},
+    residual::{SUM_BLOCK_BYTES, norm_part},
+};
+use crate::{
+    backend::{Batch, Norm, Pairing, Rope, TAPS},
+    quant::Format,
+};
+
+const _: () = assert!(PAGE_TOKENS == crate::backend::PAGE_TOKENS);
+
+/// `[pages, PAGE_TOKENS, width]`
+pub struct Cache {
+    memory: Allocation,
+    pages: usize,
+    pub width: usize,
+    format: Format,
+}
+
+impl Cache {
+    pub fn new(device: &Arc<Device>, pages: usize, width: usize, format: Format) -> Result<Self> {
+        let mut memory = Allocation::empty(device);
+        memory.reserve(pages * PAGE_TOKENS * format.bytes_for(width));
+        device.wait().map(|()| Self { memory, pages, width, format })
+    }
+}
+
+pub fn paging(batch: &Batch<Cuda>, rows: usize, cache: &Cache) -> Paging {
+    assert_eq!(batch.positions.values.len(), rows);
+    debug_assert!(batch.pages.values.iter().all(|&page| (page as usize) < cache.pages));
+    let selection = batch.selection.as_ref();
+    Paging {
+        positions: batch.positions.memory.address(),
+        tables: batch.tables.memory.address(),
+        pages: batch.pages.memory.address(),
+        cache: cache.memory.address(),
+        cache_width: cache.width as u32,
+        row_bytes: cache.format.bytes_for(cache.width) as u32,
+        is_q8_0: (cache.format == Format::Q8_0).into(),
+        first_position: batch.first_position as u32,
+        selection: selection.map_or(0, |selection| selection.cache_rows.memory.address()),
+        sinks: selection.map_or(0, |selection| selection.sinks.len() as u32),
+        most_selected: selection.map_or(0, |selection| selection.most as u32),
+    }
+}
+
+pub fn rotation(rope: &Rope<Cuda>, head_width: usize) -> Rotation {
+    Rotation {
+        frequencies: rope.frequencies.memory.address(),
+        width: 2 * rope.frequencies.len as u32,
+        pairs_adjacent: (rope.pairing == Pairing::Adjacent).into(),
+        magnitude: rope.magnitude,
+        head_width: head_width as u32,
+    }
+}
+
+pub enum Stored<'a> {
+    /// `[latent | position key]`, and another buffer to norm in place.
+    Latent(&'a Norm<Cuda>, Option<(&'a Buffer, &'a Norm<Cuda>)>),
+    /// Keys, followed by these values.
+    Grouped(&'a Buffer),
+}
+
+impl Cuda {
+    pub(super) fn launch_copy_pages(&self, cache: &Cache, from: Range<usize>, to: usize) {
+        assert!(from.end.max(to + from.len()) <= cache.pages);
+        let page_bytes = PAGE_TOKENS * cache.format.bytes_for(cache.width);
+        let address = |page: usize| cache.memory.address() + (page * page_bytes) as u64;
+        let width = (page_bytes / size_of::<f32>()) as u32;
+        let a = CopyRowsArguments {
+            from: address(from.start),
+            to: address(to),
+            moves: 0,
+            width,
+            copies: 1,
+        };
+        // SAFETY: both runs lie in the cache.
+        unsafe {
+            self.device
+                .queue()
+                .push(Launch::new(Kernel::CopyRows, [from.len(), 1, 1], ROW_THREADS, 0), &a)
+        };
+    }
+
+    pub(super) fn launch_convolve(
+        &self,
+        x: &Buffer,
+        taps: &Vector,
+        batch: &Batch<Self>,
+        inputs: &Cache,
+    ) {
+        assert!(
+            inputs.format == Format::F32
+                && taps.len == TAPS * inputs.width
+                && inputs.width <= x.width
+        );
+        let a = ConvolveArguments {
+            paging: paging(batch, x.rows, inputs),
+            x: x.address(),
+            taps: taps.memory.address(),
+            rows: x.rows as u32,
+            x_row_step: x.width as u32,
+        };
+        let grid = [inputs.width.div_ceil(ROW_THREADS), 1, 1];
+        // SAFETY: the shapes were checked, and the batch's tables name pages of the cache.
+        unsafe {
+            self.device.queue().push(Launch::new(Kernel::Convolve, grid, ROW_THREADS, 0), &a)
+        };
+    }
+
+    pub(super) fn store(
+        &self,
+        keys: &Buffer,
+        stored: Stored,
+        rope: &Rope<Self>,
+        batch: &Batch<Self>,
+        cache: &Cache,
+    ) {
+        let mut a =
+            StoreArguments { paging: paging(batch, keys.rows, cache), ..Zeroable::zeroed() };
+        match stored {
+            Stored::Latent(norm, beside) => {
+                assert_eq!(keys.width, cache.width);
+                (a.rotation, a.keys) = (rotation(rope, keys.width), norm_part(keys, norm, keys, 0));
+                a.beside = beside.map_or(a.beside, |(x, norm)| norm_part(x, norm, x, 0));
+            }
+            Stored::Grouped(values) => {
+                assert_eq!((values.rows, keys.width + values.width), (keys.rows, cache.width));
+                (a.rotation, a.values) =
+                    (rotation(rope, 2 * rope.frequencies.len), values.address());
+                (a.keys.x, a.keys.x_row_step) = (keys.address(), keys.width as u32);
+            }
+        }
+        let grid = [keys.rows, 1 + usize::from(a.beside.width > 0), 1];
+        // SAFETY: the shapes were checked, and the batch's tables name pages of the cache.
+        unsafe {
+            self.device
+                .queue()
+                .push(Launch::new(Kernel::StoreCache, grid, ROW_THREADS, SUM_BLOCK_BYTES), &a)
+        };
+    }
+}

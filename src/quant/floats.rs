@@ -1,0 +1,20 @@
+//! The formats whose weights are floating-point numbers.
+
+/// An E4M3 number's bits, moved to their places in an f32, are this much too small.
+pub const FP8_BITS_TO_VALUE: f32 = (1u128 << 120) as f32;
+
+pub fn widen<const N: usize>(bytes: &[u8], out: &mut [f32], value: impl Fn([u8; N]) -> f32) {
+    out.iter_mut().zip(bytes.as_chunks().0).for_each(|(out, &bits)| *out = value(bits));
+}
+
+/// The two codes for NaN, which no checkpoint has, read as ±480.
+pub fn widen_fp8(bytes: &[u8], out: &mut [f32]) {
+    for (&[a, b, c, d, ref codes @ ..], out) in
+        bytes.as_chunks::<36>().0.iter().zip(out.as_chunks_mut::<32>().0)
+    {
+        for (out, &code) in out.iter_mut().zip(codes) {
+            let bits = u32::from(code >> 7) << 31 | u32::from(code & 127) << 20;
+            *out = f32::from_bits(bits) * FP8_BITS_TO_VALUE * f32::from_le_bytes([a, b, c, d]);
+        }
+    }
+}
