@@ -27,13 +27,12 @@ fn main() -> Result<(), Box<dyn Error>> {
         .args(["kernels/all.cu", "--fatbin", "-std=c++17", "--threads=0", "-o"])
         .arg(out.join("kernels.fatbin"));
     // Only the multiply-adds that the source spells out, so that sums keep their one order.
-    command.args([
-        "--fmad=false",
-        "-Xptxas=-warn-lmem-usage,-warn-spills",
-        "-gencode=arch=compute_80,code=compute_80",
-    ]);
-    command
-        .args(architectures.split(',').map(|n| format!("-gencode=arch=compute_{n},code=sm_{n}")));
+    command.args(["--fmad=false", "-Xptxas=-warn-lmem-usage,-warn-spills"]);
+    // The kernels use nothing newer than Ampere has, so one PTX serves for all.
+    command.arg(format!(
+        "-gencode=arch=compute_80,code=[compute_80,sm_{}]",
+        architectures.replace(',', ",sm_")
+    ));
     let output = command
         .output()
         .map_err(|error| format!("cannot run {nvcc} ({error}); set NVCC to nvcc 12.8 or later"))?;

@@ -24,7 +24,9 @@ def output(*command):
 
 @pytest.fixture(scope="module")
 def fatbin():
-    lines = output("cargo", "build", "--features", "cuda", "--message-format", "json").splitlines()
+    lines = output(
+        "cargo", "build", "--features=cuda,scripted", "--message-format=json"
+    ).splitlines()
     folders = [json.loads(line).get("out_dir", "") for line in lines]
     return Path(next(folder for folder in folders if "/xingserve-" in folder)) / "kernels.fatbin"
 
