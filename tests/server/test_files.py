@@ -18,9 +18,13 @@ def inspect(*arguments):
 
 def answer(model, *flags):
     with Server("-m", model, "-c", "512", *flags) as server:
-        reply = server.post("/v1/chat/completions", messages=user("Hi"), max_tokens=12, **GREEDY)
-        assert reply["usage"]["completion_tokens"] > 0
-        return reply["choices"][0]["message"]
+        # Tokens, since a GGUF calls more of them special, and those are left out of the text.
+        prompt = server.render(messages=user("Hi"))
+        reply = server.post(
+            "/completion", prompt=prompt, n_predict=12, return_tokens=True, **GREEDY
+        )
+        assert len(reply["tokens"]) > 3
+        return prompt, reply["tokens"]
 
 
 @pytest.fixture
