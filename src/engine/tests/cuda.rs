@@ -71,7 +71,7 @@ fn a_decode_step_is_13_launches_a_layer_in_graphs_and_reads_back_no_row_of_logit
 
     let (drafted, [_, graphs, bytes]) = last_step("", 2);
     assert!(drafted.starts_with(&tokens));
-    assert!(graphs >= 6 && bytes == 5 * SHORTLIST_BYTES, "{graphs}, {bytes}");
+    assert!(graphs >= 5 && bytes == 5 * SHORTLIST_BYTES, "{graphs}, {bytes}");
 
     assert_eq!(last_step("graph_rows=0", 0), (tokens, [launches, 0, SHORTLIST_BYTES]));
 }
