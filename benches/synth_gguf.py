@@ -31,7 +31,7 @@ HEADS, Q_RANK, KV_RANK, NOPE, ROPE, V_DIM = 32, 768, 512, 128, 64, 128
 EXPERTS, ACTIVE_EXPERTS, DENSE_LAYERS, STREAMS = 64, 4, 2, 4
 TYPES = (
     "q8_0 q4_0 q4_1 q5_0 q5_1 iq4_nl mxfp4 q2_k q3_k q4_k q5_k q6_k iq4_xs "
-    "iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s"
+    "iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s f32 f16 bf16"
 )
 QUANTS = {  # attention, everything else
     "published": (Type.BF16, Type.IQ4_NL),
@@ -91,7 +91,7 @@ def matrix(name: str, shape: tuple[int, ...], type: Type, gain: float = 1) -> Te
     std = gain / shape[-1] ** 0.5
 
     def make(rng: np.random.Generator) -> np.ndarray:
-        if type in (Type.F32, Type.BF16):
+        if type in (Type.F32, Type.F16, Type.BF16):
             return gguf.quantize(rng.standard_normal(shape, np.float32) * np.float32(std), type)
         count = int(np.prod(shape)) // gguf.GGML_QUANT_SIZES[type][0]
         return random_blocks(rng, type, count, std / deviation_at_unit_scale(type))
