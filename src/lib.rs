@@ -9,7 +9,11 @@ mod backend;
 mod engine;
 #[cfg(test)]
 mod fixtures;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod model;
+mod progress;
 mod quant;
 mod sampling;
 mod text;
@@ -21,11 +25,5 @@ use std::process::ExitCode;
 
 /// Runs the server with the process's arguments, until it is told to stop.
 pub fn main() -> ExitCode {
-    match app::run() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {}", format!("{error:#}").replace(char::is_control, " "));
-            ExitCode::FAILURE
-        }
-    }
+    app::run()
 }

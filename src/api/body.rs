@@ -1,7 +1,7 @@
 //! Request bodies: JSON whatever the content type says, with errors that name the field.
 
 use axum::{
-    body::Bytes,
+    Extension, RequestExt,
     extract::{FromRequest, Request},
     http::StatusCode,
 };
@@ -9,32 +9,36 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::{error::ApiError, service::off_thread};
-
-pub const MAX_BYTES: usize = 32 << 20;
+use super::{
+    error::ApiError,
+    intake::{Claim, Intake},
+    json,
+    lifecycle::off_thread,
+};
 
 /// An object. Several groups of fields are read from it in turn; `#[serde(flatten)]` would lose
 /// the name of a wrong one.
-pub struct Body(Value);
+pub struct Body {
+    fields: Value,
+    _claim: Claim,
+}
 
 impl<S: Send + Sync> FromRequest<S> for Body {
     type Rejection = ApiError;
 
-    async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
-        let bytes = Bytes::from_request(request, state).await;
-        let bytes =
-            bytes.map_err(|rejection| ApiError::new(rejection.status(), rejection.body_text()))?;
-        let parse = move || {
-            serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
-        };
-        let fields = off_thread(parse).await?;
-        let refuse = |error| {
-            ApiError::new(
-                StatusCode::BAD_REQUEST,
-                format!("the body is not a JSON object: {error}"),
-            )
-        };
-        fields.map(Self::new).map_err(refuse)
+    async fn from_request(mut request: Request, _: &S) -> Result<Self, ApiError> {
+        let intake = request.extract_parts::<Extension<Intake>>().await;
+        let (bytes, claim) =
+            intake.map_err(ApiError::internal)?.receive(request.into_body()).await?;
+        off_thread(move || {
+            let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+            let fields = json::parse(text).map_err(|error| {
+                let problem = format!("the body is not a JSON object that can be read: {error}");
+                ApiError::new(StatusCode::BAD_REQUEST, problem)
+            })?;
+            Ok(Self { _claim: claim, ..Self::new(fields) })
+        })
+        .await?
     }
 }
 
@@ -47,19 +51,19 @@ impl Body {
                 *value = Value::from(whole as i64);
             }
         }
-        Self(fields.into())
+        Self { fields: fields.into(), _claim: Claim::default() }
     }
 
     /// By a path like `text.format`. Front ends send an empty string or object for a setting that is
     /// not in use.
     pub fn get(&self, path: &str) -> Option<&Value> {
-        let value = path.split('.').fold(&self.0, |object, member| &object[member]);
+        let value = path.split('.').fold(&self.fields, |object, member| &object[member]);
         Some(value)
             .filter(|&value| !value.is_null() && value != "" && *value != Value::from(Map::new()))
     }
 
     pub fn read<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
-        serde_path_to_error::deserialize(&self.0).map_err(|error| {
+        serde_path_to_error::deserialize(&self.fields).map_err(|error| {
             let (path, problem) = (error.path().to_string(), error.inner().to_string());
             // serde blames a missing field on the object that lacks it.
             match problem.strip_prefix("missing field `").and_then(|rest| rest.strip_suffix('`')) {

@@ -12,10 +12,11 @@ use super::{
     deltas::{Delta, Stop},
     error::{ApiError, require},
     generation::Generation,
+    lifecycle::Ready,
     logprobs::{RankedLogprob, ranked},
     openai::{self, Reply, Wording},
     openapi::ChatRequest,
-    service::Ready,
+    record::Record,
 };
 use crate::{
     sampling::Report,
@@ -114,10 +115,9 @@ struct ChatLogprobs {
     request_body = inline(ChatRequest<ChatFields, ConversationFields>),
     responses(
         (status = OK, content((Reply<ChatChoice> = "application/json"), (Reply<ChatChunkChoice> = "text/event-stream"))),
-        (status = BAD_REQUEST, body = ApiError),
     )
 )]
-pub async fn chat(ready: Ready, body: Body) -> Result<Response, ApiError> {
+pub async fn chat(ready: Ready, record: Record, body: Body) -> Result<Response, ApiError> {
     let prepared = ready.prepare(move |service| {
         let (fields, exchange): (ChatFields, _) =
             (body.read()?, conversation::read(service, &body)?);
@@ -141,7 +141,7 @@ pub async fn chat(ready: Ready, body: Body) -> Result<Response, ApiError> {
         }
         let tokenizer = Arc::clone(&service.tokenizer);
         let wording = Chat { tokenizer, has_logprobs: fields.logprobs, format };
-        Ok((generation.start(service, &job)?, generation, wording))
+        Ok((generation.start(service, &job, &record)?, generation, wording))
     });
     let (deltas, generation, wording) = prepared.await?;
     openai::respond(&ready.0, generation, deltas, wording).await

@@ -11,11 +11,12 @@ use super::{
     deltas::{Delta, Stop},
     error::{ApiError, require},
     generation::{Generation, Job},
+    lifecycle::Ready,
     logprobs::finite,
     openai::{self, Reply, Wording},
     openapi::GenerationRequest,
     prompts::PromptField,
-    service::Ready,
+    record::Record,
 };
 use crate::{
     engine::Prompt,
@@ -69,10 +70,9 @@ struct ParallelLogprobs {
     request_body = inline(GenerationRequest<CompletionFields, PromptField>),
     responses(
         (status = OK, content((Reply<CompletionChoice> = "application/json"), (Reply<CompletionChoice> = "text/event-stream"))),
-        (status = BAD_REQUEST, body = ApiError),
     )
 )]
-pub async fn complete(ready: Ready, body: Body) -> Result<Response, ApiError> {
+pub async fn complete(ready: Ready, record: Record, body: Body) -> Result<Response, ApiError> {
     let prepared = ready.prepare(move |service| {
         let (fields, generation): (CompletionFields, _) =
             (body.read()?, Generation::read(service, &body)?);
@@ -112,7 +112,7 @@ pub async fn complete(ready: Ready, body: Body) -> Result<Response, ApiError> {
             score_prompt: fields.echo && alternatives.is_some(),
             ..generation.raw_job(service, prompts)?
         };
-        Ok((generation.start(service, &job)?, generation, wording))
+        Ok((generation.start(service, &job, &record)?, generation, wording))
     });
     let (deltas, generation, wording) = prepared.await?;
     openai::respond(&ready.0, generation, deltas, wording).await

@@ -8,13 +8,14 @@ use futures_util::{
     Stream, StreamExt, TryStreamExt,
     stream::{self, BoxStream},
 };
-use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::mpsc::Receiver;
 
-use super::{error::ApiError, usage::Tally};
+use super::{account::Account, error::ApiError, lifecycle::ENGINE_IS_DEAD, usage::Tally};
 use crate::{
     engine::{Finish, Update},
     sampling::{Logprobs, Sampled},
     text::{Output, OutputReader},
+    worker::Fault,
 };
 
 #[derive(Clone, PartialEq)]
@@ -72,9 +73,10 @@ impl Delta {
 
 /// Turns one sequence's tokens into deltas. Dropping it cancels the sequence.
 pub struct Choice {
-    updates: UnboundedReceiver<Update>,
+    updates: Receiver<Update>,
     reader: OutputReader,
     reports_progress: bool,
+    account: Account,
     next: Delta,
     started: Option<Instant>,
     first_token: Option<Instant>,
@@ -84,9 +86,10 @@ impl Choice {
     pub fn new(
         index: usize,
         prompt_tokens: usize,
-        updates: UnboundedReceiver<Update>,
+        updates: Receiver<Update>,
         reader: OutputReader,
         reports_progress: bool,
+        mut account: Account,
     ) -> Self {
         let next = Delta {
             index,
@@ -94,19 +97,21 @@ impl Choice {
             tally: Tally { prompt_tokens, ..Tally::default() },
             ..Delta::default()
         };
-        Self { updates, reader, reports_progress, next, started: None, first_token: None }
+        account.update(next.tally, account.queued);
+        Self { updates, reader, reports_progress, account, next, started: None, first_token: None }
     }
 
     async fn next_delta(&mut self) -> Result<Delta, ApiError> {
         loop {
             let update = self.updates.recv().await;
-            let update = update.ok_or_else(|| {
-                ApiError::internal("the engine has stopped; see the server's log")
-            })?;
-            if update.progress.finish == Some(Finish::Broken) {
-                let problem = "the model's logits are not numbers; its file may be damaged";
-                tracing::error!("{problem}");
-                return Err(ApiError::internal(problem));
+            let update = update.ok_or_else(|| ApiError::internal(ENGINE_IS_DEAD))?;
+            match update.progress.finish {
+                Some(Finish::Failed(Fault::NotNumbers)) => {
+                    let problem = "the model's logits are not numbers; its file may be damaged";
+                    return Err(ApiError::internal(problem));
+                }
+                Some(Finish::Failed(Fault::Panic)) => return Err(ApiError::panicked()),
+                _ => {}
             }
             let is_stuck = update.progress.finish == Some(Finish::Stuck);
             self.take(update);
@@ -162,12 +167,14 @@ impl Choice {
         delta.tally = Tally {
             cached_tokens: progress.cached_tokens,
             reasoning_tokens: reader.reasoning_tokens,
+            queue_time: started - self.account.queued,
             prompt_time: first_token - started,
             generation_time: step.end - first_token,
             ..delta.tally
         };
+        self.account.update(delta.tally, step.end);
         if let Some(stop) = &delta.stop {
-            delta.tally.log(stop.finish_reason());
+            self.account.finish(stop.finish_reason());
         }
     }
 }
@@ -183,7 +190,8 @@ impl Deltas {
         let deltas_of = |choice: Choice| {
             let deltas = stream::try_unfold(Some(choice), async |choice| {
                 let Some(mut choice) = choice else { return Ok(None) };
-                let delta = choice.next_delta().await?;
+                let delta =
+                    choice.next_delta().await.inspect_err(|error| choice.account.fail(error))?;
                 let rest = delta.stop.is_none().then_some(choice);
                 Ok(Some((delta, rest)))
             });

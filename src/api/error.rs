@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use axum::{
     Json,
-    http::{HeaderValue, StatusCode, header},
+    http::{HeaderValue, StatusCode, Uri, header},
     response::{IntoResponse, Response},
 };
 use serde::Serialize;
@@ -22,7 +22,7 @@ pub struct ErrorDetail {
     pub message: String,
     r#type: &'static str,
     /// The request field at fault.
-    param: Option<String>,
+    pub param: Option<String>,
     pub code: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     n_prompt_tokens: Option<usize>,
@@ -34,6 +34,7 @@ impl ApiError {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
         let r#type = match status {
             StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
             StatusCode::NOT_FOUND => "not_found_error",
             StatusCode::NOT_IMPLEMENTED => "not_supported_error",
             StatusCode::SERVICE_UNAVAILABLE => "unavailable_error",
@@ -67,6 +68,23 @@ impl ApiError {
 
     pub fn internal(message: impl Display) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+    }
+
+    pub fn no_route(uri: &Uri) -> Self {
+        Self::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path()))
+    }
+
+    pub fn panicked() -> Self {
+        Self::internal("the request met a bug; see the server's log")
+    }
+
+    /// Worth trying again, later or on another replica.
+    pub fn unavailable(message: impl Display) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
+    }
+
+    pub fn shutting_down() -> Self {
+        Self::unavailable("the server is shutting down")
     }
 
     /// Agents recognise an overflow by its wording, so this has both llama-server's and OpenAI's.

@@ -7,6 +7,7 @@ use utoipa::ToSchema;
 use super::{
     error::{ApiError, require},
     generation::{Generation, Job},
+    json,
     service::Service,
     thinking::Thinking,
 };
@@ -16,6 +17,9 @@ use crate::{
         Answer, Calling, Conversation, Encoding, Ending, Lead, Reading, Reasoning, Shape, Tool,
     },
 };
+
+const MAX_TURNS: usize = 1 << 15;
+const MAX_TOOLS: usize = 2048;
 
 pub struct Exchange {
     /// What the protocol calls the conversation.
@@ -50,9 +54,38 @@ pub struct Turn {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reasoning_content: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub tool_calls: Vec<Value>,
+    pub tool_calls: Vec<PastCall>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tool_call_id: Option<String>,
+}
+
+/// Its arguments are parsed only once the conversation's size has been checked.
+#[derive(Clone, Serialize)]
+#[serde(into = "Value")]
+pub struct PastCall {
+    id: Option<String>,
+    name: String,
+    arguments: Value,
+}
+
+impl From<PastCall> for Value {
+    fn from(PastCall { id, name, arguments }: PastCall) -> Self {
+        let arguments = match arguments {
+            Value::Null => json!({}),
+            Value::String(text) if text.trim().is_empty() => json!({}),
+            Value::String(text) => json::parse(text.as_bytes()).unwrap_or(Value::String(text)),
+            other => other,
+        };
+        // A call that was cut off stays in the history for good, so it is shown rather than refused.
+        let arguments =
+            if arguments.is_object() { arguments } else { json!({"arguments": arguments}) };
+        let mut call =
+            json!({"type": "function", "function": {"name": name, "arguments": arguments}});
+        if let Some(id) = id {
+            call["id"] = id.into();
+        }
+        call
+    }
 }
 
 impl Turn {
@@ -81,21 +114,12 @@ impl Turn {
 
     /// `arguments` is an object, or its JSON text.
     pub fn call(&mut self, id: Option<String>, name: &str, arguments: Value) {
-        let arguments = match arguments {
-            Value::Null => json!({}),
-            Value::String(text) if text.trim().is_empty() => json!({}),
-            Value::String(text) => serde_json::from_str(&text).unwrap_or(Value::String(text)),
-            other => other,
-        };
-        // A call that was cut off stays in the history for good, so it is shown rather than refused.
-        let arguments =
-            if arguments.is_object() { arguments } else { json!({"arguments": arguments}) };
-        let mut call =
-            json!({"type": "function", "function": {"name": name, "arguments": arguments}});
-        if let Some(id) = id {
-            call["id"] = id.into();
-        }
-        self.tool_calls.push(call);
+        self.tool_calls.push(PastCall { id, name: name.to_owned(), arguments });
+    }
+
+    fn text_bytes(&self) -> usize {
+        let arguments = self.tool_calls.iter().filter_map(|call| call.arguments.as_str());
+        self.content.len() + arguments.map(str::len).sum::<usize>()
     }
 
     /// An assistant's text with nothing after it is to be continued.
@@ -181,6 +205,12 @@ impl Exchange {
     /// The prompt's text, and how to encode it.
     pub fn render(&self, service: &Service) -> Result<(String, Encoding), ApiError> {
         require(!self.turns.is_empty(), self.field, "must not be empty")?;
+        for (field, count, most) in
+            [(self.field, self.turns.len(), MAX_TURNS), ("tools", self.tools.len(), MAX_TOOLS)]
+        {
+            require(count <= most, field, format!("at most {most} are allowed"))?;
+        }
+        service.check_prompt_size(self.field, self.turns.iter().map(Turn::text_bytes).sum())?;
         let shows_tools = !self.tools.is_empty() && self.tool_choice != ToolChoice::None;
         let mut conversation = Conversation {
             messages: self.turns.iter().map(|turn| json!(turn)).collect(),
@@ -203,13 +233,13 @@ impl Exchange {
     }
 
     pub fn job(&self, service: &Service, generation: &Generation) -> Result<Job, ApiError> {
+        let (text, encoding) = self.render(service)?;
         let (tokenizer, tools) = (&*service.tokenizer, self.offered_tools()?);
         let toolbox = service.template.toolbox(tokenizer, tools, self.allows_parallel_calls);
         let open_call = toolbox.tag_tokens.map(|[open, _]| open).filter(|_| !self.tools.is_empty());
         let toolbox = Some(toolbox)
             .filter(|_| !self.tools.is_empty() && self.tool_choice != ToolChoice::None);
 
-        let (text, encoding) = self.render(service)?;
         let prompt = service.prompt_from_text(self.field, &text, encoding)?;
         let reasoning = Reasoning::after_chat_prompt(tokenizer, &text, self.ending);
         let room = generation.max_tokens.min(service.limits.context - prompt.tokens().len());

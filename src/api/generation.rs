@@ -8,9 +8,12 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::{
+    account::Account,
     body::{Body, Strings},
     deltas::{Choice, Deltas},
     error::{ApiError, require},
+    queue::Place,
+    record::Record,
     sampler_fields::SamplerChoices,
     service::Service,
     shape,
@@ -23,10 +26,14 @@ use crate::{
 };
 
 /// Prompts times choices.
-const MAX_SEQUENCES: usize = 1024;
+pub const MAX_SEQUENCES: usize = 1024;
 const MAX_CHOICES: usize = 128;
 const MAX_STOPS: usize = 1024;
 const MAX_STOP_BYTES: usize = 1024;
+/// Of all the tokens in `logit_bias` that are given as text.
+const MAX_BIAS_TEXT_BYTES: usize = 1 << 20;
+/// Steps that a sequence may run ahead of its client.
+const BACKLOG: usize = 256;
 
 #[derive(Deserialize, ToSchema)]
 pub struct GenerationFields {
@@ -191,7 +198,7 @@ impl Generation {
     }
 
     /// Choice `i` of prompt `p` gets the index `p * n + i`.
-    pub fn start(&self, service: &Service, job: &Job) -> Result<Deltas, ApiError> {
+    pub fn start(&self, service: &Service, job: &Job, record: &Record) -> Result<Deltas, ApiError> {
         let (fields, tokenizer) = (&self.fields, &service.tokenizer);
         let sequences = job.prompts.len() * self.choices();
         require(
@@ -239,9 +246,10 @@ impl Generation {
             (Arc::new(settings), self.sampler.seed.unwrap_or_else(|| fastrand::u64(..)));
 
         let cache_salt: Arc<str> = fields.cache_salt.as_str().into();
-        let choice = |index: usize| {
+        let choice = |(index, place): (usize, Place)| {
             let (prompt, nth) = (&job.prompts[index / self.choices()], index % self.choices());
-            let updates = service.engine.submit(Request {
+            let account = Account::open(service, place, record, nth == 0);
+            let request = Request {
                 sampler: Sampler::new(
                     Arc::clone(&settings),
                     seed.wrapping_add(nth as u64),
@@ -255,7 +263,8 @@ impl Generation {
                 speculate: true,
                 cache_salt: Arc::clone(&cache_salt),
                 reuse_prefix: fields.cache_prompt.unwrap_or(service.defaults.reuse_prefix),
-            });
+            };
+            let updates = service.engine.submit(request, BACKLOG);
             let reader = OutputReader::new(
                 Arc::clone(tokenizer),
                 prompt.tokens(),
@@ -265,9 +274,10 @@ impl Generation {
             // Scores all come in the first delta.
             let reports_progress =
                 (job.reports_progress || self.shows_progress()) && !job.score_prompt;
-            Choice::new(index, prompt.tokens().len(), updates, reader, reports_progress)
+            Choice::new(index, prompt.tokens().len(), updates, reader, reports_progress, account)
         };
-        Ok(Deltas::new((0..sequences).map(choice).collect()))
+        let places = service.queue.enter(sequences)?;
+        Ok(Deltas::new(places.into_iter().enumerate().map(choice).collect()))
     }
 }
 
@@ -287,6 +297,10 @@ fn logit_bias(
             pairs.iter().map(|[token, bias]| (token.clone(), bias)).collect()
         }
     };
+    let text_bytes: usize =
+        pairs.iter().filter_map(|(token, _)| token.as_str()).map(str::len).sum();
+    let problem = format!("at most {MAX_BIAS_TEXT_BYTES} bytes of text are allowed");
+    require(text_bytes <= MAX_BIAS_TEXT_BYTES, FIELD, problem)?;
     // Summed here, so that the sampler's work is bounded by the vocabulary.
     let mut sums = BTreeMap::new();
     for (token, bias) in pairs {

@@ -4,6 +4,7 @@
 //! cannot start still gets a real status.
 
 mod access;
+mod account;
 mod blocks;
 mod body;
 mod chat;
@@ -14,13 +15,19 @@ mod deltas;
 mod error;
 mod exchange;
 mod generation;
+mod intake;
+mod json;
+mod lifecycle;
 mod logprobs;
 mod messages;
 mod metrics;
 mod native;
 mod openai;
 mod openapi;
+mod pages;
 mod prompts;
+mod queue;
+mod record;
 mod responses;
 mod sampler_fields;
 mod service;
@@ -31,11 +38,10 @@ mod thinking;
 mod tokenize;
 mod usage;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use axum::{
-    Router,
-    extract::DefaultBodyLimit,
+    Extension, Json, Router,
     http::{Method, StatusCode, Uri},
     middleware,
     response::IntoResponse,
@@ -47,15 +53,33 @@ use tower_http::{
     request_id::{MakeRequestUuid, PropagateRequestIdLayer, SetRequestIdLayer},
 };
 
+use self::{
+    access::{Keys, Origins},
+    intake::Intake,
+};
 pub use self::{
-    access::Access,
     body::Body,
     chat::ReasoningFormat,
     error::ApiError,
+    lifecycle::Lifecycle,
+    queue::Queue,
     sampler_fields::{SamplerChoices, SamplerFields},
-    service::{Defaults, Lifecycle, Service},
+    service::{Defaults, Service},
     status::{ModelCard, ModelFacts},
 };
+
+pub struct Options {
+    /// With none, any request is let in.
+    pub keys: Vec<String>,
+    pub cors_origins: Vec<String>,
+    /// Empty, or like `/llm`.
+    pub prefix: String,
+    /// For a request's body to arrive.
+    pub timeout: Option<Duration>,
+    pub metrics: bool,
+    pub slots: bool,
+    pub chat_page: bool,
+}
 
 /// Routes of llama-server that this server does not offer.
 const ABSENT: [&str; 9] = [
@@ -70,19 +94,37 @@ const ABSENT: [&str; 9] = [
     "/slots/{id}",
 ];
 
-pub fn router(lifecycle: Arc<Lifecycle>, access: Access) -> Router {
-    let Access { keys, cors_origins, metrics, slots } = access;
-    let absent = async |uri: Uri| {
-        ApiError::new(StatusCode::NOT_IMPLEMENTED, format!("{} is not supported", uri.path()))
-    };
-    let routes =
-        ABSENT.into_iter().fold(Router::new(), |routes, path| routes.route(path, any(absent)));
+type Routes = Router<Arc<Lifecycle>>;
+
+pub fn router(lifecycle: Arc<Lifecycle>, options: &Options) -> Router {
+    let check_key = middleware::from_fn_with_state(Keys::new(&options.keys), access::check_key);
+    let routes = keyed_routes(options).route_layer(check_key).merge(open_routes(options));
+    let mut router = with_refusals(routes).with_state(Arc::clone(&lifecycle));
+    if !options.prefix.is_empty() {
+        // An image's health check does not know the prefix.
+        let root = Router::new().route("/health", get(status::health));
+        router = with_refusals(root.nest_service(&options.prefix, router)).with_state(lifecycle);
+    }
+    let origins = Origins::new(&options.cors_origins);
     let layers = ServiceBuilder::new()
         .layer(SetRequestIdLayer::x_request_id(MakeRequestUuid))
         .layer(PropagateRequestIdLayer::x_request_id())
-        .layer(access::cors(cors_origins))
-        .layer(DefaultBodyLimit::max(body::MAX_BYTES));
-    routes
+        .layer(middleware::from_fn(record::keep))
+        .layer(origins.clone().cors())
+        .layer(middleware::map_response(messages::reword_errors))
+        .layer(middleware::from_fn_with_state(origins, access::check_origin))
+        .layer(Extension(Intake::new(options.timeout)));
+    router.layer(CatchPanicLayer::custom(|_| ApiError::panicked().into_response())).layer(layers)
+}
+
+/// All that reveal or compute anything.
+fn keyed_routes(&Options { metrics, slots, .. }: &Options) -> Routes {
+    let absent = async |uri: Uri| {
+        ApiError::new(StatusCode::NOT_IMPLEMENTED, format!("{} is not supported", uri.path()))
+    };
+    ABSENT
+        .into_iter()
+        .fold(Router::new(), |routes, path| routes.route(path, any(absent)))
         .route("/v1/chat/completions", post(chat::chat))
         .route("/chat/completions", post(chat::chat))
         .route("/v1/responses", post(responses::respond))
@@ -106,24 +148,24 @@ pub fn router(lifecycle: Arc<Lifecycle>, access: Access) -> Router {
         .route("/server_info", get(status::model_info))
         .route("/get_server_info", get(status::model_info))
         .route("/slots", if slots { get(status::slots) } else { any(absent) })
-        .route("/openapi.json", get(openapi::openapi))
-        .route_layer(middleware::from_fn_with_state(keys.into(), access::check_key))
-        .route("/", get("xingserve is running\n"))
+}
+
+fn open_routes(options: &Options) -> Routes {
+    let chat_page = match options.chat_page {
+        true => pages::chat(),
+        false => Router::new().route("/", get("xingserve is running\n")),
+    };
+    (chat_page.merge(pages::docs()))
+        .route("/openapi.json", get(Json(openapi::document(&options.prefix))))
         .route("/health", get(status::health))
         .route("/v1/health", get(status::health))
-        .fallback(async |uri: Uri| {
-            ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path()))
-        })
-        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
-            ApiError::new(
-                StatusCode::METHOD_NOT_ALLOWED,
-                format!("{} does not take {method}", uri.path()),
-            )
-        })
-        .layer(CatchPanicLayer::custom(|_| {
-            ApiError::internal("the request failed").into_response()
-        }))
-        .layer(middleware::map_response(messages::reword_errors))
-        .layer(layers)
-        .with_state(lifecycle)
+}
+
+fn with_refusals(routes: Routes) -> Routes {
+    routes.fallback(async |uri: Uri| ApiError::no_route(&uri)).method_not_allowed_fallback(
+        async |method: Method, uri: Uri| {
+            let problem = format!("{} does not take {method}", uri.path());
+            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, problem)
+        },
+    )
 }

@@ -15,10 +15,12 @@ use super::{
     deltas::{Delta, Stop},
     error::{ApiError, require},
     generation::{Generation, Job},
+    lifecycle::Ready,
     logprobs::{RankedLogprob, TokenLogprob, ranked},
     openapi::GenerationRequest,
     prompts::PromptField,
-    service::{Ready, Service},
+    record::Record,
+    service::Service,
     sse::{self, Translator, json_event},
     usage::{PromptProgress, Timings},
 };
@@ -96,16 +98,27 @@ impl From<TokenLogprob> for TokenProb {
     }
 }
 
+#[derive(Serialize, ToSchema)]
+#[serde(untagged)]
+enum NativeReplies {
+    One(Box<NativeReply>),
+    /// For several prompts or choices.
+    Many(Vec<NativeReply>),
+}
+
 #[utoipa::path(
     post,
     path = "/completion",
     request_body = inline(GenerationRequest<NativeFields, PromptField>),
     responses(
-        (status = OK, description = "An array of these for several prompts or choices", content((NativeReply = "application/json"), (NativeReply = "text/event-stream"))),
-        (status = BAD_REQUEST, body = ApiError),
+        (status = OK, content((NativeReplies = "application/json"), (NativeReply = "text/event-stream"))),
     )
 )]
-pub async fn complete_natively(ready: Ready, body: Body) -> Result<Response, ApiError> {
+pub async fn complete_natively(
+    ready: Ready,
+    record: Record,
+    body: Body,
+) -> Result<Response, ApiError> {
     let prepared = ready.prepare(move |service| {
         let (fields, generation): (NativeFields, _) =
             (body.read()?, Generation::read(service, &body)?);
@@ -116,7 +129,7 @@ pub async fn complete_natively(ready: Ready, body: Body) -> Result<Response, Api
         let job =
             generation.raw_job(service, prompts.into_iter().map(|(prompt, _)| prompt).collect())?;
         let job = Job { report: (fields.n_probs > 0).then_some(report), ..job };
-        Ok((generation.start(service, &job)?, generation, fields))
+        Ok((generation.start(service, &job, &record)?, generation, fields))
     });
     let (deltas, generation, fields) = prepared.await?;
     let native = Native { service: Arc::clone(&ready.0), fields, generation };
@@ -125,11 +138,9 @@ pub async fn complete_natively(ready: Ready, body: Body) -> Result<Response, Api
     }
     let replies: Vec<NativeReply> =
         deltas.fold().await?.into_iter().map(|whole| native.reply(whole)).collect();
-    Ok(if let [only] = &replies[..] {
-        Json(only).into_response()
-    } else {
-        Json(replies).into_response()
-    })
+    let replies = <[_; 1]>::try_from(replies)
+        .map_or_else(NativeReplies::Many, |[only]| NativeReplies::One(Box::new(only)));
+    Ok(Json(replies).into_response())
 }
 
 struct Native {

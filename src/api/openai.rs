@@ -11,7 +11,8 @@ use super::{
     deltas::{Delta, Deltas},
     error::ApiError,
     generation::Generation,
-    service::{Service, off_thread},
+    lifecycle::off_thread,
+    service::Service,
     sse::{self, Translator, json_event},
     usage::{PromptProgress, Tally, Timings, Usage},
 };

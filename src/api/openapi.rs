@@ -1,11 +1,18 @@
-//! `GET /openapi.json`, generated from the wire types.
+//! The API's description, generated from the wire types. The refusals that all routes share are
+//! added here.
 
-use axum::Json;
-use utoipa::{OpenApi, ToSchema};
+use utoipa::{
+    OpenApi, ToSchema,
+    openapi::{
+        self, Content, Ref, ResponseBuilder, Server,
+        security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme},
+    },
+};
 
 use super::{
-    chat, completions, generation::GenerationFields, messages, metrics, native, responses,
-    sampler_fields::SamplerFields, shape::ShapeFields, status, thinking::ThinkingFields, tokenize,
+    chat, completions, error::ApiError, generation::GenerationFields, messages, metrics, native,
+    responses, sampler_fields::SamplerFields, shape::ShapeFields, status, thinking::ThinkingFields,
+    tokenize,
 };
 
 /// The groups of fields that a generating route reads from its body.
@@ -38,27 +45,79 @@ pub struct ChatRequest<Own, Input> {
 }
 
 #[derive(OpenApi)]
-#[openapi(paths(
-    chat::chat,
-    responses::respond,
-    responses::input_tokens,
-    messages::create_message,
-    messages::count_tokens,
-    completions::complete,
-    native::complete_natively,
-    tokenize::tokenize,
-    tokenize::detokenize,
-    tokenize::apply_template,
-    status::health,
-    status::models,
-    status::model,
-    status::props,
-    status::model_info,
-    status::slots,
-    metrics::metrics,
-))]
+#[openapi(
+    components(schemas(ApiError, messages::MessagesError)),
+    paths(
+        chat::chat,
+        responses::respond,
+        responses::input_tokens,
+        messages::create_message,
+        messages::count_tokens,
+        completions::complete,
+        native::complete_natively,
+        tokenize::tokenize,
+        tokenize::detokenize,
+        tokenize::apply_template,
+        status::health,
+        status::models,
+        status::model,
+        status::props,
+        status::model_info,
+        status::slots,
+        metrics::metrics,
+    )
+)]
 struct Document;
 
-pub async fn openapi() -> Json<utoipa::openapi::OpenApi> {
-    Json(Document::openapi())
+const KEY_REFUSAL: (&str, &str) = ("401", "The API key is missing or wrong");
+const UNAVAILABLE: (&str, &str) = ("503", "Loading, full or shutting down; see Retry-After");
+const POST_REFUSALS: [(&str, &str); 5] = [
+    ("400", "The request is invalid, or past a limit"),
+    ("403", "A web page of another origin has sent it"),
+    ("408", "The body did not arrive in time"),
+    ("413", "The body is too large"),
+    ("500", "The model or the server has failed"),
+];
+
+pub fn document(prefix: &str) -> openapi::OpenApi {
+    let mut document = Document::openapi();
+    document.servers = (!prefix.is_empty()).then(|| vec![Server::new(prefix)]);
+    let components = document.components.get_or_insert_default();
+    components.add_security_scheme("key", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
+    for (path, item) in &mut document.paths.paths {
+        let error = if path.starts_with("/v1/messages") { "MessagesError" } else { "ApiError" };
+        let mut refusals = vec![UNAVAILABLE];
+        refusals.extend(item.post.iter().flat_map(|_| POST_REFUSALS));
+        let Some(operation) = item.get.as_mut().or(item.post.as_mut()) else { continue };
+        operation.tags = None;
+        if path != "/health" {
+            refusals.push(KEY_REFUSAL);
+            // The empty requirement is for a server that has no keys.
+            let key = SecurityRequirement::new("key", [""; 0]);
+            operation.security = Some(vec![key, SecurityRequirement::default()]);
+        }
+        for (status, description) in refusals {
+            let content = Content::new(Some(Ref::from_schema_name(error)));
+            let response = ResponseBuilder::new().description(description);
+            let response = response.content("application/json", content).build();
+            operation.responses.responses.insert(status.to_owned(), response.into());
+        }
+    }
+    document
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{env, fs};
+
+    #[test]
+    fn openapi_yaml_is_up_to_date() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/openapi.yaml");
+        let generated = super::document("").to_yaml().unwrap();
+        if env::var_os("UPDATE_OPENAPI").is_some() {
+            fs::write(path, &generated).unwrap();
+        }
+        let is_current = fs::read_to_string(path).unwrap().lines().eq(generated.lines());
+        assert!(is_current, "it is stale; run UPDATE_OPENAPI=1 cargo test openapi");
+    }
 }

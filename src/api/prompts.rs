@@ -3,7 +3,11 @@
 use serde::Deserialize;
 use utoipa::ToSchema;
 
-use super::{error::ApiError, service::Service};
+use super::{
+    error::{ApiError, require},
+    generation::MAX_SEQUENCES,
+    service::Service,
+};
 use crate::{engine::Prompt, text::Encoding, token::TokenId};
 
 #[derive(Deserialize, ToSchema)]
@@ -33,6 +37,8 @@ impl PromptField {
             Prompts::One(prompt) => vec![prompt],
             Prompts::Many(prompts) => prompts,
         };
+        let problem = format!("at most {MAX_SEQUENCES} are allowed");
+        require(prompts.len() <= MAX_SEQUENCES, "prompt", problem)?;
         let encode = |prompt| match prompt {
             RawPrompt::Text(text) => {
                 Ok((service.prompt_from_text("prompt", &text, Encoding::RAW_PROMPT)?, Some(text)))

@@ -152,12 +152,7 @@ impl SamplerChoices {
 
         let s = &mut self.settings;
         let fraction = |value: Option<f32>| value.map(|value| value.clamp(0.0, 1.0));
-        set(&mut s.stages, f.samplers.map(stages));
-        require(
-            s.stages.len() <= MAX_STAGES,
-            "samplers",
-            format!("at most {MAX_STAGES} are allowed"),
-        )?;
+        set(&mut s.stages, f.samplers.map(stages).transpose()?);
         set(&mut s.temperature, f.temperature.map(|temperature| temperature.max(0.0)));
         set(&mut s.dynatemp_range, f.dynatemp_range);
         set(&mut s.dynatemp_exponent, f.dynatemp_exponent);
@@ -226,23 +221,23 @@ fn seed(number: &Number) -> Result<Option<u64>, ApiError> {
     Ok((number.as_i64() != Some(-1) && seed != u64::from(u32::MAX)).then_some(seed))
 }
 
-fn stages(given: Strings) -> Vec<Stage> {
-    let names = match given {
+/// Unknown ones are skipped, as llama-server does.
+fn stages(given: Strings) -> Result<Vec<Stage>, ApiError> {
+    let enough = MAX_STAGES + 1;
+    let stages: Vec<Option<Stage>> = match given {
         Strings::One(letters)
             if !letters.contains([';', ',']) && Stage::from_name(&letters).is_none() =>
         {
-            letters
-                .chars()
-                .map(|c| Stage::from_letter(c).map_or(c.to_string(), |s| s.name().to_owned()))
-                .collect()
+            letters.chars().take(enough).map(Stage::from_letter).collect()
         }
-        Strings::One(names) => names.split([';', ',']).map(str::to_owned).collect(),
-        Strings::Many(names) => names,
+        Strings::One(names) => names.split([';', ',']).take(enough).map(Stage::from_name).collect(),
+        Strings::Many(names) => names.iter().map(|name| Stage::from_name(name)).collect(),
     };
-    if let Some(unknown) = names.iter().find(|name| Stage::from_name(name).is_none()) {
-        tracing::warn!("skipping the unknown sampler {:?}", format!("{unknown:.40}"));
+    require(stages.len() <= MAX_STAGES, "samplers", format!("at most {MAX_STAGES} are allowed"))?;
+    if let Some(unknown) = stages.iter().position(Option::is_none) {
+        tracing::warn!("skipping sampler {} of {}, which is unknown", unknown + 1, stages.len());
     }
-    names.iter().filter_map(|name| Stage::from_name(name)).collect()
+    Ok(stages.into_iter().flatten().collect())
 }
 
 #[cfg(test)]

@@ -1,22 +1,14 @@
 //! What the routes share once the model is loaded.
 
-use std::{
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use axum::{
-    extract::FromRequestParts,
-    http::{StatusCode, request::Parts},
-};
 use serde_json::{Map, Value};
 
 use super::{
     chat::ReasoningFormat,
     error::{ApiError, require},
+    metrics::Distributions,
+    queue::Queue,
     sampler_fields::SamplerChoices,
     status::ModelCard,
 };
@@ -32,6 +24,10 @@ const TEXT_BYTES_ALWAYS_ALLOWED: usize = 2 << 20;
 
 pub struct Service {
     pub engine: Engine,
+    pub queue: Queue,
+    pub distributions: Arc<Distributions>,
+    /// A step that takes longer fails the health check.
+    pub stall_timeout: Option<Duration>,
     pub tokenizer: Arc<Tokenizer>,
     pub template: ChatTemplate,
     pub grammars: Grammars,
@@ -71,16 +67,22 @@ impl Service {
         self.tokenizer.encode(text, how).map_err(|error| ApiError::invalid(field, error))
     }
 
+    /// Refuses text that is far too long before any work is spent on it.
+    pub fn check_prompt_size(&self, field: &str, bytes: usize) -> Result<(), ApiError> {
+        if bytes > self.max_text_bytes() {
+            let tokens = bytes / TEXT_BYTES_PER_CONTEXT_TOKEN;
+            return Err(ApiError::overflow(field, tokens, self.limits.context));
+        }
+        Ok(())
+    }
+
     pub fn prompt_from_text(
         &self,
         field: &str,
         text: &str,
         how: Encoding,
     ) -> Result<Prompt, ApiError> {
-        let fewest = self.tokenizer.fewest_tokens_in(text);
-        if text.len() > self.max_text_bytes() && fewest >= self.limits.context {
-            return Err(ApiError::overflow(field, fewest, self.limits.context));
-        }
+        self.check_prompt_size(field, text.len())?;
         self.prompt_from_tokens(field, self.encode(field, text, how)?)
     }
 
@@ -103,69 +105,4 @@ impl Service {
             format!("token {} is outside the vocabulary of {}", token.0, self.limits.vocabulary);
         ApiError::invalid(field, problem)
     }
-}
-
-/// The server listens from before the model is loaded until after it stops taking work.
-#[derive(Default)]
-pub struct Lifecycle {
-    service: OnceLock<Arc<Service>>,
-    draining: AtomicBool,
-}
-
-impl Lifecycle {
-    pub fn open(&self, service: Service) {
-        let _ = self.service.set(Arc::new(service));
-    }
-
-    /// Refuses new work, and waits for the engine to finish what it has.
-    pub async fn drain(&self) {
-        self.draining.store(true, Ordering::Relaxed);
-        let is_busy = |service: &Arc<Service>| {
-            let load = service.engine.stats().load;
-            service.engine.is_alive() && load.running + load.waiting > 0
-        };
-        while self.service.get().is_some_and(is_busy) {
-            tokio::time::sleep(Duration::from_millis(50)).await;
-        }
-    }
-}
-
-/// Extracts the service, or answers 503.
-pub struct Ready(pub Arc<Service>);
-
-impl FromRequestParts<Arc<Lifecycle>> for Ready {
-    type Rejection = ApiError;
-
-    async fn from_request_parts(
-        _: &mut Parts,
-        lifecycle: &Arc<Lifecycle>,
-    ) -> Result<Self, ApiError> {
-        let problem = match lifecycle.service.get() {
-            _ if lifecycle.draining.load(Ordering::Relaxed) => "the server is shutting down",
-            None => "the model is loading",
-            Some(service) if !service.engine.is_alive() => {
-                "the engine has stopped; see the server's log"
-            }
-            Some(service) => return Ok(Self(Arc::clone(service))),
-        };
-        Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, problem))
-    }
-}
-
-impl Ready {
-    /// Validates, renders and tokenises, off the HTTP threads.
-    pub async fn prepare<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&Service) -> Result<T, ApiError> + Send + 'static,
-    ) -> Result<T, ApiError> {
-        let service = Arc::clone(&self.0);
-        off_thread(move || work(&service)).await?
-    }
-}
-
-/// For work that grows with the request, which must not hold up other connections.
-pub async fn off_thread<T: Send + 'static>(
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Result<T, ApiError> {
-    tokio::task::spawn_blocking(work).await.map_err(|_| ApiError::internal("the request failed"))
 }

@@ -4,8 +4,14 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use super::{body::Body, error::ApiError};
+use super::{
+    body::Body,
+    error::{ApiError, require},
+    json,
+};
 use crate::text::Shape;
+
+const MAX_BYTES: usize = 1 << 20;
 
 /// Only one of them may be given.
 #[derive(Deserialize, ToSchema)]
@@ -47,7 +53,10 @@ const PLACES: [(&str, Reader); 17] = [
 pub fn read(body: &Body) -> Result<Option<(&'static str, Shape)>, ApiError> {
     let mut found = None;
     for (field, reader) in PLACES {
-        let shape = body.get(field).map_or(Ok(None), reader);
+        let Some(given) = body.get(field) else { continue };
+        let problem = format!("is too long: at most {MAX_BYTES} bytes are allowed");
+        require(given.to_string().len() <= MAX_BYTES, field, problem)?;
+        let shape = reader(given);
         let Some(shape) = shape.map_err(|problem| ApiError::invalid(field, problem))? else {
             continue;
         };
@@ -83,7 +92,7 @@ fn format(format: &Value) -> Result<Option<Shape>, &'static str> {
 }
 
 fn schema(schema: &Value) -> Result<Option<Shape>, &'static str> {
-    let parsed = schema.as_str().and_then(|text| serde_json::from_str(text).ok());
+    let parsed = schema.as_str().and_then(|text| json::parse(text.as_bytes()).ok());
     let schema = Some(parsed.unwrap_or_else(|| schema.clone()))
         .filter(|s: &Value| s.is_object() || s.is_boolean());
     Ok(Some(Shape::Schema(schema.ok_or("expected a JSON schema")?)))

@@ -1,6 +1,6 @@
 //! Server-sent events.
 
-use std::{convert::Infallible, time::Duration};
+use std::{convert::Infallible, panic::AssertUnwindSafe, time::Duration};
 
 use axum::response::{
     IntoResponse, Response,
@@ -8,7 +8,7 @@ use axum::response::{
 };
 use futures_util::{Stream, StreamExt, stream};
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
 use super::{deltas::Delta, error::ApiError, service::Service};
@@ -73,6 +73,11 @@ pub fn respond(
             }
         }
     });
+    let rest = AssertUnwindSafe(rest).catch_unwind();
+    // The translator is gone by then, so this is worded for the clients of any protocol.
+    let apology =
+        |_| vec![typed_event(json!({"type": "error", "error": ApiError::panicked().error}))];
+    let rest = rest.map(move |events| events.unwrap_or_else(apology));
     let events = stream::iter(first).chain(rest.flat_map(stream::iter));
     ([("x-accel-buffering", "no")], Sse::new(events.map(Ok::<_, Infallible>))).into_response()
 }

@@ -1,11 +1,11 @@
 //! `GET /health`, `/v1/models`, `/props` and `/slots`.
 
-use axum::{Json, extract::RawQuery, http::StatusCode};
+use axum::{Json, extract::RawQuery};
 use serde::Serialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use super::{error::ApiError, sampler_fields::SamplerChoices, service::Ready};
+use super::{error::ApiError, lifecycle::Ready, sampler_fields::SamplerChoices};
 use crate::engine::Occupant;
 
 #[derive(Serialize, ToSchema)]
@@ -13,9 +13,14 @@ pub struct Health {
     status: &'static str,
 }
 
-#[utoipa::path(get, path = "/health", responses((status = OK, body = Health), (status = SERVICE_UNAVAILABLE, body = ApiError)))]
-pub async fn health(_: Ready) -> Json<Health> {
-    Json(Health { status: "ok" })
+#[utoipa::path(get, path = "/health", responses((status = OK, body = Health)))]
+pub async fn health(Ready(service): Ready) -> Result<Json<Health>, ApiError> {
+    let step_time = service.engine.stats().step_start.map(|start| start.elapsed());
+    if let Some((time, _)) = step_time.zip(service.stall_timeout).filter(|(time, most)| time > most)
+    {
+        return Err(ApiError::unavailable(format!("a step has been running for {time:.0?}")));
+    }
+    Ok(Json(Health { status: "ok" }))
 }
 
 #[derive(Clone, Serialize, ToSchema)]
@@ -152,7 +157,7 @@ impl From<&Occupant> for Task {
     }
 }
 
-#[utoipa::path(get, path = "/slots", params(("fail_on_no_slot" = Option<u8>, Query)), responses((status = OK, body = [Slot]), (status = SERVICE_UNAVAILABLE, body = ApiError)))]
+#[utoipa::path(get, path = "/slots", params(("fail_on_no_slot" = Option<u8>, Query)), responses((status = OK, body = [Slot])))]
 pub async fn slots(
     Ready(service): Ready,
     RawQuery(query): RawQuery,
@@ -161,7 +166,7 @@ pub async fn slots(
     if occupants.len() == slots
         && query.unwrap_or_default().split('&').any(|pair| pair == "fail_on_no_slot=1")
     {
-        return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no slot is free"));
+        return Err(ApiError::unavailable("no slot is free"));
     }
     let slot = |id| Slot {
         id,

@@ -8,7 +8,7 @@ use super::{
     body::Body,
     conversation::{self, ConversationFields},
     error::ApiError,
-    service::Ready,
+    lifecycle::Ready,
 };
 use crate::{
     text::{Encoding, unquote},
@@ -51,7 +51,7 @@ enum Token {
     },
 }
 
-#[utoipa::path(post, path = "/tokenize", request_body = TokenizeRequest, responses((status = OK, body = Tokenized), (status = BAD_REQUEST, body = ApiError)))]
+#[utoipa::path(post, path = "/tokenize", request_body = TokenizeRequest, responses((status = OK, body = Tokenized)))]
 pub async fn tokenize(ready: Ready, body: Body) -> Result<Json<Tokenized>, ApiError> {
     let tokenized = ready.prepare(move |service| {
         let request: TokenizeRequest = body.read()?;
@@ -104,7 +104,7 @@ pub struct Detokenized {
     prompt: String,
 }
 
-#[utoipa::path(post, path = "/detokenize", request_body = DetokenizeRequest, responses((status = OK, body = Detokenized), (status = BAD_REQUEST, body = ApiError)))]
+#[utoipa::path(post, path = "/detokenize", request_body = DetokenizeRequest, responses((status = OK, body = Detokenized)))]
 pub async fn detokenize(ready: Ready, body: Body) -> Result<Json<Detokenized>, ApiError> {
     let content = ready.prepare(move |service| {
         let tokens: Vec<TokenId> =
@@ -122,7 +122,7 @@ pub struct Rendered {
     prompt: String,
 }
 
-#[utoipa::path(post, path = "/apply-template", request_body = ConversationFields, responses((status = OK, body = Rendered), (status = BAD_REQUEST, body = ApiError)))]
+#[utoipa::path(post, path = "/apply-template", request_body = ConversationFields, responses((status = OK, body = Rendered)))]
 pub async fn apply_template(ready: Ready, body: Body) -> Result<Json<Rendered>, ApiError> {
     let rendered = ready.prepare(move |service| {
         let (text, how) = conversation::read(service, &body)?.render(service)?;

@@ -15,6 +15,7 @@ pub struct Tally {
     pub reasoning_tokens: usize,
     pub drafts: usize,
     pub accepted_drafts: usize,
+    pub queue_time: Duration,
     /// From leaving the queue to the first token, and from there to the latest.
     pub prompt_time: Duration,
     pub generation_time: Duration,
@@ -25,33 +26,23 @@ impl Tally {
     pub fn total(choices: impl IntoIterator<Item = Self>, n: usize) -> Self {
         let mut total = Self::default();
         for (index, choice) in choices.into_iter().enumerate() {
-            if index % n == 0 {
-                total.prompt_tokens += choice.prompt_tokens;
-                total.cached_tokens += choice.cached_tokens;
-            }
-            total.completion_tokens += choice.completion_tokens;
-            total.reasoning_tokens += choice.reasoning_tokens;
-            total.drafts += choice.drafts;
-            total.accepted_drafts += choice.accepted_drafts;
-            total.prompt_time = total.prompt_time.max(choice.prompt_time);
-            total.generation_time = total.generation_time.max(choice.generation_time);
+            total.add(choice, index % n == 0);
         }
         total
     }
 
-    pub fn log(self, finish_reason: &str) {
-        let timings = Timings::from(self);
-        tracing::info!(
-            prompt_tokens = self.prompt_tokens,
-            cached = self.cached_tokens,
-            prompt_per_second = %format_args!("{:.1}", timings.prompt_per_second),
-            generated = self.completion_tokens,
-            generated_per_second = %format_args!("{:.1}", timings.predicted_per_second),
-            drafts = self.drafts,
-            accepted = self.accepted_drafts,
-            finish_reason,
-            "finished"
-        );
+    pub fn add(&mut self, choice: Self, counts_prompt: bool) {
+        if counts_prompt {
+            self.prompt_tokens += choice.prompt_tokens;
+            self.cached_tokens += choice.cached_tokens;
+        }
+        self.completion_tokens += choice.completion_tokens;
+        self.reasoning_tokens += choice.reasoning_tokens;
+        self.drafts += choice.drafts;
+        self.accepted_drafts += choice.accepted_drafts;
+        self.queue_time = self.queue_time.max(choice.queue_time);
+        self.prompt_time = self.prompt_time.max(choice.prompt_time);
+        self.generation_time = self.generation_time.max(choice.generation_time);
     }
 }
 
@@ -118,12 +109,12 @@ pub struct Timings {
     prompt_n: usize,
     prompt_ms: f64,
     prompt_per_token_ms: f64,
-    prompt_per_second: f64,
+    pub prompt_per_second: f64,
     predicted_n: usize,
     /// From the first token to the last. The two rates leave the first out, as it ends the prompt's time.
     predicted_ms: f64,
     predicted_per_token_ms: f64,
-    predicted_per_second: f64,
+    pub predicted_per_second: f64,
     draft_n: usize,
     draft_n_accepted: usize,
 }

@@ -20,17 +20,18 @@ const LONG_SHORT_FLAGS: &[(&str, &str)] = &[
     ("-ctk", "--cache-type-k"),
     ("-np", "--parallel"),
     ("-ub", "--ubatch-size"),
+    ("-to", "--timeout"),
     ("-rea", "--reasoning"),
 ];
 
 /// Flags that change no result and mean nothing here: without a value, with one, and with perhaps one.
 const IGNORED_SWITCHES: &str = "-kvu --kv-unified -no-kvu --no-kv-unified --jinja -cb \
-    --cont-batching --mlock --mmap --no-mmap --no-webui --no-ui --no-warmup --no-context-shift \
+    --cont-batching --mlock --mmap --no-mmap --no-warmup --no-context-shift \
     -v --verbose --log-disable --log-timestamps --log-prefix --no-mmproj --swa-full --props \
     --no-perf --no-repack --no-op-offload";
 const IGNORED_OPTIONS: &str = "--load-mode --cache-reuse --threads-http -tb --threads-batch -sps \
-    --slot-prompt-similarity -ctv --cache-type-v -cram --cache-ram -to \
-    --timeout --spec-draft-p-min --draft-p-min -lv --verbosity --log-verbosity --log-file \
+    --slot-prompt-similarity -ctv --cache-type-v -cram --cache-ram \
+    --spec-draft-p-min --draft-p-min -lv --verbosity --log-verbosity --log-file \
     --log-colors --numa -sm --split-mode -ts --tensor-split -ot --override-tensor -ngld \
     --gpu-layers-draft --keep --prio --poll --ctx-checkpoints --slot-save-path";
 const IGNORED_MODES: &str = "-fa --flash-attn -fit --fit";

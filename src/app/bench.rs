@@ -42,7 +42,7 @@ pub struct BenchFlags {
     #[arg(long, default_value = "8")]
     streams: NonZeroU16,
     #[command(flatten)]
-    flags: Flags,
+    pub flags: Flags,
 }
 
 /// Some requests that are started together.
@@ -155,6 +155,8 @@ fn measure(
 ) -> Result<Timing> {
     let limits = Limits { context: started.capacity.context, vocabulary };
     let greedy = Arc::new(Settings { temperature: 0.0, ..Settings::default() });
+    // They are read one after the other, and none must be paused for that.
+    let backlog = workload.prompt_tokens + workload.tokens;
     let mut streams = Vec::new();
     for _ in 0..workload.streams {
         let tokens =
@@ -162,16 +164,19 @@ fn measure(
         let prompt = limits
             .check(tokens)
             .map_err(|_| anyhow!("the prompt does not fit a context of {}", limits.context))?;
-        streams.push(started.engine.submit(Request {
-            sampler: Sampler::new(Arc::clone(&greedy), 0, prompt.tokens()),
-            prompt,
-            max_tokens: workload.tokens,
-            stop_tokens: Vec::new(),
-            score_prompt: false,
-            reuse_prefix: false,
-            cache_salt: Arc::default(),
-            speculate: workload.speculate,
-        }));
+        streams.push(started.engine.submit(
+            Request {
+                sampler: Sampler::new(Arc::clone(&greedy), 0, prompt.tokens()),
+                prompt,
+                max_tokens: workload.tokens,
+                stop_tokens: Vec::new(),
+                score_prompt: false,
+                reuse_prefix: false,
+                cache_salt: Arc::default(),
+                speculate: workload.speculate,
+            },
+            backlog,
+        ));
     }
     let mut updates = Vec::new();
     for mut stream in streams {

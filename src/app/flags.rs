@@ -1,10 +1,11 @@
 //! The command line. Names, variables and meanings are llama-server's.
 
-use std::{num::NonZeroU32, path::PathBuf};
+use std::{num::NonZeroU32, path::PathBuf, time::Duration};
 
 use clap::{ArgAction, Parser, ValueEnum};
 use serde_json::{Map, Value};
 
+use super::logs::LogFormat;
 use crate::api::{ReasoningFormat, SamplerFields};
 
 /// An OpenAI-compatible inference server for Xing4.0, DeepSeek, openPangu and Llama models.
@@ -16,11 +17,20 @@ use crate::api::{ReasoningFormat, SamplerFields};
     after_help = "`xingserve inspect MODEL` describes a model, and `xingserve bench -m MODEL` measures its speed."
 )]
 pub struct Flags {
-    /// A GGUF file, a folder with one, or a Hugging Face model folder [env: LLAMA_ARG_MODEL]
-    #[arg(short, long, help_heading = "Model")]
+    /// A TOML file whose keys are these flags' names. Flags and variables beat it, and so does a later file
+    #[arg(long, env = "XINGSERVE_CONFIG", value_name = "FILE")]
+    config: Vec<PathBuf>,
+
+    /// A GGUF file, a folder with one, or a Hugging Face model folder
+    #[arg(short, long, env = "LLAMA_ARG_MODEL", help_heading = "Model")]
     pub model: Option<PathBuf>,
-    /// (-hf) Download from Hugging Face [env: LLAMA_ARG_HF_REPO]
-    #[arg(long, value_name = "OWNER/REPO[:QUANT]", help_heading = "Model")]
+    /// (-hf) Download from Hugging Face
+    #[arg(
+        long,
+        env = "LLAMA_ARG_HF_REPO",
+        value_name = "OWNER/REPO[:QUANT]",
+        help_heading = "Model"
+    )]
     pub hf_repo: Option<String>,
     /// (-hff) The GGUF file to take from that repository
     #[arg(long, env = "LLAMA_ARG_HF_FILE", help_heading = "Model")]
@@ -61,6 +71,7 @@ pub struct Flags {
         env = "LLAMA_API_KEY",
         hide_env_values = true,
         value_delimiter = ',',
+        num_args = 1..,
         help_heading = "Server"
     )]
     pub api_key: Vec<String>,
@@ -70,6 +81,38 @@ pub struct Flags {
     /// Origins that browsers may call from besides local ones, comma-separated, or *
     #[arg(long, env = "LLAMA_ARG_CORS_ORIGINS", value_delimiter = ',', help_heading = "Server")]
     pub cors_origins: Vec<String>,
+    /// Serve all routes under this path, such as /llm
+    #[arg(long, env = "LLAMA_ARG_API_PREFIX", value_parser = prefix, help_heading = "Server")]
+    pub api_prefix: Option<String>,
+    /// Do not serve the chat page
+    #[arg(long, alias = "no-ui", env = "LLAMA_ARG_NO_WEBUI", value_parser = switch, help_heading = "Server")]
+    pub no_webui: bool,
+    #[arg(
+        long,
+        env = "XINGSERVE_LOG_FORMAT",
+        value_enum,
+        ignore_case = true,
+        default_value = "text",
+        help_heading = "Server"
+    )]
+    pub log_format: LogFormat,
+    /// Sequences that may wait for a slot; beyond them, requests get a 503
+    #[arg(long, env = "XINGSERVE_MAX_QUEUE", default_value_t = 1024, help_heading = "Server")]
+    pub max_queue: u16,
+    /// (-to) Seconds that a client may take to send a request, or go without reading its reply; 0 for no limit
+    #[arg(long, env = "LLAMA_ARG_TIMEOUT", default_value_t = 120, help_heading = "Server")]
+    pub timeout: i32,
+    /// Seconds that running requests get to finish after SIGTERM
+    #[arg(
+        long,
+        env = "XINGSERVE_SHUTDOWN_TIMEOUT",
+        default_value_t = 300,
+        help_heading = "Server"
+    )]
+    pub shutdown_timeout: u32,
+    /// /health fails once a step has run for this many seconds; 0 for no limit
+    #[arg(long, env = "XINGSERVE_STALL_TIMEOUT", default_value_t = 600, help_heading = "Server")]
+    pub stall_timeout: i32,
     /// Seconds between the comments that keep a silent stream open; 0 or less sends none
     #[arg(
         long,
@@ -218,15 +261,6 @@ impl Flags {
         let default = if source == Speculation::DraftMtp { 3 } else { 7 };
         if is_on { self.spec_draft_n_max.unwrap_or(default).into() } else { 0 }
     }
-
-    /// Either flag beats both variables, which clap cannot express.
-    pub fn model_and_repository(&self) -> (Option<PathBuf>, Option<String>) {
-        if self.model.is_some() || self.hf_repo.is_some() {
-            return (self.model.clone(), self.hf_repo.clone());
-        }
-        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-        (variable("LLAMA_ARG_MODEL").map(PathBuf::from), variable("LLAMA_ARG_HF_REPO"))
-    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -292,6 +326,19 @@ fn device(text: &str) -> Result<DeviceChoice, String> {
 /// llama-server's way to ask for a default is 0 or -1.
 pub fn positive(number: impl TryInto<usize>) -> Option<usize> {
     number.try_into().ok().filter(|&number| number > 0)
+}
+
+pub fn seconds(count: i32) -> Option<Duration> {
+    positive(count).map(|count| Duration::from_secs(count as u64))
+}
+
+/// With a slash before it and none after it, or else empty.
+fn prefix(text: &str) -> Result<String, String> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "/-_.~".contains(c);
+    if !text.chars().all(is_plain) {
+        return Err("expected a path of letters, digits and - _ . ~".to_owned());
+    }
+    Ok(text.split('/').filter(|part| !part.is_empty()).flat_map(|part| ["/", part]).collect())
 }
 
 pub fn switch(text: &str) -> Result<bool, String> {

@@ -27,11 +27,13 @@ pub struct InspectFlags {
     #[arg(value_name = "MODEL")]
     path: Option<PathBuf>,
     #[command(flatten)]
-    flags: Flags,
+    pub flags: Flags,
 }
 
 pub fn run(InspectFlags { path, mut flags }: InspectFlags) -> Result<()> {
-    flags.model = path.or(flags.model);
+    if path.is_some() {
+        (flags.model, flags.hf_repo) = (path, None);
+    }
     let model = Model::open(&flags)?;
     let Model { checkpoint, blueprint, .. } = &model;
     let separate = Model::separate_draft(&flags)?;

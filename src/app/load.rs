@@ -1,16 +1,15 @@
 //! From flags to a service. An error names the file as it was typed.
 
-use std::{fmt::Display, sync::Arc, time::Duration};
+use std::{fmt::Display, sync::Arc};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use indicatif::{ProgressBar, ProgressFinish};
 
 use super::{
-    flags::{Flags, positive},
+    flags::{Flags, positive, seconds},
     start::{Model, Started, start},
 };
 use crate::{
-    api::{ApiError, Body, Defaults, ModelCard, ModelFacts, SamplerChoices, Service},
+    api::{ApiError, Body, Defaults, ModelCard, ModelFacts, Queue, SamplerChoices, Service},
     engine::Limits,
     text::{ChatTemplate, Grammars, Tokenizer, built_in_template},
     weights::read_text,
@@ -30,13 +29,9 @@ pub fn load(flags: &Flags) -> Result<Service> {
     }?;
     let defaults = request_defaults(flags, &model)?;
 
-    let spinner = ProgressBar::new_spinner().with_message(format!("loading {typed}"));
-    let spinner = spinner.with_finish(ProgressFinish::AndClear);
-    spinner.enable_steady_tick(Duration::from_millis(200));
     let Started { engine, capacity, summary, can_draft, .. } = start(flags, &model)?;
     // After the weights, whose shapes vouch for the size of the vocabulary.
     let tokenizer = Arc::new(Tokenizer::new(assets, blueprint.vocabulary).context(typed.clone())?);
-    drop(spinner);
     tracing::info!("loaded {typed}: {summary}");
     if assets.chat_template.is_none()
         && flags.chat_template.is_none()
@@ -59,12 +54,14 @@ pub fn load(flags: &Flags) -> Result<Service> {
         n_params: checkpoint.parameters(),
         size: checkpoint.bytes(),
     };
-    let (path, _) = flags.model_and_repository();
-    let file_name = path.as_ref().and_then(|path| path.file_name());
+    let file_name = flags.model.as_ref().and_then(|path| path.file_name());
     let name = file_name.map_or_else(|| typed.clone(), |name| name.to_string_lossy().into_owned());
     let id = flags.alias.iter().find(|alias| !alias.is_empty()).cloned().unwrap_or(name);
     Ok(Service {
         engine,
+        queue: Queue::new(capacity.slots + usize::from(flags.max_queue)),
+        distributions: Arc::default(),
+        stall_timeout: seconds(flags.stall_timeout),
         grammars: Grammars::new(Arc::clone(&tokenizer)),
         tokenizer,
         template,
@@ -114,7 +111,6 @@ fn request_defaults(flags: &Flags, model: &Model) -> Result<Defaults> {
         reasoning_budget: positive(flags.reasoning_budget),
         quotes_control_tokens: !flags.parse_special,
         reuse_prefix: flags.cache_prompt && !flags.no_cache_prompt,
-        keep_alive: positive(flags.sse_ping_interval)
-            .map(|seconds| Duration::from_secs(seconds as u64)),
+        keep_alive: seconds(flags.sse_ping_interval),
     })
 }

@@ -16,7 +16,7 @@ use crate::{
     sampling::Candidates,
     text::{Encoding, Tokenizer},
     token::TokenId,
-    worker::{Outcome, Span, Worker},
+    worker::{Outcome, Span, Worker, contain},
 };
 
 const DEFAULT_CONTEXT: usize = 1 << 18;
@@ -30,6 +30,9 @@ struct Line {
     say: String,
     /// Counts of tokens after which a step ends. By default, all.
     cuts: Option<Vec<usize>>,
+    /// Plays a bug in the sampler.
+    #[serde(default)]
+    panics: bool,
 }
 
 struct Actor {
@@ -78,7 +81,11 @@ impl Actor {
             let mut favour = |token: &TokenId, logit| logits[token.index()] = logit;
             self.tokenizer.end_tokens().iter().for_each(|token| favour(token, 50.0));
             tokens.get(emitted).into_iter().for_each(|token| favour(token, 100.0));
-            let sampled = sampler.sample(&logits, &mut Candidates::default());
+            let drawn = contain(|| {
+                assert!(line.is_none_or(|line| !line.panics), "as the script says");
+                sampler.sample(&logits, &mut Candidates::default())
+            });
+            let Ok(sampled) = drawn else { return Ok(Outcome { fault: drawn.err(), ..outcome }) };
             let token = sampled.token;
             outcome.sampled.push(sampled);
             let is_cut = cuts.is_none_or(|cuts| cuts.contains(&(emitted + 1)));

@@ -17,6 +17,7 @@ use crate::{
     },
     engine::{Capacity, Drafting, Engine},
     model::{Blueprint, CacheSize, Footprint, MOST_RING_DRAFTS, Weights},
+    progress,
     weights::{Checkpoint, hub},
     worker::ModelWorker,
 };
@@ -35,7 +36,7 @@ pub struct Model {
 
 impl Model {
     pub fn open(flags: &Flags) -> Result<Self> {
-        match &flags.model_and_repository() {
+        match (&flags.model, &flags.hf_repo) {
             (Some(path), None) => Self::at(path, path.display().to_string(), flags),
             (None, Some(name)) => {
                 let (file, token) = (flags.hf_file.as_deref(), flags.hf_token.as_deref());
@@ -205,7 +206,9 @@ impl Plan<'_> {
         memory: impl FnOnce() -> Result<Memory>,
     ) -> Result<Started> {
         let (flags, Model { typed, checkpoint, blueprint }) = (self.flags, self.model);
-        let mut weights = Weights::load(backend, blueprint, checkpoint).context(typed.clone())?;
+        let bar = progress::begin("reading layers", blueprint.layers as u64, "{pos}/{len}");
+        let weights = Weights::load(backend, blueprint, checkpoint, || bar.inc(1));
+        let mut weights = weights.context(typed.clone())?;
         let most_in_ring = if blueprint.needs_rings() { MOST_RING_DRAFTS } else { usize::MAX };
         let most_looked_up = flags.most_drafts(Speculation::NgramSimple).min(most_in_ring);
         let (mut drafting, mut sources) =

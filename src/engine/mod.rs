@@ -1,7 +1,8 @@
 //! The thread that owns the model, and runs every request's sequences in shared steps.
 //!
 //! Tokens go in and tokens come out; text, model families and devices are unknown here. Dropping a
-//! request's receiver cancels it. Nothing that the front end asks waits for a step.
+//! request's receiver cancels it, and not reading it pauses it. Nothing that the front end asks
+//! waits for a step.
 
 mod depth;
 mod lookup;
@@ -10,6 +11,7 @@ mod request;
 mod rings;
 mod scheduler;
 mod sequence;
+mod stats;
 #[cfg(test)]
 mod tests;
 
@@ -22,7 +24,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::mpsc::{Receiver, Sender, channel};
 
 use self::{
     depth::DepthPolicy,
@@ -31,25 +33,13 @@ use self::{
 };
 pub use self::{
     request::{Finish, Limits, Occupant, Prompt, PromptError, Request, Update},
-    scheduler::{Capacity, Load},
+    scheduler::Capacity,
+    stats::Stats,
 };
 use crate::worker::Worker;
 
-/// Totals are since the start.
-#[derive(Clone, Default)]
-pub struct Stats {
-    pub load: Load,
-    pub occupants: Vec<Occupant>,
-    pub steps: u64,
-    /// A step's time is shared out by its rows.
-    pub prompt_time: Duration,
-    pub generation_time: Duration,
-    /// Computed, so not counting prefix hits.
-    pub prompt_tokens: u64,
-    pub generated_tokens: u64,
-    pub drafts: u64,
-    pub accepted_drafts: u64,
-}
+/// How often an engine with only paused sequences looks whether their readers have caught up.
+const PAUSED_POLL: Duration = Duration::from_millis(10);
 
 /// Bounds on a sequence's drafts in one step.
 #[derive(Clone)]
@@ -58,7 +48,7 @@ pub struct Drafting {
     pub most_looked_up: usize,
 }
 
-type Submission = (Request, UnboundedSender<Update>);
+type Submission = (Request, Sender<Update>);
 
 pub struct Engine {
     submissions: mpsc::Sender<Submission>,
@@ -89,8 +79,9 @@ impl Engine {
     }
 
     /// The last update has a `finish`. If the channel closes without one, the engine has died.
-    pub fn submit(&self, request: Request) -> UnboundedReceiver<Update> {
-        let (listener, updates) = unbounded_channel();
+    /// With `backlog` updates unread, the sequence steps aside until half of them have been read.
+    pub fn submit(&self, request: Request, backlog: usize) -> Receiver<Update> {
+        let (listener, updates) = channel(backlog);
         let _ = self.submissions.send((request, listener));
         updates
     }
@@ -109,7 +100,7 @@ struct Core {
     scheduler: Scheduler,
     policy: DepthPolicy,
     most_looked_up: usize,
-    listeners: HashMap<SequenceId, UnboundedSender<Update>>,
+    listeners: HashMap<SequenceId, Sender<Update>>,
     stats: Stats,
     shared_stats: Arc<Mutex<Stats>>,
 }
@@ -118,25 +109,36 @@ impl Core {
     fn run(mut self, inbox: &mpsc::Receiver<Submission>) {
         let mut ids = (0..).map(SequenceId);
         loop {
-            let first = match self.listeners.is_empty().then(|| inbox.recv()) {
-                Some(Err(mpsc::RecvError)) => return,
-                first => first.and_then(Result::ok),
+            let first = if self.listeners.is_empty() {
+                let Ok(first) = inbox.recv() else { return };
+                Some(first)
+            } else if self.scheduler.is_idle() {
+                inbox.recv_timeout(PAUSED_POLL).ok()
+            } else {
+                None
             };
             for ((request, listener), id) in first.into_iter().chain(inbox.try_iter()).zip(&mut ids)
             {
                 self.scheduler.add(id, request);
                 self.listeners.insert(id, listener);
             }
-            for (id, _) in self.listeners.extract_if(|_, listener| listener.is_closed()) {
-                self.scheduler.cancel(id);
-            }
+            self.follow_listeners();
             self.publish_stats();
-            if !self.listeners.is_empty()
+            if !self.scheduler.is_idle()
                 && let Err(error) = self.step()
             {
                 return tracing::error!("the engine has stopped: {error:#}");
             }
         }
+    }
+
+    fn follow_listeners(&mut self) {
+        for (id, _) in self.listeners.extract_if(|_, listener| listener.is_closed()) {
+            self.scheduler.cancel(id);
+        }
+        self.scheduler.pause(|id| self.listeners[&id].capacity() == 0);
+        let has_caught_up = |to: &Sender<Update>| 2 * to.capacity() >= to.max_capacity();
+        self.scheduler.resume(|id| has_caught_up(&self.listeners[&id]));
     }
 
     fn step(&mut self) -> anyhow::Result<()> {
@@ -147,6 +149,7 @@ impl Core {
         let lookup = self.most_looked_up.div_ceil(running.max(1));
         let lookup = if self.policy.is_settled(running, draft_block) { lookup } else { 0 };
         self.scheduler.plan(Depths { draft_block, lookup });
+        self.stats.step_start = Some(start);
         self.publish_stats();
         let mut step = self.scheduler.step();
         let is_typical =
@@ -158,23 +161,16 @@ impl Core {
         self.policy.observe(&modelled, is_typical.then_some(end - start));
 
         let rows: usize = step.iter().map(|span| span.tokens.len() + span.drafts).sum();
+        let longest = step.iter().map(|span| span.start + span.tokens.len()).max();
+        self.stats.longest_sequence = self.stats.longest_sequence.max(longest.unwrap_or(0));
         let progress = self.scheduler.commit(outcomes);
-        let prompt_rows: usize = progress.iter().map(|(_, progress)| progress.prompt_tokens).sum();
-        let prompt_time = (end - start) * prompt_rows as u32 / rows.max(1) as u32;
-        self.stats.steps += 1;
-        self.stats.prompt_time += prompt_time;
-        self.stats.generation_time += (end - start) - prompt_time;
-        for (_, progress) in &progress {
-            self.stats.prompt_tokens += progress.prompt_tokens as u64;
-            self.stats.generated_tokens += progress.outcome.sampled.len() as u64;
-            self.stats.drafts += progress.outcome.drafts.len() as u64;
-            self.stats.accepted_drafts += progress.outcome.accepted_drafts() as u64;
-        }
+        self.stats.count_step(end - start, rows, progress.iter().map(|(_, progress)| progress));
+        self.stats.step_start = None;
         self.publish_stats();
         for (id, progress) in progress {
             let is_last = progress.finish.is_some();
-            // A listener that has left is noticed before the next step.
-            let _ = self.listeners[&id].send(Update { progress, step: start..end });
+            // There is room, or it would have been paused. If it has left, that is noticed next.
+            let _ = self.listeners[&id].try_send(Update { progress, step: start..end });
             if is_last {
                 self.listeners.remove(&id);
             }
@@ -184,7 +180,7 @@ impl Core {
 
     fn publish_stats(&mut self) {
         self.stats.load = self.scheduler.load();
-        let stats = Stats { occupants: self.scheduler.occupants().collect(), ..self.stats };
+        let stats = Stats { occupants: self.scheduler.occupants().collect(), ..self.stats.clone() };
         *self.shared_stats.lock().unwrap_or_else(PoisonError::into_inner) = stats;
     }
 }

@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc, time::Instant};
 use crate::{
     sampling::{Sampler, Settings},
     token::TokenId,
-    worker::Outcome,
+    worker::{Fault, Outcome},
 };
 
 #[derive(Clone, Copy)]
@@ -70,8 +70,7 @@ pub enum Finish {
     /// The last token is one of the request's stop tokens.
     StopToken,
     Length,
-    /// The model's logits were not numbers.
-    Broken,
+    Failed(Fault),
     /// The request's grammar has no way on.
     Stuck,
 }

@@ -51,6 +51,8 @@ pub struct Scheduler {
     /// Both in order of arrival.
     running: Vec<Sequence>,
     waiting: VecDeque<Sequence>,
+    /// Their readers are behind. They hold no slot and no page.
+    paused: Vec<Sequence>,
     /// Only the totals are kept up to date.
     totals: Load,
 }
@@ -64,6 +66,7 @@ impl Scheduler {
             pool,
             running: Vec::new(),
             waiting: VecDeque::new(),
+            paused: Vec::new(),
             totals: Load::default(),
         }
     }
@@ -74,9 +77,26 @@ impl Scheduler {
 
     pub fn cancel(&mut self, id: SequenceId) {
         self.waiting.retain(|sequence| sequence.id != id);
+        self.paused.retain(|sequence| sequence.id != id);
         for mut sequence in self.running.extract_if(.., |sequence| sequence.id == id) {
             sequence.release(&mut self.pool);
         }
+    }
+
+    pub fn pause(&mut self, is_behind: impl Fn(SequenceId) -> bool) {
+        for mut sequence in self.running.extract_if(.., |sequence| is_behind(sequence.id)) {
+            sequence.release(&mut self.pool);
+            self.paused.push(sequence);
+        }
+    }
+
+    /// They join the end of the queue, and usually find their pages still cached.
+    pub fn resume(&mut self, has_caught_up: impl Fn(SequenceId) -> bool) {
+        self.waiting.extend(self.paused.extract_if(.., |sequence| has_caught_up(sequence.id)));
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty()
     }
 
     pub fn load(&self) -> Load {
@@ -157,7 +177,7 @@ impl Scheduler {
 
     #[cfg(test)]
     pub fn audit(&self) {
-        assert!(self.waiting.iter().all(|sequence| sequence.pages.is_empty()));
+        assert!(self.waiting.iter().chain(&self.paused).all(|sequence| sequence.pages.is_empty()));
         self.pool.rings.audit(self.running.iter().map(|sequence| sequence.ring.own));
         self.pool.audit(self.running.iter().flat_map(|sequence| sequence.pages.iter().copied()));
     }

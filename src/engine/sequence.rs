@@ -244,12 +244,12 @@ impl Sequence {
         }
         let is_full = self.tokens.len() == self.max_len && self.computed >= self.prompt_len;
         let finishes = [
-            (outcome.is_broken, Finish::Broken),
             (stop.is_some(), Finish::StopToken),
             (is_full, Finish::Length),
             (self.sampler.is_stuck(), Finish::Stuck),
         ];
         let finish = finishes.into_iter().find_map(|(applies, finish)| applies.then_some(finish));
+        let finish = outcome.fault.map(Finish::Failed).or(finish);
         Progress { cached_tokens: self.cached_tokens.unwrap_or(0), prompt_tokens, outcome, finish }
     }
 }

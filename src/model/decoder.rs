@@ -42,7 +42,12 @@ pub(super) fn token_matrices<B: Backend>(top: &Loader<B>) -> Result<[HostMatrix;
 }
 
 impl<B: Backend> Weights<B> {
-    pub fn load(backend: B, blueprint: &Blueprint, checkpoint: &Checkpoint) -> Result<Self> {
+    pub fn load(
+        backend: B,
+        blueprint: &Blueprint,
+        checkpoint: &Checkpoint,
+        after_layer: impl Fn(),
+    ) -> Result<Self> {
         let top = Loader { backend: &backend, checkpoint, blueprint, layer: None };
         ensure!(
             top.in_layer(0).has("attn_norm") || !blueprint.has_draft_block(checkpoint),
@@ -50,7 +55,7 @@ impl<B: Backend> Weights<B> {
         );
         B::check_needs(blueprint.needs())?;
         let [embedding, head] = token_matrices(&top)?;
-        let layer = |index| Layer::load(&top, index, blueprint.hyper);
+        let layer = |index| Layer::load(&top, index, blueprint.hyper).inspect(|_| after_layer());
         let trunk = Trunk {
             embedding: backend.load_table(embedding),
             layers: (0..blueprint.layers).map(layer).collect::<Result<_>>()?,

@@ -32,7 +32,7 @@ pub fn load_sized<B: Backend>(
     let trunk = Checkpoint::open(&fixture(files[0]))?;
     let draft = Checkpoint::open(&fixture(files[files.len() - 1]))?;
     let blueprint = Blueprint::of(&trunk)?;
-    let mut weights = Weights::load(backend, &blueprint, &trunk)?;
+    let mut weights = Weights::load(backend, &blueprint, &trunk, || ())?;
     if blueprint.has_draft_block(&draft) {
         weights.load_draft(&draft, &trunk)?;
     }

@@ -19,6 +19,8 @@ mod thought;
 mod tokenizer;
 mod words;
 
+#[cfg(feature = "fuzzing")]
+pub use self::calls::fuzzing::fuzz_calls;
 pub use self::{
     breakers::dry_breakers,
     calls::{Tool, Toolbox},

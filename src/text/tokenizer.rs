@@ -41,7 +41,6 @@ pub struct Tokenizer {
     /// Put before a raw prompt, unless the pipeline does that itself.
     prefix: Option<TokenId>,
     end_tokens: Vec<TokenId>,
-    longest_piece: usize,
     control_spellings: AhoCorasick,
     newline: Option<TokenId>,
     dummy_prefix: bool,
@@ -83,7 +82,6 @@ impl Tokenizer {
             newline: None,
             prefix: id_of(&assets.bos_token).filter(|_| adds_bos),
             end_tokens: assets.end_tokens.iter().copied().chain(id_of(&assets.eos_token)).collect(),
-            longest_piece: table.iter().map(|(bytes, _)| bytes.len()).fold(1, usize::max),
             plain_pipeline: OnceLock::new(),
             dummy_prefix: false,
             pipeline,
@@ -113,11 +111,6 @@ impl Tokenizer {
         let encoded = encoded.map_err(Error::from_boxed)?;
         let prefix = self.prefix.filter(|_| how.add_special);
         Ok(prefix.into_iter().chain(encoded.get_ids().iter().copied().map(TokenId)).collect())
-    }
-
-    /// A bound that costs nothing to work out.
-    pub fn fewest_tokens_in(&self, text: &str) -> usize {
-        text.len() / self.longest_piece
     }
 
     /// Whether text gains a space in front when it is encoded.

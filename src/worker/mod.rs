@@ -3,6 +3,8 @@
 mod drafts;
 mod step;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 pub use self::step::ModelWorker;
 use crate::{
     model::{PageId, RingId},
@@ -62,8 +64,22 @@ pub struct Outcome {
     pub drafts: Vec<TokenId>,
     /// All but the last equal the drafts before them, and are now cached.
     pub sampled: Vec<Sampled>,
-    /// The logits for the next token were not numbers.
-    pub is_broken: bool,
+    /// Why there is no next token.
+    pub fault: Option<Fault>,
+}
+
+/// Ends one sequence, and leaves the rest of its step alone.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    /// The logits were not numbers.
+    NotNumbers,
+    Panic,
+}
+
+/// For a sampler's work, the only part of a step that follows a request's own settings and grammar.
+/// It changes no state but that sequence's.
+pub fn contain<T>(work: impl FnOnce() -> T) -> Result<T, Fault> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(|_| Fault::Panic)
 }
 
 impl Outcome {

@@ -5,12 +5,12 @@
 
 use anyhow::Result;
 
-use super::{Outcome, Span, Worker};
+use super::{Fault, Outcome, Span, Worker, contain};
 use crate::{
     backend::Backend,
     model::{Decoder, Head, Layout},
-    sampling::{Candidates, Logprobs},
-    token::TokenId,
+    sampling::{Candidates, Logprobs, Sampled, Sampler},
+    token::{Shortlist, TokenId},
 };
 
 /// Rows of logits that exist at a time; each is as wide as the vocabulary.
@@ -104,7 +104,7 @@ impl<B: Backend> ModelWorker<B> {
             self.decoder.compute_logits(Head::Trunk, chunk.iter().map(|wanted| wanted.row));
             let shortlists = self.decoder.shortlists()?;
             for (row, wanted) in chunk.iter().enumerate() {
-                let Outcome { scores, drafts, sampled, is_broken } = &mut outcomes[wanted.span];
+                let Outcome { scores, drafts, sampled, fault } = &mut outcomes[wanted.span];
                 match wanted.purpose {
                     Purpose::Score { target, alternatives } => {
                         self.candidates.reset(self.decoder.logits(row..row + 1)?);
@@ -114,22 +114,36 @@ impl<B: Backend> ModelWorker<B> {
                         let on_track = sampled.iter().map(|s| &s.token).eq(&drafts[..depth]);
                         let sampler = step[wanted.span].sampler.as_mut();
                         if let Some(sampler) = sampler.filter(|s| on_track && !s.is_stuck()) {
-                            let mut token = (shortlists[row].as_ref())
-                                .and_then(|s| sampler.sample_shortlist(s, &mut self.candidates));
-                            if token.is_none() {
-                                let logits = self.decoder.logits(row..row + 1)?;
-                                // One NaN in the hidden state reaches every logit.
-                                *is_broken = logits[0].is_nan();
-                                token = (!*is_broken)
-                                    .then(|| sampler.sample(logits, &mut self.candidates));
+                            match self.draw(sampler, row, shortlists[row].as_ref())? {
+                                Ok(token) => sampled.push(token),
+                                Err(cause) => *fault = Some(cause),
                             }
-                            sampled.extend(token);
                         }
                     }
                 }
             }
         }
         Ok(())
+    }
+
+    /// The outer error is the device's, and the inner one the sequence's.
+    fn draw(
+        &mut self,
+        sampler: &mut Sampler,
+        row: usize,
+        shortlist: Option<&Shortlist>,
+    ) -> Result<Result<Sampled, Fault>> {
+        let candidates = &mut self.candidates;
+        let quick = contain(|| sampler.sample_shortlist(shortlist?, candidates));
+        if let Some(drawn) = quick.transpose() {
+            return Ok(drawn);
+        }
+        let logits = self.decoder.logits(row..row + 1)?;
+        // One NaN in the hidden state reaches every logit.
+        if logits[0].is_nan() {
+            return Ok(Err(Fault::NotNumbers));
+        }
+        Ok(contain(|| sampler.sample(logits, candidates)))
     }
 }
 

@@ -88,13 +88,15 @@ def event_data(event):
 
 
 class Server:
-    def __init__(self, *flags, env=None, wait=True, command=BINARY):
+    def __init__(self, *flags, env=None, wait=True, command=BINARY, cwd=None):
         self.port = free_port()
+        self.expects_panic = False
         self.log_file = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             [command, "--port", str(self.port), *flags],
             env=os.environ | (env or {}),
             stderr=self.log_file,
+            cwd=cwd,
         )
         self.wait = wait
         self.url = f"http://127.0.0.1:{self.port}/v1"
@@ -114,7 +116,7 @@ class Server:
     def __exit__(self, *_):
         self.process.kill()
         self.process.wait()
-        assert "panicked" not in self.log()
+        assert ("panicked" in self.log()) == self.expects_panic
 
     def log(self):
         return Path(self.log_file.name).read_text()
@@ -150,6 +152,16 @@ class Server:
         assert rest == ""
         return [event_data(event) for event in events if not event.startswith(":")]
 
+    def get(self, path, headers=None):
+        return json.load(self.request("GET", path, headers=headers))
+
+    def stream(self, path="/v1/completions", **body):
+        """A reply that goes on until its limit, with its first event read."""
+        body = {"prompt": [5], "ignore_eos": True, "stream": True} | body
+        response = self.request("POST", path, body)
+        assert response.status == 200 and response.readline().startswith(b"data: ")
+        return response
+
     def render(self, **body):
         return self.post("/apply-template", **body)["prompt"]
 
@@ -169,9 +181,9 @@ class Server:
 class Actor(Server):
     """The real front end, scheduler and sampler, with a script in place of the weights."""
 
-    def __init__(self, folder, *flags, model=XING):
+    def __init__(self, folder, *flags, model=XING, **options):
         self.script = folder / "script.json"
-        super().__init__("-m", model, "--script", self.script, *flags)
+        super().__init__("-m", model, "--script", self.script, *flags, **options)
 
     def will_say(self, text, cuts=None):
         """`cuts` are the counts of tokens after which a step ends; by default, all."""

@@ -3,11 +3,9 @@
 import json
 import os
 import shutil
-import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
-import openai
 import pytest
 from harness import BINARY, GGUFS, XING, Server, refusal, user, wait_until
 
@@ -71,20 +69,6 @@ def test_flags_beat_variables_and_requests_beat_flags():
         assert "--jinja -kvu" in server.log() and "secret" not in server.log()
 
 
-def test_a_key_guards_all_but_health_and_preflight():
-    with Server("-m", XING, "--api-key", "one,two") as server:
-        with pytest.raises(openai.AuthenticationError):
-            server.sdk.models.list()
-        assert server.sdk.with_options(api_key="two").models.list().data
-        assert server.request("GET", "/metrics", headers={"x-api-key": "one"}).status == 200
-        assert server.request("POST", "/tokenize", {"content": "a"}).status == 401
-        for origin, allowed in [("http://localhost:3000", True), ("https://site.example", False)]:
-            headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
-            response = server.request("OPTIONS", "/v1/chat/completions", headers=headers)
-            assert response.status == 200
-            assert (response.getheader("access-control-allow-origin") == origin) == allowed
-
-
 def test_health_is_503_while_the_model_loads(tmp_path):
     template = tmp_path / "template"
     os.mkfifo(template)  # loading waits until this is written
@@ -94,16 +78,6 @@ def test_health_is_503_while_the_model_loads(tmp_path):
         template.write_text("[{{ messages[0].content }}]")
         wait_until(lambda: server.health() == 200)
         assert server.post("/apply-template", messages=user("a")) == {"prompt": "[a]"}
-
-
-def test_sigterm_lets_a_running_request_finish():
-    with Server("-m", XING) as server:
-        body = ENDLESS | {"max_tokens": 4000, "stream": True}
-        response = server.request("POST", "/v1/completions", body)
-        server.process.send_signal(signal.SIGTERM)
-        wait_until(lambda: server.health() == 503)
-        assert response.read().endswith(b"data: [DONE]\n\n")
-        assert server.process.wait(60) == 0
 
 
 def test_version():

@@ -5,7 +5,7 @@ mod request;
 
 use axum::{
     Json,
-    http::{StatusCode, Uri},
+    http::{StatusCode, Uri, header},
     response::{IntoResponse, Response},
 };
 use serde::Serialize;
@@ -20,8 +20,9 @@ use super::{
     body::Body,
     error::ApiError,
     generation::{Generation, Job},
+    lifecycle::Ready,
     openapi::ExchangeRequest,
-    service::Ready,
+    record::Record,
     sse::{self, Translator},
 };
 
@@ -31,16 +32,19 @@ use super::{
     request_body = inline(ExchangeRequest<MessagesFields>),
     responses(
         (status = OK, content((MessageObject = "application/json"), (Object = "text/event-stream"))),
-        (status = BAD_REQUEST, body = MessagesError),
     )
 )]
-pub async fn create_message(ready: Ready, body: Body) -> Result<Response, ApiError> {
+pub async fn create_message(
+    ready: Ready,
+    record: Record,
+    body: Body,
+) -> Result<Response, ApiError> {
     let prepared = ready.prepare(move |service| {
         let (exchange, generation) =
             (request::read(service, &body)?, Generation::read_single(service, &body)?);
         // The stream's first event says how much was cached, which the first step shows.
         let job = Job { reports_progress: true, ..exchange.job(service, &generation)? };
-        Ok((generation.start(service, &job)?, generation.fields.stream))
+        Ok((generation.start(service, &job, &record)?, generation.fields.stream))
     });
     let ((deltas, is_streamed), mut reply) = (prepared.await?, Reply::new(&ready.0));
     if is_streamed {
@@ -55,7 +59,7 @@ pub struct TokenCount {
     input_tokens: usize,
 }
 
-#[utoipa::path(post, path = "/v1/messages/count_tokens", request_body = MessagesFields, responses((status = OK, body = TokenCount), (status = BAD_REQUEST, body = MessagesError)))]
+#[utoipa::path(post, path = "/v1/messages/count_tokens", request_body = MessagesFields, responses((status = OK, body = TokenCount)))]
 pub async fn count_tokens(ready: Ready, body: Body) -> Result<Json<TokenCount>, ApiError> {
     let count = ready.prepare(move |service| request::read(service, &body)?.count_tokens(service));
     Ok(Json(TokenCount { input_tokens: count.await? }))
@@ -72,6 +76,7 @@ impl From<&ApiError> for MessagesError {
     fn from(error: &ApiError) -> Self {
         let kind = match error.status {
             StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
             StatusCode::NOT_FOUND => "not_found_error",
             StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
             StatusCode::SERVICE_UNAVAILABLE => "overloaded_error",
@@ -93,9 +98,13 @@ impl From<&ApiError> for MessagesError {
 /// Puts any error of these routes in this protocol's form, whichever layer it came from.
 pub async fn reword_errors(uri: Uri, response: Response) -> Response {
     let error =
-        response.extensions().get::<ApiError>().filter(|_| uri.path().starts_with("/v1/messages"));
+        response.extensions().get::<ApiError>().filter(|_| uri.path().contains("/v1/messages"));
     match error.map(MessagesError::from) {
-        Some(error) => (response.into_parts().0, Json(error)).into_response(),
+        Some(error) => {
+            let (mut head, _) = response.into_parts();
+            head.headers.remove(header::CONTENT_LENGTH);
+            (head, Json(error)).into_response()
+        }
         None => response,
     }
 }

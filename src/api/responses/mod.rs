@@ -20,8 +20,9 @@ use super::{
     body::Body,
     error::ApiError,
     generation::Generation,
+    lifecycle::Ready,
     openapi::ExchangeRequest,
-    service::Ready,
+    record::Record,
     sse::{self, Translator},
 };
 
@@ -31,15 +32,15 @@ use super::{
     request_body = inline(ExchangeRequest<ResponsesFields>),
     responses(
         (status = OK, content((ResponseObject = "application/json"), (Object = "text/event-stream"))),
-        (status = BAD_REQUEST, body = ApiError),
     )
 )]
-pub async fn respond(ready: Ready, body: Body) -> Result<Response, ApiError> {
+pub async fn respond(ready: Ready, record: Record, body: Body) -> Result<Response, ApiError> {
     let prepared = ready.prepare(move |service| {
         let (exchange, names) = request::read(service, &body)?;
         let generation = Generation::read_single(service, &body)?;
-        let deltas =
-            exchange.job(service, &generation).and_then(|job| generation.start(service, &job));
+        let deltas = exchange
+            .job(service, &generation)
+            .and_then(|job| generation.start(service, &job, &record));
         Ok((deltas, generation.fields.stream, Reply::new(service, &body, &generation, names)))
     });
     match prepared.await? {
@@ -61,7 +62,7 @@ pub struct InputTokens {
     input_tokens: usize,
 }
 
-#[utoipa::path(post, path = "/v1/responses/input_tokens", request_body = ResponsesFields, responses((status = OK, body = InputTokens), (status = BAD_REQUEST, body = ApiError)))]
+#[utoipa::path(post, path = "/v1/responses/input_tokens", request_body = ResponsesFields, responses((status = OK, body = InputTokens)))]
 pub async fn input_tokens(ready: Ready, body: Body) -> Result<Json<InputTokens>, ApiError> {
     let count =
         ready.prepare(move |service| request::read(service, &body)?.0.count_tokens(service));

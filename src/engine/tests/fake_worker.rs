@@ -201,6 +201,10 @@ fn random_traffic_on_a_small_pool_gives_right_answers_and_leaks_no_page() {
                 rig.scheduler.cancel(victim);
                 cancellations += usize::from(expected.remove(&victim).is_some());
             }
+            let laggard = SequenceId(rng.u64(..60));
+            rig.scheduler.pause(|id| id == laggard);
+            let is_time = rig.is_idle() || rng.u8(..8) == 0;
+            rig.scheduler.resume(|_| is_time);
         }
         for (id, expected) in expected {
             let transcript = &rig.transcripts[&id];
@@ -232,6 +236,24 @@ fn a_dead_engine_closes_its_streams() {
         Drafting { draft_block: 0..=0, most_looked_up: 0 },
     )
     .unwrap();
-    assert!(engine.submit(plain(3, 0, 5)).blocking_recv().is_none());
-    assert!(engine.submit(plain(3, 0, 5)).blocking_recv().is_none());
+    assert!(engine.submit(plain(3, 0, 5), 1).blocking_recv().is_none());
+    assert!(engine.submit(plain(3, 0, 5), 1).blocking_recv().is_none());
+}
+
+#[test]
+fn an_unread_stream_gives_up_the_only_slot_and_goes_on_when_it_is_read() {
+    let engine = Engine::start(
+        Box::new(FakeWorker::default()),
+        Capacity { slots: 1, ..capacity(8, 8) },
+        Drafting { draft_block: 0..=0, most_looked_up: 0 },
+    )
+    .unwrap();
+    let read = |mut updates: Receiver<Update>| {
+        let updates = std::iter::from_fn(|| updates.blocking_recv());
+        Vec::from_iter(updates.flat_map(|update| update.progress.outcome.sampled))
+    };
+    let unread = engine.submit(plain(3, 0, 50), 4);
+    let expected = read(engine.submit(plain(3, 0, 50), 100));
+    assert_eq!((expected.len(), unread.len(), engine.stats().load.pages_held), (50, 4, 0));
+    assert_eq!(read(unread), expected);
 }

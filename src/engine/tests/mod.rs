@@ -91,7 +91,7 @@ impl<W: Worker> Rig<W> {
     }
 
     fn is_idle(&self) -> bool {
-        self.scheduler.load().running + self.scheduler.load().waiting == 0
+        self.scheduler.is_idle()
     }
 
     /// Returns the number of rows of each span.

@@ -110,7 +110,7 @@ fn sixteen_bit_weights_rounded_at_load_follow_the_reference() {
         checkpoint.narrows = true;
         assert!(size(&checkpoint) < before * 3 / 5, "{file}");
         let weights =
-            Weights::load(super::cpu(), &Blueprint::of(&checkpoint).unwrap(), &checkpoint);
+            Weights::load(super::cpu(), &Blueprint::of(&checkpoint).unwrap(), &checkpoint, || ());
         let actual = weights
             .unwrap()
             .with_cache(cache_size(PAGES))

@@ -5,6 +5,8 @@
 //! time, so it cannot matter how the text was cut into tokens or steps.
 
 mod deepseek;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod json;
 mod json_list;
 mod loose;

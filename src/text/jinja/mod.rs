@@ -19,7 +19,7 @@ pub use self::json::dumps;
 
 const NAME: &str = "chat";
 /// Instructions that one rendering may take; far more than any real conversation needs.
-const FUEL: u64 = 200_000_000;
+const FUEL: u64 = 50_000_000;
 
 pub struct Jinja(Environment<'static>);
 

@@ -9,7 +9,6 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use indicatif::{ProgressBar, ProgressStyle};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use ureq::{
@@ -121,13 +120,9 @@ impl<'a> Client<'a> {
     /// Completes the file at `path`, keeping what an earlier attempt left there.
     pub fn download(&self, remote: &RemoteFile, path: &Path) -> Result<()> {
         let file = OpenOptions::new().create(true).append(true).open(path)?;
-        let style =
-            "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}";
-        let bar = ProgressBar::new(remote.bytes).with_style(ProgressStyle::with_template(style)?);
-        bar.set_message(remote.name.clone());
-        if bar.is_hidden() {
-            tracing::info!("downloading {} ({:.1} MB)", remote.name, remote.bytes as f64 / 1e6);
-        }
+        tracing::info!("downloading {} ({:.1} MB)", remote.name, remote.bytes as f64 / 1e6);
+        let counts = "{decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}";
+        let bar = crate::progress::begin("downloading", remote.bytes, counts);
         let transfer = |have: u64| -> Result<()> {
             let mut request = self.agent.get(&remote.url);
             if have > 0 {

@@ -1,0 +1,2627 @@
+openapi: 3.1.0
+info:
+  title: xingserve
+  description: An OpenAI-compatible inference server for Xing4.0-29B-A4B and its relatives
+  license:
+    name: Apache-2.0
+    identifier: Apache-2.0
+  version: 0.1.0
+paths:
+  /apply-template:
+    post:
+      operationId: apply_template
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/ConversationFields'
+        required: true
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Rendered'
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '403':
+          description: A web page of another origin has sent it
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '408':
+          description: The body did not arrive in time
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '413':
+          description: The body is too large
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '500':
+          description: The model or the server has failed
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
+  /completion:
+    post:
+      operationId: complete_natively
+      requestBody:
+        content:
+          application/json:
+            schema:
+              allOf:
+              - type: object
+                required:
+                - prompt
+                properties:
+                  prompt:
+                    $ref: '#/components/schemas/Prompts'
+              - type: object
+                properties:
+                  n_probs:
+                    type: integer
+                    description: Alternatives to report with each token; 0 reports nothing.
+                    minimum: 0
+                  post_sampling_probs:
+                    type: boolean
+                    description: Reports plain probabilities after the sampler chain, instead of the model's own as logarithms.
+                  return_tokens:
+                    type: boolean
+                    description: Fills `tokens` in an unstreamed reply.
+              - $ref: '#/components/schemas/GenerationFields'
+              - $ref: '#/components/schemas/SamplerFields'
+              - $ref: '#/components/schemas/ShapeFields'
+              description: The groups of fields that a generating route reads from its body.
+        required: true
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/NativeReplies'
+            text/event-stream:
+              schema:
+                $ref: '#/components/schemas/NativeReply'
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '403':
+          description: A web page of another origin has sent it
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '408':
+          description: The body did not arrive in time
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '413':
+          description: The body is too large
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '500':
+          description: The model or the server has failed
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
+  /detokenize:
+    post:
+      operationId: detokenize
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/DetokenizeRequest'
+        required: true
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Detokenized'
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '403':
+          description: A web page of another origin has sent it
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '408':
+          description: The body did not arrive in time
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '413':
+          description: The body is too large
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '500':
+          description: The model or the server has failed
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
+  /health:
+    get:
+      operationId: health
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Health'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+  /metrics:
+    get:
+      operationId: metrics
+      responses:
+        '200':
+          content:
+            text/plain:
+              schema:
+                type: string
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
+  /model_info:
+    get:
+      summary: How SGLang's router discovers a worker. Also at `/server_info`.
+      operationId: model_info
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ModelInfo'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
+  /props:
+    get:
+      operationId: props
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Props'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
+  /slots:
+    get:
+      operationId: slots
+      parameters:
+      - name: fail_on_no_slot
+        in: query
+        required: false
+        schema:
+          type: integer
+          format: int32
+          minimum: 0
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                type: array
+                items:
+                  $ref: '#/components/schemas/Slot'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
+  /tokenize:
+    post:
+      operationId: tokenize
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/TokenizeRequest'
+        required: true
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Tokenized'
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '403':
+          description: A web page of another origin has sent it
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '408':
+          description: The body did not arrive in time
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '413':
+          description: The body is too large
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '500':
+          description: The model or the server has failed
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
+  /v1/chat/completions:
+    post:
+      operationId: chat
+      requestBody:
+        content:
+          application/json:
+            schema:
+              allOf:
+              - allOf:
+                - type: object
+                  required:
+                  - messages
+                  properties:
+                    add_generation_prompt:
+                      type:
+                      - boolean
+                      - 'null'
+                    continue_final_message:
+                      type:
+                      - boolean
+                      - 'null'
+                      description: By default, true when the last message is an assistant's text.
+                    messages:
+                      type: array
+                      items:
+                        $ref: '#/components/schemas/Message'
+                    parallel_tool_calls:
+                      type:
+                      - boolean
+                      - 'null'
+                    tool_choice:
+                      description: '`auto`, `none`, `required`, or `{"type": "function", "function": {"name": …}}`.'
+                    tools:
+                      type: array
+                      items:
+                        type: object
+                        additionalProperties: {}
+                        propertyNames:
+                          type: string
+                      description: 'Each is `{"type": "function", "function": {name, description, parameters, strict}}`.'
+                - type: object
+                  properties:
+                    logprobs:
+                      type: boolean
+                    reasoning_format:
+                      oneOf:
+                      - $ref: '#/components/schemas/ReasoningFormat'
+                      - type: 'null'
+                    top_logprobs:
+                      type:
+                      - integer
+                      - 'null'
+                      minimum: 0
+                - $ref: '#/components/schemas/GenerationFields'
+                - $ref: '#/components/schemas/SamplerFields'
+                - $ref: '#/components/schemas/ShapeFields'
+                description: The groups of fields that a generating route reads from its body.
+              - $ref: '#/components/schemas/ThinkingFields'
+        required: true
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Reply_ChatChoice'
+            text/event-stream:
+              schema:
+                $ref: '#/components/schemas/Reply_ChatChunkChoice'
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '403':
+          description: A web page of another origin has sent it
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '408':
+          description: The body did not arrive in time
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '413':
+          description: The body is too large
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '500':
+          description: The model or the server has failed
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
+  /v1/completions:
+    post:
+      operationId: complete
+      requestBody:
+        content:
+          application/json:
+            schema:
+              allOf:
+              - type: object
+                required:
+                - prompt
+                properties:
+                  prompt:
+                    $ref: '#/components/schemas/Prompts'
+              - type: object
+                properties:
+                  best_of:
+                    type:
+                    - integer
+                    - 'null'
+                    description: Not supported above `n`.
+                    minimum: 0
+                  echo:
+                    type: boolean
+                    description: Repeats the prompt before the completion, with its log-probabilities if those are asked for.
+                  logprobs:
+                    oneOf:
+                    - $ref: '#/components/schemas/Alternatives'
+                    - type: 'null'
+                  suffix:
+                    type:
+                    - string
+                    - 'null'
+                    description: Not supported.
+              - $ref: '#/components/schemas/GenerationFields'
+              - $ref: '#/components/schemas/SamplerFields'
+              - $ref: '#/components/schemas/ShapeFields'
+              description: The groups of fields that a generating route reads from its body.
+        required: true
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Reply_CompletionChoice'
+            text/event-stream:
+              schema:
+                $ref: '#/components/schemas/Reply_CompletionChoice'
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '403':
+          description: A web page of another origin has sent it
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '408':
+          description: The body did not arrive in time
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '413':
+          description: The body is too large
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '500':
+          description: The model or the server has failed
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
+  /v1/messages:
+    post:
+      operationId: create_message
+      requestBody:
+        content:
+          application/json:
+            schema:
+              allOf:
+              - $ref: '#/components/schemas/MessagesFields'
+              - type: object
+                required:
+                - messages
+                properties:
+                  messages:
+                    type: array
+                    items:
+                      $ref: '#/components/schemas/BlockMessage'
+                  system:
+                    description: A string, or an array of text blocks.
+                  tool_choice:
+                    description: A `type` of `auto`, `any`, `none`, or `tool` with a `name`; `disable_parallel_tool_use`.
+                  tools:
+                    type: array
+                    items: {}
+                    description: Those without an `input_schema` are skipped.
+              - $ref: '#/components/schemas/GenerationFields'
+              - $ref: '#/components/schemas/SamplerFields'
+              - $ref: '#/components/schemas/ShapeFields'
+              description: The groups of fields that a generating route reads from its body.
+        required: true
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/MessageObject'
+            text/event-stream:
+              schema:
+                type: object
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/MessagesError'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/MessagesError'
+        '403':
+          description: A web page of another origin has sent it
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/MessagesError'
+        '408':
+          description: The body did not arrive in time
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/MessagesError'
+        '413':
+          description: The body is too large
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/MessagesError'
+        '500':
+          description: The model or the server has failed
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/MessagesError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/MessagesError'
+      security:
+      - key: []
+      - {}
+  /v1/messages/count_tokens:
+    post:
+      operationId: count_tokens
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/MessagesFields'
+        required: true
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TokenCount'
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/MessagesError'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/MessagesError'
+        '403':
+          description: A web page of another origin has sent it
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/MessagesError'
+        '408':
+          description: The body did not arrive in time
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/MessagesError'
+        '413':
+          description: The body is too large
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/MessagesError'
+        '500':
+          description: The model or the server has failed
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/MessagesError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/MessagesError'
+      security:
+      - key: []
+      - {}
+  /v1/models:
+    get:
+      operationId: models
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ModelList'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
+  /v1/models/{id}:
+    get:
+      summary: Every name stands for the loaded model, here as in a request.
+      operationId: model
+      parameters:
+      - name: id
+        in: path
+        required: true
+        schema:
+          type: string
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ModelCard'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
+  /v1/responses:
+    post:
+      operationId: respond
+      requestBody:
+        content:
+          application/json:
+            schema:
+              allOf:
+              - $ref: '#/components/schemas/ResponsesFields'
+              - type: object
+                required:
+                - input
+                properties:
+                  input:
+                    description: A string, or an array of items.
+                  instructions:
+                    type:
+                    - string
+                    - 'null'
+                  parallel_tool_calls:
+                    type:
+                    - boolean
+                    - 'null'
+                  tool_choice: {}
+                  tools:
+                    type: array
+                    items: {}
+                    description: Of type `function`, `custom` or `namespace`. Others are skipped.
+              - $ref: '#/components/schemas/GenerationFields'
+              - $ref: '#/components/schemas/SamplerFields'
+              - $ref: '#/components/schemas/ShapeFields'
+              description: The groups of fields that a generating route reads from its body.
+        required: true
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ResponseObject'
+            text/event-stream:
+              schema:
+                type: object
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '403':
+          description: A web page of another origin has sent it
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '408':
+          description: The body did not arrive in time
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '413':
+          description: The body is too large
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '500':
+          description: The model or the server has failed
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
+  /v1/responses/input_tokens:
+    post:
+      operationId: input_tokens
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/ResponsesFields'
+        required: true
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/InputTokens'
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '403':
+          description: A web page of another origin has sent it
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '408':
+          description: The body did not arrive in time
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '413':
+          description: The body is too large
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '500':
+          description: The model or the server has failed
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
+components:
+  schemas:
+    Alternatives:
+      oneOf:
+      - type: integer
+        minimum: 0
+      - type: boolean
+    ApiError:
+      type: object
+      required:
+      - error
+      properties:
+        error:
+          $ref: '#/components/schemas/ErrorDetail'
+    BlockMessage:
+      type: object
+      required:
+      - role
+      properties:
+        content:
+          description: A string, or an array of blocks.
+        role:
+          $ref: '#/components/schemas/Role'
+    Callee:
+      type: object
+      required:
+      - call_id
+      - name
+      properties:
+        call_id:
+          type: string
+        name:
+          type: string
+        namespace:
+          type:
+          - string
+          - 'null'
+    ChatCall:
+      type: object
+      description: In a stream, only a call's first chunk has its id, type and name.
+      required:
+      - function
+      properties:
+        function:
+          $ref: '#/components/schemas/ChatFunction'
+        id:
+          type:
+          - string
+          - 'null'
+        index:
+          type:
+          - integer
+          - 'null'
+          minimum: 0
+        type:
+          type:
+          - string
+          - 'null'
+    ChatChoice:
+      type: object
+      required:
+      - index
+      - message
+      properties:
+        finish_reason:
+          type:
+          - string
+          - 'null'
+        index:
+          type: integer
+          minimum: 0
+        logprobs:
+          oneOf:
+          - $ref: '#/components/schemas/ChatLogprobs'
+          - type: 'null'
+        message:
+          $ref: '#/components/schemas/ChatMessage'
+    ChatChunkChoice:
+      type: object
+      required:
+      - index
+      - delta
+      properties:
+        delta:
+          $ref: '#/components/schemas/ChatMessage'
+        finish_reason:
+          type:
+          - string
+          - 'null'
+        index:
+          type: integer
+          minimum: 0
+        logprobs:
+          oneOf:
+          - $ref: '#/components/schemas/ChatLogprobs'
+          - type: 'null'
+    ChatFields:
+      type: object
+      properties:
+        logprobs:
+          type: boolean
+        reasoning_format:
+          oneOf:
+          - $ref: '#/components/schemas/ReasoningFormat'
+          - type: 'null'
+        top_logprobs:
+          type:
+          - integer
+          - 'null'
+          minimum: 0
+    ChatFunction:
+      type: object
+      required:
+      - arguments
+      properties:
+        arguments:
+          type: string
+        name:
+          type:
+          - string
+          - 'null'
+    ChatLogprobs:
+      type: object
+      required:
+      - content
+      properties:
+        content:
+          type: array
+          items:
+            $ref: '#/components/schemas/RankedLogprob'
+    ChatMessage:
+      type: object
+      description: A whole message, or what a chunk adds to it.
+      properties:
+        content:
+          type:
+          - string
+          - 'null'
+        reasoning:
+          type:
+          - string
+          - 'null'
+        reasoning_content:
+          type:
+          - string
+          - 'null'
+        role:
+          type:
+          - string
+          - 'null'
+        tool_calls:
+          type: array
+          items:
+            $ref: '#/components/schemas/ChatCall'
+    CompletionChoice:
+      type: object
+      required:
+      - index
+      - text
+      properties:
+        finish_reason:
+          type:
+          - string
+          - 'null'
+        index:
+          type: integer
+          minimum: 0
+        logprobs:
+          oneOf:
+          - $ref: '#/components/schemas/ParallelLogprobs'
+          - type: 'null'
+        text:
+          type: string
+    CompletionDetails:
+      type: object
+      required:
+      - reasoning_tokens
+      properties:
+        reasoning_tokens:
+          type: integer
+          minimum: 0
+    ContentBlock:
+      oneOf:
+      - type: object
+        required:
+        - thinking
+        - signature
+        - type
+        properties:
+          signature:
+            type: string
+          thinking:
+            type: string
+          type:
+            type: string
+            enum:
+            - thinking
+      - type: object
+        required:
+        - text
+        - type
+        properties:
+          text:
+            type: string
+          type:
+            type: string
+            enum:
+            - text
+      - type: object
+        description: '`input` is empty if the call was cut off.'
+        required:
+        - id
+        - name
+        - input
+        - type
+        properties:
+          id:
+            type: string
+          input:
+            type: object
+            additionalProperties: {}
+            propertyNames:
+              type: string
+          name:
+            type: string
+          type:
+            type: string
+            enum:
+            - tool_use
+    ConversationFields:
+      type: object
+      required:
+      - messages
+      properties:
+        add_generation_prompt:
+          type:
+          - boolean
+          - 'null'
+        continue_final_message:
+          type:
+          - boolean
+          - 'null'
+          description: By default, true when the last message is an assistant's text.
+        messages:
+          type: array
+          items:
+            $ref: '#/components/schemas/Message'
+        parallel_tool_calls:
+          type:
+          - boolean
+          - 'null'
+        tool_choice:
+          description: '`auto`, `none`, `required`, or `{"type": "function", "function": {"name": …}}`.'
+        tools:
+          type: array
+          items:
+            type: object
+            additionalProperties: {}
+            propertyNames:
+              type: string
+          description: 'Each is `{"type": "function", "function": {name, description, parameters, strict}}`.'
+    DetokenizeRequest:
+      type: object
+      required:
+      - tokens
+      properties:
+        tokens:
+          type: array
+          items:
+            type: integer
+            format: int32
+            minimum: 0
+    Detokenized:
+      type: object
+      description: The same text under both names.
+      required:
+      - content
+      - prompt
+      properties:
+        content:
+          type: string
+        prompt:
+          type: string
+    Effort:
+      type: string
+      enum:
+      - none
+      - minimal
+      - low
+      - medium
+      - high
+      - xhigh
+      - max
+    ErrorDetail:
+      type: object
+      required:
+      - message
+      - type
+      properties:
+        code:
+          type:
+          - string
+          - 'null'
+        message:
+          type: string
+        n_ctx:
+          type:
+          - integer
+          - 'null'
+          minimum: 0
+        n_prompt_tokens:
+          type:
+          - integer
+          - 'null'
+          minimum: 0
+        param:
+          type:
+          - string
+          - 'null'
+          description: The request field at fault.
+        type:
+          type: string
+    FunctionCall:
+      type: object
+      required:
+      - name
+      properties:
+        arguments:
+          description: An object, or its JSON text.
+        name:
+          type: string
+    GenerationFields:
+      type: object
+      properties:
+        cache_prompt:
+          type:
+          - boolean
+          - 'null'
+          description: '`false` computes the whole prompt afresh.'
+        cache_salt:
+          type: string
+          description: Cached prefixes are shared only among requests with the same salt.
+        ignore_eos:
+          type: boolean
+        include_stop_str_in_output:
+          type: boolean
+        logit_bias:
+          oneOf:
+          - $ref: '#/components/schemas/LogitBias'
+          - type: 'null'
+        max_completion_tokens:
+          type:
+          - integer
+          - 'null'
+          format: int64
+          description: The first of these four that is given counts. -1 is the same as none.
+        max_output_tokens:
+          type:
+          - integer
+          - 'null'
+          format: int64
+        max_tokens:
+          type:
+          - integer
+          - 'null'
+          format: int64
+        min_tokens:
+          type:
+          - integer
+          - 'null'
+          description: End-of-generation tokens are banned until this many have been generated.
+          minimum: 0
+        n:
+          type:
+          - integer
+          - 'null'
+          description: Choices per prompt. Choice `i` is sampled with `seed + i`.
+          minimum: 0
+        n_predict:
+          type:
+          - integer
+          - 'null'
+          format: int64
+        return_progress:
+          type: boolean
+          description: Sends `prompt_progress` in a stream while the prompt is read.
+        stop:
+          oneOf:
+          - $ref: '#/components/schemas/Strings'
+          - type: 'null'
+        stop_sequences:
+          oneOf:
+          - $ref: '#/components/schemas/Strings'
+          - type: 'null'
+        stop_token_ids:
+          type: array
+          items:
+            type: integer
+            format: int32
+            minimum: 0
+        stream:
+          type: boolean
+        stream_options:
+          oneOf:
+          - $ref: '#/components/schemas/StreamOptions'
+          - type: 'null'
+        timings_per_token:
+          type: boolean
+          description: Puts `timings` in every chunk of a stream.
+    Health:
+      type: object
+      required:
+      - status
+      properties:
+        status:
+          type: string
+    InputTokens:
+      type: object
+      required:
+      - object
+      - input_tokens
+      properties:
+        input_tokens:
+          type: integer
+          minimum: 0
+        object:
+          type: string
+    Item:
+      allOf:
+      - $ref: '#/components/schemas/ItemBody'
+      - type: object
+        required:
+        - id
+        - status
+        properties:
+          id:
+            type: string
+          status:
+            type: string
+    ItemBody:
+      oneOf:
+      - type: object
+        required:
+        - summary
+        - content
+        - type
+        properties:
+          content:
+            type: array
+            items: {}
+          summary:
+            type: array
+            items: {}
+          type:
+            type: string
+            enum:
+            - reasoning
+      - type: object
+        required:
+        - role
+        - content
+        - type
+        properties:
+          content:
+            type: array
+            items: {}
+          role:
+            type: string
+          type:
+            type: string
+            enum:
+            - message
+      - allOf:
+        - $ref: '#/components/schemas/Callee'
+        - type: object
+          required:
+          - arguments
+          properties:
+            arguments:
+              type: string
+        - type: object
+          required:
+          - type
+          properties:
+            type:
+              type: string
+              enum:
+              - function_call
+      - allOf:
+        - $ref: '#/components/schemas/Callee'
+        - type: object
+          required:
+          - input
+          properties:
+            input:
+              type: string
+        - type: object
+          required:
+          - type
+          properties:
+            type:
+              type: string
+              enum:
+              - custom_tool_call
+    LogitBias:
+      oneOf:
+      - type: object
+        additionalProperties: {}
+        propertyNames:
+          type: string
+      - type: array
+        items:
+          type: array
+          items: {}
+      description: A token is an id or text; a bias is a number, or `false` for a ban.
+    Message:
+      type: object
+      required:
+      - role
+      properties:
+        content:
+          description: A string, or an array of text parts.
+        name:
+          type:
+          - string
+          - 'null'
+        reasoning:
+          type:
+          - string
+          - 'null'
+        reasoning_content:
+          type:
+          - string
+          - 'null'
+        role:
+          $ref: '#/components/schemas/Role'
+        tool_call_id:
+          type:
+          - string
+          - 'null'
+        tool_calls:
+          type:
+          - array
+          - 'null'
+          items:
+            $ref: '#/components/schemas/ToolCall'
+    MessageObject:
+      type: object
+      required:
+      - id
+      - type
+      - role
+      - model
+      - content
+      - usage
+      properties:
+        content:
+          type: array
+          items:
+            $ref: '#/components/schemas/ContentBlock'
+        id:
+          type: string
+        model:
+          type: string
+        role:
+          type: string
+        stop_reason:
+          type:
+          - string
+          - 'null'
+        stop_sequence:
+          type:
+          - string
+          - 'null'
+        type:
+          type: string
+        usage:
+          $ref: '#/components/schemas/MessageUsage'
+    MessageUsage:
+      type: object
+      description: The first three add up to the prompt.
+      required:
+      - input_tokens
+      - cache_read_input_tokens
+      - cache_creation_input_tokens
+      - output_tokens
+      properties:
+        cache_creation_input_tokens:
+          type: integer
+          minimum: 0
+        cache_read_input_tokens:
+          type: integer
+          minimum: 0
+        input_tokens:
+          type: integer
+          minimum: 0
+        output_tokens:
+          type: integer
+          minimum: 0
+    MessagesError:
+      type: object
+      required:
+      - type
+      - error
+      properties:
+        error:
+          description: Its `type` and `message`.
+        type:
+          type: string
+    MessagesFields:
+      type: object
+      required:
+      - messages
+      properties:
+        messages:
+          type: array
+          items:
+            $ref: '#/components/schemas/BlockMessage'
+        system:
+          description: A string, or an array of text blocks.
+        tool_choice:
+          description: A `type` of `auto`, `any`, `none`, or `tool` with a `name`; `disable_parallel_tool_use`.
+        tools:
+          type: array
+          items: {}
+          description: Those without an `input_schema` are skipped.
+    ModelCard:
+      type: object
+      required:
+      - id
+      - aliases
+      - object
+      - created
+      - owned_by
+      - max_model_len
+      - meta
+      properties:
+        aliases:
+          type: array
+          items:
+            type: string
+        created:
+          type: integer
+          format: int64
+        id:
+          type: string
+        max_model_len:
+          type: integer
+          description: Most tokens in one request, prompt and output together.
+          minimum: 0
+        meta:
+          $ref: '#/components/schemas/ModelFacts'
+        object:
+          type: string
+        owned_by:
+          type: string
+    ModelFacts:
+      type: object
+      required:
+      - n_ctx
+      - n_ctx_train
+      - n_vocab
+      - n_embd
+      - n_params
+      - size
+      properties:
+        n_ctx:
+          type: integer
+          description: The same as `max_model_len`.
+          minimum: 0
+        n_ctx_train:
+          type: integer
+          minimum: 0
+        n_embd:
+          type: integer
+          minimum: 0
+        n_params:
+          type: integer
+          minimum: 0
+        n_vocab:
+          type: integer
+          minimum: 0
+        size:
+          type: integer
+          description: Bytes of weights.
+          minimum: 0
+    ModelInfo:
+      type: object
+      required:
+      - model_path
+      - served_model_name
+      - is_generation
+      properties:
+        is_generation:
+          type: boolean
+        model_path:
+          type: string
+        served_model_name:
+          type: string
+    ModelList:
+      type: object
+      required:
+      - object
+      - data
+      properties:
+        data:
+          type: array
+          items:
+            $ref: '#/components/schemas/ModelCard'
+        object:
+          type: string
+    NativeReplies:
+      oneOf:
+      - $ref: '#/components/schemas/NativeReply'
+      - type: array
+        items:
+          $ref: '#/components/schemas/NativeReply'
+        description: For several prompts or choices.
+    NativeReply:
+      allOf:
+      - oneOf:
+        - $ref: '#/components/schemas/Summary'
+        - type: 'null'
+      - type: object
+        required:
+        - index
+        - content
+        - tokens
+        - stop
+        - tokens_predicted
+        - tokens_evaluated
+        properties:
+          completion_probabilities:
+            type:
+            - array
+            - 'null'
+            items:
+              $ref: '#/components/schemas/Probabilities'
+          content:
+            type: string
+          index:
+            type: integer
+            minimum: 0
+          prompt_progress:
+            oneOf:
+            - $ref: '#/components/schemas/PromptProgress'
+            - type: 'null'
+          stop:
+            type: boolean
+          timings:
+            oneOf:
+            - $ref: '#/components/schemas/Timings'
+            - type: 'null'
+          tokens:
+            type: array
+            items:
+              type: integer
+              format: int32
+              minimum: 0
+          tokens_evaluated:
+            type: integer
+            minimum: 0
+          tokens_predicted:
+            type: integer
+            minimum: 0
+    ParallelLogprobs:
+      type: object
+      description: The first token of a prompt has no probability, so its entries are null.
+      required:
+      - tokens
+      - token_logprobs
+      - top_logprobs
+      - text_offset
+      properties:
+        text_offset:
+          type: array
+          items:
+            type: integer
+            minimum: 0
+          description: In characters of `text`.
+        token_logprobs:
+          type: array
+          items:
+            type:
+            - number
+            - 'null'
+            format: float
+        tokens:
+          type: array
+          items:
+            type: string
+        top_logprobs:
+          type: array
+          items:
+            type:
+            - object
+            - 'null'
+            additionalProperties:
+              type: number
+              format: float
+            propertyNames:
+              type: string
+    Probabilities:
+      oneOf:
+      - $ref: '#/components/schemas/RankedLogprob'
+      - allOf:
+        - $ref: '#/components/schemas/TokenProb'
+        - type: object
+          required:
+          - top_probs
+          properties:
+            top_probs:
+              type: array
+              items:
+                $ref: '#/components/schemas/TokenProb'
+    PromptDetails:
+      type: object
+      required:
+      - cached_tokens
+      properties:
+        cached_tokens:
+          type: integer
+          minimum: 0
+    PromptProgress:
+      type: object
+      required:
+      - total
+      - cache
+      - processed
+      - time_ms
+      properties:
+        cache:
+          type: integer
+          minimum: 0
+        processed:
+          type: integer
+          description: Cached tokens included.
+          minimum: 0
+        time_ms:
+          type: integer
+          format: int64
+          minimum: 0
+        total:
+          type: integer
+          minimum: 0
+    Prompts:
+      oneOf:
+      - $ref: '#/components/schemas/RawPrompt'
+      - type: array
+        items:
+          $ref: '#/components/schemas/RawPrompt'
+    Props:
+      type: object
+      required:
+      - default_generation_settings
+      - total_slots
+      - model_alias
+      - model_path
+      - chat_template
+      - chat_template_caps
+      - modalities
+      - build_info
+      - is_sleeping
+      properties:
+        build_info:
+          type: string
+        chat_template:
+          type: string
+        chat_template_caps:
+          description: What the template renders by itself. The server makes up for the rest.
+        default_generation_settings:
+          description: '`n_ctx`, and the `params` that a request gets where it is silent.'
+        is_sleeping:
+          type: boolean
+        modalities: {}
+        model_alias:
+          type: string
+        model_path:
+          type: string
+        total_slots:
+          type: integer
+          minimum: 0
+    RankedLogprob:
+      allOf:
+      - $ref: '#/components/schemas/TokenLogprob'
+      - type: object
+        required:
+        - top_logprobs
+        properties:
+          top_logprobs:
+            type: array
+            items:
+              $ref: '#/components/schemas/TokenLogprob'
+    RawPrompt:
+      oneOf:
+      - type: string
+      - type: array
+        items:
+          type: integer
+          format: int32
+          minimum: 0
+        description: Taken as they are, with no BOS added.
+    ReasoningFormat:
+      type: string
+      enum:
+      - auto
+      - deepseek
+      - vllm
+      - none
+    Rendered:
+      type: object
+      required:
+      - prompt
+      properties:
+        prompt:
+          type: string
+    Reply_ChatChoice:
+      type: object
+      required:
+      - id
+      - object
+      - created
+      - model
+      - system_fingerprint
+      - choices
+      properties:
+        choices:
+          type: array
+          items:
+            type: object
+            required:
+            - index
+            - message
+            properties:
+              finish_reason:
+                type:
+                - string
+                - 'null'
+              index:
+                type: integer
+                minimum: 0
+              logprobs:
+                oneOf:
+                - $ref: '#/components/schemas/ChatLogprobs'
+                - type: 'null'
+              message:
+                $ref: '#/components/schemas/ChatMessage'
+        created:
+          type: integer
+          format: int64
+          description: Seconds since 1970.
+        id:
+          type: string
+        model:
+          type: string
+        object:
+          type: string
+        prompt_progress:
+          oneOf:
+          - $ref: '#/components/schemas/PromptProgress'
+          - type: 'null'
+        system_fingerprint:
+          type: string
+        timings:
+          oneOf:
+          - $ref: '#/components/schemas/Timings'
+          - type: 'null'
+        usage:
+          oneOf:
+          - $ref: '#/components/schemas/Usage'
+          - type: 'null'
+    Reply_ChatChunkChoice:
+      type: object
+      required:
+      - id
+      - object
+      - created
+      - model
+      - system_fingerprint
+      - choices
+      properties:
+        choices:
+          type: array
+          items:
+            type: object
+            required:
+            - index
+            - delta
+            properties:
+              delta:
+                $ref: '#/components/schemas/ChatMessage'
+              finish_reason:
+                type:
+                - string
+                - 'null'
+              index:
+                type: integer
+                minimum: 0
+              logprobs:
+                oneOf:
+                - $ref: '#/components/schemas/ChatLogprobs'
+                - type: 'null'
+        created:
+          type: integer
+          format: int64
+          description: Seconds since 1970.
+        id:
+          type: string
+        model:
+          type: string
+        object:
+          type: string
+        prompt_progress:
+          oneOf:
+          - $ref: '#/components/schemas/PromptProgress'
+          - type: 'null'
+        system_fingerprint:
+          type: string
+        timings:
+          oneOf:
+          - $ref: '#/components/schemas/Timings'
+          - type: 'null'
+        usage:
+          oneOf:
+          - $ref: '#/components/schemas/Usage'
+          - type: 'null'
+    Reply_CompletionChoice:
+      type: object
+      required:
+      - id
+      - object
+      - created
+      - model
+      - system_fingerprint
+      - choices
+      properties:
+        choices:
+          type: array
+          items:
+            type: object
+            required:
+            - index
+            - text
+            properties:
+              finish_reason:
+                type:
+                - string
+                - 'null'
+              index:
+                type: integer
+                minimum: 0
+              logprobs:
+                oneOf:
+                - $ref: '#/components/schemas/ParallelLogprobs'
+                - type: 'null'
+              text:
+                type: string
+        created:
+          type: integer
+          format: int64
+          description: Seconds since 1970.
+        id:
+          type: string
+        model:
+          type: string
+        object:
+          type: string
+        prompt_progress:
+          oneOf:
+          - $ref: '#/components/schemas/PromptProgress'
+          - type: 'null'
+        system_fingerprint:
+          type: string
+        timings:
+          oneOf:
+          - $ref: '#/components/schemas/Timings'
+          - type: 'null'
+        usage:
+          oneOf:
+          - $ref: '#/components/schemas/Usage'
+          - type: 'null'
+    ResponseObject:
+      type: object
+      required:
+      - id
+      - object
+      - created_at
+      - status
+      - model
+      - output
+      properties:
+        completed_at:
+          type:
+          - integer
+          - 'null'
+          format: int64
+        created_at:
+          type: integer
+          format: int64
+        error: {}
+        id:
+          type: string
+        incomplete_details: {}
+        model:
+          type: string
+        object:
+          type: string
+        output:
+          type: array
+          items:
+            $ref: '#/components/schemas/Item'
+        status:
+          type: string
+          description: '`in_progress`, `completed`, `incomplete` or `failed`.'
+        usage: {}
+      additionalProperties:
+        description: Those of the request.
+    ResponsesFields:
+      type: object
+      required:
+      - input
+      properties:
+        input:
+          description: A string, or an array of items.
+        instructions:
+          type:
+          - string
+          - 'null'
+        parallel_tool_calls:
+          type:
+          - boolean
+          - 'null'
+        tool_choice: {}
+        tools:
+          type: array
+          items: {}
+          description: Of type `function`, `custom` or `namespace`. Others are skipped.
+    Role:
+      type: string
+      enum:
+      - system
+      - user
+      - assistant
+      - tool
+    SamplerFields:
+      type: object
+      properties:
+        adaptive_decay:
+          type:
+          - number
+          - 'null'
+          format: float
+          description: '[default: 0.9]'
+        adaptive_target:
+          type:
+          - number
+          - 'null'
+          format: float
+          description: 'The probability that adaptive_p aims at; below 0 is off [default: -1]'
+        dry_allowed_length:
+          type:
+          - integer
+          - 'null'
+          description: '[default: 2]'
+          minimum: 0
+        dry_base:
+          type:
+          - number
+          - 'null'
+          format: float
+          description: '[default: 1.75]'
+        dry_multiplier:
+          type:
+          - number
+          - 'null'
+          format: float
+          description: '0 is off [default: 0]'
+        dry_penalty_last_n:
+          type:
+          - integer
+          - 'null'
+          format: int64
+          description: 'Tokens that DRY looks back over; -1 for all [default: 64]'
+        dry_sequence_breakers:
+          type:
+          - array
+          - 'null'
+          items:
+            type: string
+          description: 'Text that no repeat reaches across, or none [default: newline : " *]'
+        dynatemp_exponent:
+          type:
+          - number
+          - 'null'
+          format: float
+          description: '[default: 1]'
+        dynatemp_range:
+          type:
+          - number
+          - 'null'
+          format: float
+          description: 'How far entropy may move the temperature, up or down [default: 0]'
+        frequency_penalty:
+          type:
+          - number
+          - 'null'
+          format: float
+          description: '[default: 0]'
+        min_keep:
+          type:
+          - integer
+          - 'null'
+          description: Candidates that typical, top-p, min-p and XTC must leave.
+          minimum: 0
+        min_p:
+          type:
+          - number
+          - 'null'
+          format: float
+          description: '0 is off [default: 0.05]'
+        mirostat:
+          type:
+          - integer
+          - 'null'
+          format: int64
+          description: '1 or 2 replaces the chain with that version of mirostat [default: 0]'
+        mirostat_eta:
+          type:
+          - number
+          - 'null'
+          format: float
+          description: '[default: 0.1]'
+        mirostat_tau:
+          type:
+          - number
+          - 'null'
+          format: float
+          description: '[default: 5]'
+        presence_penalty:
+          type:
+          - number
+          - 'null'
+          format: float
+          description: '[default: 0]'
+        repeat_last_n:
+          type:
+          - integer
+          - 'null'
+          format: int64
+          description: 'Tokens that the three penalties look back over; -1 for all [default: 64]'
+        repeat_penalty:
+          type:
+          - number
+          - 'null'
+          format: float
+          description: '1 is off [default: 1]'
+        repetition_penalty:
+          type:
+          - number
+          - 'null'
+          format: float
+          description: 'vLLM''s form: `repeat_penalty` over the whole context.'
+        samplers:
+          oneOf:
+          - $ref: '#/components/schemas/Strings'
+            description: 'The steps of the chain, in order: names separated by `;`, or their letters [default: edskypmxt]'
+          - type: 'null'
+        seed:
+          type:
+          - integer
+          - 'null'
+          format: int64
+          description: '-1 for a random one [default: -1]'
+        temperature:
+          type:
+          - number
+          - 'null'
+          format: float
+          description: '0 picks the likeliest token [default: 0.8]'
+        top_k:
+          type:
+          - integer
+          - 'null'
+          format: int64
+          description: '0 or less is off [default: 40]'
+        top_n_sigma:
+          type:
+          - number
+          - 'null'
+          format: float
+          description: 'Mask logits more than this many standard deviations below the best; 0 or less is off [default: -1]'
+        top_p:
+          type:
+          - number
+          - 'null'
+          format: float
+          description: '1 is off [default: 0.95]'
+        typical_p:
+          type:
+          - number
+          - 'null'
+          format: float
+          description: '1 is off [default: 1]'
+        xtc_probability:
+          type:
+          - number
+          - 'null'
+          format: float
+          description: '0 is off [default: 0]'
+        xtc_threshold:
+          type:
+          - number
+          - 'null'
+          format: float
+          description: '[default: 0.1]'
+    ShapeFields:
+      type: object
+      description: Only one of them may be given.
+      properties:
+        grammar:
+          type:
+          - string
+          - 'null'
+          description: GBNF, or llguidance's Lark.
+        json_schema: {}
+        regex:
+          type:
+          - string
+          - 'null'
+        response_format:
+          description: A `type` of `text`, `json_object`, or `json_schema` with `json_schema.schema`.
+        structured_outputs:
+          description: One of `json`, `json_object`, `regex`, `choice` and `grammar`.
+    Slot:
+      allOf:
+      - oneOf:
+        - $ref: '#/components/schemas/Task'
+        - type: 'null'
+      - type: object
+        required:
+        - id
+        - n_ctx
+        - speculative
+        - is_processing
+        properties:
+          id:
+            type: integer
+            minimum: 0
+          is_processing:
+            type: boolean
+          n_ctx:
+            type: integer
+            minimum: 0
+          speculative:
+            type: boolean
+      description: Slots are all alike and keep nothing between requests, so the busy ones are listed first.
+    StreamOptions:
+      type: object
+      properties:
+        continuous_usage_stats:
+          type:
+          - boolean
+          - 'null'
+          description: Puts the choice's usage so far in every chunk.
+        include_usage:
+          type:
+          - boolean
+          - 'null'
+    Strings:
+      oneOf:
+      - type: string
+      - type: array
+        items:
+          type: string
+    Summary:
+      type: object
+      description: 'Comes with `stop: true`.'
+      required:
+      - model
+      - stop_type
+      - stopping_word
+      - tokens_cached
+      - truncated
+      - generation_settings
+      properties:
+        generation_settings: {}
+        model:
+          type: string
+        stop_type:
+          type: string
+          description: '`eos`, `limit` or `word`.'
+        stopping_word:
+          type: string
+        tokens_cached:
+          type: integer
+          description: Prompt tokens that were reused.
+          minimum: 0
+        truncated:
+          type: boolean
+          description: Whether the output ran into the end of the context.
+    Task:
+      type: object
+      required:
+      - id_task
+      - n_prompt_tokens
+      - params
+      - next_token
+      properties:
+        id_task:
+          type: integer
+          format: int64
+          minimum: 0
+        n_prompt_tokens:
+          type: integer
+          minimum: 0
+        next_token:
+          description: One object, with `n_decoded` and `n_remain`.
+        params: {}
+    ThinkingFields:
+      type: object
+      properties:
+        chat_template_kwargs:
+          type: object
+          description: Variables for the template, such as `enable_thinking`.
+          additionalProperties: {}
+          propertyNames:
+            type: string
+        enable_thinking:
+          type:
+          - boolean
+          - 'null'
+        output_config:
+          description: '`effort`.'
+        reasoning:
+          description: '`effort`, `enabled` or `max_tokens`.'
+        reasoning_budget_tokens:
+          type:
+          - integer
+          - 'null'
+          format: int64
+          description: Most tokens in the thought; -1 for no limit. The next two mean the same.
+        reasoning_effort:
+          oneOf:
+          - $ref: '#/components/schemas/Effort'
+          - type: 'null'
+        thinking:
+          description: A `type` of `enabled`, `adaptive` or `disabled`, and `budget_tokens`.
+        thinking_budget_tokens:
+          type:
+          - integer
+          - 'null'
+          format: int64
+        thinking_token_budget:
+          type:
+          - integer
+          - 'null'
+          format: int64
+    Timings:
+      type: object
+      description: As llama-server reports them.
+      required:
+      - cache_n
+      - prompt_n
+      - prompt_ms
+      - prompt_per_token_ms
+      - prompt_per_second
+      - predicted_n
+      - predicted_ms
+      - predicted_per_token_ms
+      - predicted_per_second
+      - draft_n
+      - draft_n_accepted
+      properties:
+        cache_n:
+          type: integer
+          minimum: 0
+        draft_n:
+          type: integer
+          minimum: 0
+        draft_n_accepted:
+          type: integer
+          minimum: 0
+        predicted_ms:
+          type: number
+          format: double
+          description: From the first token to the last. The two rates leave the first out, as it ends the prompt's time.
+        predicted_n:
+          type: integer
+          minimum: 0
+        predicted_per_second:
+          type: number
+          format: double
+        predicted_per_token_ms:
+          type: number
+          format: double
+        prompt_ms:
+          type: number
+          format: double
+        prompt_n:
+          type: integer
+          description: Not counting the cached tokens.
+          minimum: 0
+        prompt_per_second:
+          type: number
+          format: double
+        prompt_per_token_ms:
+          type: number
+          format: double
+    Token:
+      oneOf:
+      - type: integer
+        format: int32
+        minimum: 0
+      - type: object
+        required:
+        - id
+        - piece
+        properties:
+          id:
+            type: integer
+            format: int32
+            minimum: 0
+          piece:
+            type: string
+      - type: object
+        description: For a piece that is not valid UTF-8.
+        required:
+        - id
+        - piece
+        properties:
+          id:
+            type: integer
+            format: int32
+            minimum: 0
+          piece:
+            type: array
+            items:
+              type: integer
+              format: int32
+              minimum: 0
+    TokenCount:
+      type: object
+      required:
+      - input_tokens
+      properties:
+        input_tokens:
+          type: integer
+          minimum: 0
+    TokenLogprob:
+      type: object
+      required:
+      - id
+      - token
+      - bytes
+      - logprob
+      properties:
+        bytes:
+          type: array
+          items:
+            type: integer
+            format: int32
+            minimum: 0
+          description: The token's own bytes, which may be part of a character.
+        id:
+          type: integer
+          format: int32
+          minimum: 0
+        logprob:
+          type: number
+          format: float
+        token:
+          type: string
+    TokenProb:
+      type: object
+      required:
+      - id
+      - token
+      - bytes
+      - prob
+      properties:
+        bytes:
+          type: array
+          items:
+            type: integer
+            format: int32
+            minimum: 0
+        id:
+          type: integer
+          format: int32
+          minimum: 0
+        prob:
+          type: number
+          format: float
+        token:
+          type: string
+    TokenizeRequest:
+      type: object
+      description: The text is `content`, `prompt`, or the rendering of a chat request's `messages`.
+      properties:
+        add_special:
+          type:
+          - boolean
+          - 'null'
+          description: Whether to add BOS where the model wants it. By default only to a `prompt`.
+        add_special_tokens:
+          type:
+          - boolean
+          - 'null'
+        content:
+          type:
+          - string
+          - 'null'
+        parse_special:
+          type:
+          - boolean
+          - 'null'
+          description: By default true.
+        prompt:
+          type:
+          - string
+          - 'null'
+        with_pieces:
+          type: boolean
+    Tokenized:
+      type: object
+      required:
+      - tokens
+      - count
+      - max_model_len
+      properties:
+        count:
+          type: integer
+          minimum: 0
+        max_model_len:
+          type: integer
+          minimum: 0
+        tokens:
+          type: array
+          items:
+            $ref: '#/components/schemas/Token'
+    ToolCall:
+      type: object
+      required:
+      - function
+      properties:
+        function:
+          $ref: '#/components/schemas/FunctionCall'
+        id:
+          type:
+          - string
+          - 'null'
+    Usage:
+      type: object
+      required:
+      - prompt_tokens
+      - completion_tokens
+      - total_tokens
+      - prompt_tokens_details
+      - completion_tokens_details
+      properties:
+        completion_tokens:
+          type: integer
+          description: Reasoning included.
+          minimum: 0
+        completion_tokens_details:
+          $ref: '#/components/schemas/CompletionDetails'
+        prompt_tokens:
+          type: integer
+          description: Cached ones included.
+          minimum: 0
+        prompt_tokens_details:
+          $ref: '#/components/schemas/PromptDetails'
+        total_tokens:
+          type: integer
+          minimum: 0
+  securitySchemes:
+    key:
+      type: http
+      scheme: bearer

@@ -1,0 +1,57 @@
+//! The fuzz target for calls.
+
+use serde_json::{Value, json};
+
+use super::{CallReader, FORMATS, Tool, Toolbox};
+use crate::{
+    text::{Output, Segment},
+    token::TokenId,
+};
+
+/// Stand for the two tags where they are tokens.
+const OPEN: char = '\u{1}';
+const CLOSE: char = '\u{2}';
+
+/// The first byte picks the format and the switches; the rest is what the model says. It must read
+/// the same however it is cut, and a whole call's arguments must be a JSON object.
+pub fn fuzz_calls(bytes: &[u8]) {
+    let Some((&choice, text)) = bytes.split_first() else { return };
+    let [allows_parallel, was_cut, has_tag_tokens] = [3, 4, 5].map(|bit| choice >> bit & 1 == 1);
+    let parameters = json!({"properties": {
+        "s": {"type": "string"}, "i": {"type": "integer"}, "a": {"type": "array"},
+        "o": {"type": "object"}, "n": {"type": ["string", "null"]}, "e": {"enum": ["1", 2, null]},
+    }});
+    let toolbox = Toolbox {
+        tools: [Tool { name: "f".to_owned(), parameters, is_strict: false }].into(),
+        allows_parallel,
+        format: FORMATS[usize::from(choice & 7) % FORMATS.len()],
+        tag_tokens: has_tag_tokens.then_some([TokenId(0), TokenId(1)]),
+    };
+    let text = String::from_utf8_lossy(text);
+    let read = |ends_piece: fn(char) -> bool| {
+        let (mut reader, mut output) = (CallReader::new(toolbox.clone()), Output::default());
+        for piece in text.split_inclusive(ends_piece) {
+            let before_tag = piece.strip_suffix([OPEN, CLOSE]).filter(|_| has_tag_tokens);
+            output.append(reader.read(before_tag.unwrap_or(piece)));
+            if before_tag.is_some() {
+                output.append(reader.read_tag(piece.ends_with(OPEN)));
+            }
+        }
+        output.append(reader.finish(was_cut));
+        output
+    };
+    let whole = read(|c| c == OPEN || c == CLOSE);
+    assert_eq!(read(|_| true), whole);
+    for neighbours in whole.segments().windows(2) {
+        if let [Segment::Arguments { json, .. }, Segment::CallEnd] = neighbours {
+            // serde has limits on depth and range, where JSON has none.
+            let is_beyond_serde = |error: serde_json::Error| {
+                ["recursion limit", "number out of range"]
+                    .iter()
+                    .any(|s| error.to_string().contains(s))
+            };
+            let parsed = serde_json::from_str::<Value>(json);
+            assert!(parsed.map_or_else(is_beyond_serde, |value| value.is_object()), "{json}");
+        }
+    }
+}

@@ -1,0 +1,149 @@
+"""Past a limit comes a quick refusal, and a client that misbehaves harms only itself."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from harness import CHAT, GREEDY, XING, Actor, Server, tool, user, wait_until
+
+COMPLETIONS = "/v1/completions"
+MIB = 1 << 20
+
+
+def nested(depth):
+    return {"items": nested(depth - 1)} if depth else {}
+
+
+def past_call(arguments):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    return [*user("a"), {"role": "assistant", "tool_calls": [call]}]
+
+
+def connect(server, data):
+    client = socket.socket()
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    client.settimeout(60)
+    client.connect(("127.0.0.1", server.port))
+    client.sendall(data)
+    return client
+
+
+def head(length):
+    return f"POST {COMPLETIONS} HTTP/1.1\r\nHost: x\r\nContent-Length: {length}\r\n\r\n".encode()
+
+
+PAST_A_LIMIT = {
+    "nested more than 100": lambda: {"metadata": nested(100)},
+    "more than 1048576 values": lambda: {"metadata": [0] * MIB},
+    "n: must be between 1 and 128": lambda: {"n": 129},
+    "stop: at most 1024 are": lambda: {"stop": ["a"] * 1025},
+    "stop: at most 1024 bytes": lambda: {"stop": "a" * 1025},
+    "messages: at most 32768": lambda: {"messages": user("") * 32769},
+    "tools: at most 2048": lambda: {"tools": [tool(f"f{i}") for i in range(2049)]},
+    "json_schema: is too long": lambda: {"json_schema": {"description": "a" * MIB}},
+    "grammar: is too long": lambda: {"grammar": "a" * MIB},
+    "logit_bias: at most": lambda: {"logit_bias": [["a" * 1024, 1]] * 1025},
+    "samplers: at most 64": lambda: {"samplers": ";" * MIB},
+}
+
+
+@pytest.mark.parametrize("cause", PAST_A_LIMIT)
+def test_a_request_past_a_limit_is_told_which(xing, cause):
+    body = {"messages": user("a"), "max_tokens": 1} | PAST_A_LIMIT[cause]()
+    assert cause in xing.post(CHAT, status=400, **body)["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "path, wrap",
+    [
+        (COMPLETIONS, lambda text: {"prompt": text}),
+        (CHAT, lambda text: {"messages": user(text)}),
+        (CHAT, lambda text: {"messages": past_call(text)}),
+        (CHAT, lambda text: {"messages": user("a"), "tools": [tool("f", description=text)]}),
+        ("/v1/responses", lambda text: {"input": text}),
+    ],
+)
+def test_a_prompt_of_20_mb_is_an_overflow_without_being_tokenised(xing, path, wrap):
+    error = xing.post(path, status=400, **wrap("a b " * (5 * MIB)))["error"]
+    # The count is the estimate from its size.
+    assert error["code"] == "context_length_exceeded"
+    assert error["n_prompt_tokens"] == pytest.approx(20 * MIB / 16, rel=0.01)
+
+
+def test_a_body_that_is_too_large_is_refused_announced_or_not(xing):
+    with connect(xing, head(32 * MIB + 1)) as client:
+        assert client.recv(12) == b"HTTP/1.1 413"
+    for body in [b" " * (33 * MIB), (b" " * MIB for _ in range(33))]:
+        response = xing.request("POST", CHAT, body)
+        assert response.status == 413 and "32 MiB" in json.load(response)["error"]["message"]
+
+
+def test_large_bodies_share_a_budget_that_small_ones_do_not_need():
+    with Server("-m", XING) as server:
+        hoarders = [connect(server, head(32 * MIB) + b" " * (31 * MIB)) for _ in range(16)]
+        large = {"content": "a", "padding": " " * (30 * MIB)}
+        wait_until(lambda: server.request("POST", "/tokenize", large).status == 503)
+        assert server.post("/tokenize", content="a")["count"] == 1
+        for client in hoarders:
+            client.close()
+        wait_until(lambda: server.request("POST", "/tokenize", large).status == 200)
+
+
+def test_a_template_that_would_run_for_hours_is_stopped():
+    loops = "{% for a in messages %}" * 3 + "{% endfor %}" * 3
+    with Server("-m", XING, "--chat-template", loops + "{{ messages[0].content }}") as server:
+        error = server.post(CHAT, status=400, messages=user("a") * 10000)["error"]
+        assert error["param"] == "messages" and "fuel" in error["message"]
+
+
+def test_a_full_queue_answers_503_until_there_is_room():
+    with Server("-m", XING, "-np", "1", "--max-queue", "2") as server:
+        body = {"prompt": [5], "max_tokens": 1}
+        assert "3 places" in server.post(COMPLETIONS, status=400, n=4, **body)["error"]["message"]
+        crowd = server.stream(n=3)
+        response = server.request("POST", COMPLETIONS, body)
+        assert (response.status, response.getheader("retry-after")) == (503, "5")
+        assert server.health() == 200
+        crowd.close()
+        wait_until(lambda: server.request("POST", COMPLETIONS, body | {"n": 3}).status == 200)
+
+
+def test_a_client_that_stops_reading_gives_up_its_slot_and_loses_nothing():
+    # Alternatives make the reply larger than the sockets' buffers.
+    body = {"prompt": [5], "ignore_eos": True, "max_tokens": 3000, "n_probs": 100, **GREEDY}
+    with Server("-m", XING, "-np", "1", "--spec-type", "none") as server:
+        unread = server.request("POST", "/completion", body | {"stream": True})
+        wait_until(lambda: server.metric("vllm:generation_tokens_total") > 0)
+        assert server.post("/completion", prompt=[6], n_predict=1)["tokens_predicted"] == 1
+        assert server.metric("vllm:generation_tokens_total") < 3000
+        assert server.metric("vllm:kv_cache_usage_perc") == 0
+        events = [json.loads(line[6:]) for line in unread if line.startswith(b"data: ")]
+        solo = server.post("/completion", **body | {"n_probs": 0})
+        assert "".join(event["content"] for event in events) == solo["content"]
+
+
+def test_stalled_clients_hold_up_nobody_and_are_hung_up_on():
+    with Server("-m", XING, "--timeout", "2", "--spec-type", "none") as server:
+        body = json.dumps({"prompt": [5], "ignore_eos": True, "stream": True, "logprobs": 20})
+        half_heads = [connect(server, head(9)[:30]) for _ in range(100)]
+        half_bodies = [connect(server, head(9) + b"{") for _ in range(100)]
+        deaf = connect(server, head(len(body)) + body.encode())
+        assert server.post("/completion", prompt=[6], n_predict=1)["tokens_predicted"] == 1
+        assert {client.recv(12) for client in half_heads} == {b""}
+        assert {client.recv(12) for client in half_bodies} == {b"HTTP/1.1 408"}
+        wait_until(lambda: 'finish_reason="abort"' in server.log())
+        for client in [*half_heads, *half_bodies, deaf]:
+            client.close()
+        process = psutil.Process(server.process.pid)
+        wait_until(lambda: len(process.net_connections()) == 1)
+
+
+def test_a_stream_goes_on_while_huge_requests_are_refused(tmp_path):
+    with Actor(tmp_path, "-c", "8192") as actor, ThreadPoolExecutor(6) as pool:
+        actor.will_say("Still here. " * 20)
+        huge = json.dumps({"messages": user("a b " * (5 * MIB))})
+        refusals = [pool.submit(actor.request, "POST", CHAT, huge) for _ in range(6)]
+        assert actor.complete("a", max_tokens=1000).choices[0].text == "Still here. " * 20
+        assert [refusal.result().status for refusal in refusals] == [400] * 6
