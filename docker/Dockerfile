@@ -1,0 +1,59 @@
+# From the repository's root: docker build -f docker/Dockerfile --target cpu|cuda|router .
+
+ARG RUST_IMAGE=docker.io/library/rust:1-slim-bookworm
+ARG BASE_IMAGE=docker.io/library/debian:bookworm-slim
+
+FROM ${RUST_IMAGE} AS build-cpu
+WORKDIR /source
+COPY . .
+RUN --mount=type=cache,target=/usr/local/cargo/registry,sharing=locked \
+    --mount=type=cache,target=/source/target,id=xingserve-cpu \
+    cargo install --locked --path . --root /built
+
+# The binary needs only the driver, so nvcc comes from NVIDIA's wheels and no CUDA image is used.
+FROM ${RUST_IMAGE} AS nvcc
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ python3-pip
+COPY tests/cuda-sim/requirements.txt /nvcc.txt
+RUN pip install --no-cache-dir --target /opt/wheels --requirement /nvcc.txt
+ENV NVCC=/opt/wheels/nvidia/cu13/bin/nvcc
+
+FROM nvcc AS build-cuda
+ARG XINGSERVE_CUDA_ARCHITECTURES=80,89,90,120
+WORKDIR /source
+COPY . .
+RUN --mount=type=cache,target=/usr/local/cargo/registry,sharing=locked \
+    --mount=type=cache,target=/source/target,id=xingserve-cuda \
+    cargo install --locked --path . --root /built --features cuda
+
+FROM ${BASE_IMAGE} AS base
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends ca-certificates curl \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 1000 --user-group xingserve \
+    && install --directory --owner xingserve --group xingserve /models
+EXPOSE 8080
+# The first start may download a model.
+HEALTHCHECK --interval=10s --start-period=1h \
+    CMD curl --fail --silent --show-error "http://localhost:${LLAMA_ARG_PORT:-8080}/health"
+
+FROM base AS router
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends python3-venv \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/router \
+    && /opt/router/bin/pip install --no-cache-dir vllm-router==0.1.17
+USER 1000:1000
+ENTRYPOINT ["/opt/router/bin/vllm-router", "--host", "0.0.0.0", "--port", "8080"]
+
+FROM base AS server
+ENV LLAMA_ARG_HOST=0.0.0.0 HF_HOME=/models/huggingface
+VOLUME /models
+USER 1000:1000
+ENTRYPOINT ["/usr/local/bin/xingserve"]
+
+FROM server AS cuda
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+COPY --from=build-cuda /built/bin/xingserve /usr/local/bin/
+
+FROM server AS cpu
+COPY --from=build-cpu /built/bin/xingserve /usr/local/bin/

@@ -1,0 +1,82 @@
+"""Two replicas behind vllm-router, with the flags of docker/compose.replicas.yaml."""
+
+import random
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import openai
+import yaml
+from harness import ROOT, XING, Server, free_port, user, wait_until
+
+KEY = "sk-shared"
+
+
+def router_flags(replicas):
+    compose = yaml.load((ROOT / "docker/compose.replicas.yaml").read_text(), yaml.BaseLoader)
+    flags = compose["services"]["router"]["command"]
+    for name, replica in zip(["first", "second"], replicas, strict=True):
+        flags[flags.index(f"http://{name}:8080")] = replica.url.removesuffix("/v1")
+    return flags
+
+
+class Chat:
+    def __init__(self, client, topic):
+        self.client, self.messages, self.tokens = client, user(f"{topic} " * 60), 0
+
+    def turn(self):
+        """Whether the turn before was cached, but for its last page or two."""
+        *chunks, last = self.client.chat.completions.create(
+            model="tiny",
+            messages=self.messages,
+            max_tokens=8,
+            stream=True,
+            stream_options={"include_usage": True},
+        )
+        assert chunks[-1].choices[0].finish_reason
+        self.messages += [{"role": "assistant", "content": "Noted."}, *user("And then? " * 15)]
+        before, self.tokens = self.tokens, last.usage.prompt_tokens
+        return last.usage.prompt_tokens_details.cached_tokens > before - 32
+
+
+def hits(chats, seed=0):
+    """The order varies, or taking turns between the replicas would hit as well."""
+    return all([chat.turn() for chat in random.Random(seed).sample(chats, len(chats))])
+
+
+def is_serving(client):
+    try:
+        return bool(client.models.list().data)
+    except openai.APIError:
+        return False
+
+
+def test_conversations_keep_their_cache_and_outlive_a_replica():
+    with ExitStack() as stack:
+        flags = ["-m", XING, "-a", "tiny", "-t", "1", "--api-key", KEY]
+        replicas = [stack.enter_context(Server(*flags)) for _ in range(2)]
+        port, ports = free_port(), ["--prometheus-port", str(free_port())]
+        here = [
+            "--host",
+            "127.0.0.1",
+            "--prometheus-host",
+            "127.0.0.1",
+            "--port",
+            str(port),
+            *ports,
+        ]
+        command = [sys.executable, "-m", "vllm_router.launch_router", *router_flags(replicas)]
+        router = stack.enter_context(subprocess.Popen([*command, *here]))
+        stack.callback(router.kill)
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0)
+        wait_until(lambda: is_serving(client))
+
+        chats = [
+            Chat(client, topic) for topic in ["rain", "trains", "maps", "bread", "owls", "ice"]
+        ]
+        hits(chats)
+        assert all(hits(chats, seed) for seed in range(4))
+        assert all("/chat/completions" in replica.log() for replica in replicas)
+
+        replicas[0].process.kill()
+        assert [hits(chats), hits(chats)] == [False, True]
