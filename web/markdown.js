@@ -131,8 +131,14 @@ function startsTable(lines, index) {
 function table(lines) {
   const [head, , ...body] = takeWhile(lines, (line) => line.includes("|"));
   const row = (/** @type {string} */ line, /** @type {"th" | "td"} */ tag) => {
-    const cells = line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/);
-    return element("tr", cells.map((cell) => element(tag, spans(cell.trim()))));
+    const cells = line
+      .trim()
+      .replace(/^\||(?<!\\)\|$/g, "")
+      .split(/(?<!\\)\|/);
+    return element(
+      "tr",
+      cells.map((cell) => element(tag, spans(cell.trim()))),
+    );
   };
   return element("table", [row(head, "th"), ...body.map((line) => row(line, "td"))]);
 }

@@ -48,13 +48,12 @@ def test_a_step_that_hangs_fails_health_until_it_ends(tmp_path):
 def test_sigterm_finishes_running_and_queued_requests_and_refuses_new_ones():
     with Server("-m", XING, "-np", "1", "--spec-type", "none") as server:
         # Unread, it outgrows the sockets' buffers, and so cannot end too early.
-        running = server.stream(max_tokens=2000, n=2, logprobs=20)
+        running = server.stream("/completion", max_tokens=500, n=2, n_probs=300)
         server.process.send_signal(signal.SIGTERM)
         wait_until(lambda: server.health() == 503)
         assert server.request("POST", CHAT, {"messages": user("a")}).status == 503
         assert server.request("GET", "/metrics").status == 200
-        rest = running.read()
-        assert rest.count(b'"finish_reason":"length"') == 2 and rest.endswith(b"[DONE]\n\n")
+        assert running.read().count(b'"stop_type":"limit"') == 2
         assert server.process.wait(60) == 0
 
 

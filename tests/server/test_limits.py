@@ -112,20 +112,21 @@ def test_a_full_queue_answers_503_until_there_is_room():
 
 def test_a_client_that_stops_reading_gives_up_its_slot_and_loses_nothing():
     # Alternatives make the reply larger than the sockets' buffers.
-    body = {"prompt": [5], "ignore_eos": True, "max_tokens": 3000, "n_probs": 100, **GREEDY}
+    body = {"prompt": [5], "ignore_eos": True, "max_tokens": 900, "n_probs": 300, **GREEDY}
     with Server("-m", XING, "-np", "1", "--spec-type", "none") as server:
         unread = server.request("POST", "/completion", body | {"stream": True})
         wait_until(lambda: server.metric("vllm:generation_tokens_total") > 0)
         assert server.post("/completion", prompt=[6], n_predict=1)["tokens_predicted"] == 1
-        assert server.metric("vllm:generation_tokens_total") < 3000
+        assert server.metric("vllm:generation_tokens_total") < 900
         assert server.metric("vllm:kv_cache_usage_perc") == 0
         events = [json.loads(line[6:]) for line in unread if line.startswith(b"data: ")]
         solo = server.post("/completion", **body | {"n_probs": 0})
         assert "".join(event["content"] for event in events) == solo["content"]
 
 
-def test_stalled_clients_hold_up_nobody_and_are_hung_up_on():
-    with Server("-m", XING, "--timeout", "2", "--spec-type", "none") as server:
+def test_stalled_clients_hold_up_nobody_and_are_hung_up_on(tmp_path):
+    with Actor(tmp_path, "--timeout", "2") as server:
+        server.will_say("a")
         body = json.dumps({"prompt": [5], "ignore_eos": True, "stream": True, "logprobs": 20})
         half_heads = [connect(server, head(9)[:30]) for _ in range(100)]
         half_bodies = [connect(server, head(9) + b"{") for _ in range(100)]
