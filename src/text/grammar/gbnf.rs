@@ -73,15 +73,13 @@ impl<'a> Translator<'a> {
             Node::Group(parts, between) => (&parts[..], *between, ""),
             Node::Repeat(inner, count) => (std::slice::from_ref(&**inner), "", &**count),
         };
-        let mut names: Vec<String> = Vec::new();
-        for part in parts {
-            let name = self.node(part)?;
-            // Neighbours share a terminal, so that the lexer cannot cut between them wrongly.
-            match names.last_mut().filter(|last| is_terminal(last) && is_terminal(&name)) {
-                Some(last) => *last = self.lark.terminal(&format!("{last}{between}{name}")),
-                None => names.push(name),
-            }
-        }
+        let parts: Vec<_> = parts.iter().map(|part| self.node(part)).collect::<Result<_>>()?;
+        // Neighbours share a terminal, so that the lexer cannot cut between them wrongly.
+        let runs = parts.chunk_by(|a, b| is_terminal(a) && is_terminal(b));
+        let names = Vec::from_iter(runs.map(|run| match run {
+            [only] => only.clone(),
+            terminals => self.lark.terminal(&terminals.join(between)),
+        }));
         let expression = names.join(between) + suffix;
         Ok(match &names[..] {
             [] => self.lark.terminal(r#""""#),

@@ -118,6 +118,16 @@ fn gbnf_means_what_it_means_to_llama_cpp() {
 }
 
 #[test]
+fn a_long_gbnf_list_stays_within_the_budget() {
+    let bench = Bench::new(XING);
+    let names = Vec::from_iter((0..5000).map(|number| format!("\"n{}\"", number * 7)));
+    let choice = Shape::Grammar(format!("root ::= {}", names.join(" | ")));
+    bench.check(shaped(&choice), &["n0", "n34993"], &["n8"]);
+    let sequence = Shape::Grammar(format!("root ::= \"a\" | {}", names.join(" [0-9]+ ")));
+    bench.check(shaped(&sequence), &["a"], &["n0"]);
+}
+
+#[test]
 fn what_cannot_be_compiled_says_why() {
     let bench = Bench::new(XING);
     let gbnf = |source: &str| Shape::Grammar(source.to_owned());
