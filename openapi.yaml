@@ -15,6 +15,12 @@ paths:
           application/json:
             schema:
               $ref: '#/components/schemas/ConversationFields'
+            examples:
+              plain:
+                value:
+                  messages:
+                  - role: user
+                    content: Why is the sky blue?
         required: true
       responses:
         '200':
@@ -97,6 +103,16 @@ paths:
               - $ref: '#/components/schemas/SamplerFields'
               - $ref: '#/components/schemas/ShapeFields'
               description: The groups of fields that a generating route reads from its body.
+            examples:
+              plain:
+                value:
+                  prompt: Why is the sky blue?
+                  max_tokens: 64
+              streamed:
+                value:
+                  prompt: Why is the sky blue?
+                  max_tokens: 64
+                  stream: true
         required: true
       responses:
         '200':
@@ -106,7 +122,25 @@ paths:
                 $ref: '#/components/schemas/NativeReplies'
             text/event-stream:
               schema:
-                $ref: '#/components/schemas/NativeReply'
+                type: object
+                required:
+                - data
+                properties:
+                  data:
+                    anyOf:
+                    - type: string
+                      contentMediaType: application/json
+                      contentSchema:
+                        $ref: '#/components/schemas/NativeReply'
+                    - type: string
+                      contentMediaType: application/json
+                      contentSchema:
+                        $ref: '#/components/schemas/ApiError'
+                    - type: string
+                      enum:
+                      - '[DONE]'
+                  event:
+                    type: string
         '400':
           description: The request is invalid, or past a limit
           content:
@@ -160,6 +194,12 @@ paths:
           application/json:
             schema:
               $ref: '#/components/schemas/DetokenizeRequest'
+            examples:
+              plain:
+                value:
+                  tokens:
+                  - 300
+                  - 301
         required: true
       responses:
         '200':
@@ -342,6 +382,10 @@ paths:
           application/json:
             schema:
               $ref: '#/components/schemas/TokenizeRequest'
+            examples:
+              plain:
+                value:
+                  content: Why is the sky blue?
         required: true
       responses:
         '200':
@@ -452,6 +496,20 @@ paths:
                 - $ref: '#/components/schemas/ShapeFields'
                 description: The groups of fields that a generating route reads from its body.
               - $ref: '#/components/schemas/ThinkingFields'
+            examples:
+              plain:
+                value:
+                  messages:
+                  - role: user
+                    content: Why is the sky blue?
+                  max_tokens: 64
+              streamed:
+                value:
+                  messages:
+                  - role: user
+                    content: Why is the sky blue?
+                  max_tokens: 64
+                  stream: true
         required: true
       responses:
         '200':
@@ -461,7 +519,25 @@ paths:
                 $ref: '#/components/schemas/Reply_ChatChoice'
             text/event-stream:
               schema:
-                $ref: '#/components/schemas/Reply_ChatChunkChoice'
+                type: object
+                required:
+                - data
+                properties:
+                  data:
+                    anyOf:
+                    - type: string
+                      contentMediaType: application/json
+                      contentSchema:
+                        $ref: '#/components/schemas/Reply_ChatChunkChoice'
+                    - type: string
+                      contentMediaType: application/json
+                      contentSchema:
+                        $ref: '#/components/schemas/ApiError'
+                    - type: string
+                      enum:
+                      - '[DONE]'
+                  event:
+                    type: string
         '400':
           description: The request is invalid, or past a limit
           content:
@@ -545,6 +621,16 @@ paths:
               - $ref: '#/components/schemas/SamplerFields'
               - $ref: '#/components/schemas/ShapeFields'
               description: The groups of fields that a generating route reads from its body.
+            examples:
+              plain:
+                value:
+                  prompt: Why is the sky blue?
+                  max_tokens: 64
+              streamed:
+                value:
+                  prompt: Why is the sky blue?
+                  max_tokens: 64
+                  stream: true
         required: true
       responses:
         '200':
@@ -554,7 +640,25 @@ paths:
                 $ref: '#/components/schemas/Reply_CompletionChoice'
             text/event-stream:
               schema:
-                $ref: '#/components/schemas/Reply_CompletionChoice'
+                type: object
+                required:
+                - data
+                properties:
+                  data:
+                    anyOf:
+                    - type: string
+                      contentMediaType: application/json
+                      contentSchema:
+                        $ref: '#/components/schemas/Reply_CompletionChoice'
+                    - type: string
+                      contentMediaType: application/json
+                      contentSchema:
+                        $ref: '#/components/schemas/ApiError'
+                    - type: string
+                      enum:
+                      - '[DONE]'
+                  event:
+                    type: string
         '400':
           description: The request is invalid, or past a limit
           content:
@@ -629,6 +733,20 @@ paths:
               - $ref: '#/components/schemas/SamplerFields'
               - $ref: '#/components/schemas/ShapeFields'
               description: The groups of fields that a generating route reads from its body.
+            examples:
+              plain:
+                value:
+                  messages:
+                  - role: user
+                    content: Why is the sky blue?
+                  max_tokens: 64
+              streamed:
+                value:
+                  messages:
+                  - role: user
+                    content: Why is the sky blue?
+                  max_tokens: 64
+                  stream: true
         required: true
       responses:
         '200':
@@ -639,6 +757,24 @@ paths:
             text/event-stream:
               schema:
                 type: object
+                required:
+                - data
+                properties:
+                  data:
+                    anyOf:
+                    - type: string
+                      contentMediaType: application/json
+                      contentSchema:
+                        type: object
+                    - type: string
+                      contentMediaType: application/json
+                      contentSchema:
+                        $ref: '#/components/schemas/ApiError'
+                    - type: string
+                      enum:
+                      - '[DONE]'
+                  event:
+                    type: string
         '400':
           description: The request is invalid, or past a limit
           content:
@@ -692,6 +828,12 @@ paths:
           application/json:
             schema:
               $ref: '#/components/schemas/MessagesFields'
+            examples:
+              plain:
+                value:
+                  messages:
+                  - role: user
+                    content: Why is the sky blue?
         required: true
       responses:
         '200':
@@ -831,6 +973,16 @@ paths:
               - $ref: '#/components/schemas/SamplerFields'
               - $ref: '#/components/schemas/ShapeFields'
               description: The groups of fields that a generating route reads from its body.
+            examples:
+              plain:
+                value:
+                  input: Why is the sky blue?
+                  max_tokens: 64
+              streamed:
+                value:
+                  input: Why is the sky blue?
+                  max_tokens: 64
+                  stream: true
         required: true
       responses:
         '200':
@@ -841,6 +993,24 @@ paths:
             text/event-stream:
               schema:
                 type: object
+                required:
+                - data
+                properties:
+                  data:
+                    anyOf:
+                    - type: string
+                      contentMediaType: application/json
+                      contentSchema:
+                        type: object
+                    - type: string
+                      contentMediaType: application/json
+                      contentSchema:
+                        $ref: '#/components/schemas/ApiError'
+                    - type: string
+                      enum:
+                      - '[DONE]'
+                  event:
+                    type: string
         '400':
           description: The request is invalid, or past a limit
           content:
@@ -894,6 +1064,10 @@ paths:
           application/json:
             schema:
               $ref: '#/components/schemas/ResponsesFields'
+            examples:
+              plain:
+                value:
+                  input: Why is the sky blue?
         required: true
       responses:
         '200':
@@ -1666,9 +1840,7 @@ components:
         description: For several prompts or choices.
     NativeReply:
       allOf:
-      - oneOf:
-        - $ref: '#/components/schemas/Summary'
-        - type: 'null'
+      - $ref: '#/components/schemas/Summary'
       - type: object
         required:
         - index
@@ -2281,9 +2453,7 @@ components:
           description: One of `json`, `json_object`, `regex`, `choice` and `grammar`.
     Slot:
       allOf:
-      - oneOf:
-        - $ref: '#/components/schemas/Task'
-        - type: 'null'
+      - $ref: '#/components/schemas/Task'
       - type: object
         required:
         - id
@@ -2323,13 +2493,6 @@ components:
     Summary:
       type: object
       description: 'Comes with `stop: true`.'
-      required:
-      - model
-      - stop_type
-      - stopping_word
-      - tokens_cached
-      - truncated
-      - generation_settings
       properties:
         generation_settings: {}
         model:
@@ -2348,11 +2511,7 @@ components:
           description: Whether the output ran into the end of the context.
     Task:
       type: object
-      required:
-      - id_task
-      - n_prompt_tokens
-      - params
-      - next_token
+      description: An idle slot has none of these.
       properties:
         id_task:
           type: integer

@@ -56,20 +56,27 @@ struct NativeReply {
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_progress: Option<PromptProgress>,
     #[serde(flatten)]
+    #[schema(value_type = Summary)]
     summary: Option<Summary>,
 }
 
 /// Comes with `stop: true`.
 #[derive(Serialize, ToSchema)]
 struct Summary {
+    #[schema(required = false)]
     model: String,
     /// `eos`, `limit` or `word`.
+    #[schema(required = false)]
     stop_type: &'static str,
+    #[schema(required = false)]
     stopping_word: String,
     /// Prompt tokens that were reused.
+    #[schema(required = false)]
     tokens_cached: usize,
     /// Whether the output ran into the end of the context.
+    #[schema(required = false)]
     truncated: bool,
+    #[schema(required = false)]
     generation_settings: Value,
 }
 

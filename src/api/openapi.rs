@@ -1,10 +1,14 @@
 //! The API's description, generated from the wire types. The refusals that all routes share are
 //! added here.
 
+use serde_json::{Value, json};
 use utoipa::{
     OpenApi, ToSchema,
     openapi::{
-        self, Content, Ref, ResponseBuilder, Server,
+        self, Content, ObjectBuilder, Ref, RefOr, ResponseBuilder, Schema, Server, Type,
+        example::ExampleBuilder,
+        path::Operation,
+        schema::AnyOfBuilder,
         security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme},
     },
 };
@@ -90,6 +94,8 @@ pub fn document(prefix: &str) -> openapi::OpenApi {
         refusals.extend(item.post.iter().flat_map(|_| POST_REFUSALS));
         let Some(operation) = item.get.as_mut().or(item.post.as_mut()) else { continue };
         operation.tags = None;
+        add_examples(path, operation);
+        describe_events(operation);
         if path != "/health" {
             refusals.push(KEY_REFUSAL);
             // The empty requirement is for a server that has no keys.
@@ -104,6 +110,52 @@ pub fn document(prefix: &str) -> openapi::OpenApi {
         }
     }
     document
+}
+
+/// Bodies that work as they are, for "Try it out".
+fn add_examples(path: &str, operation: &mut Operation) {
+    let question = "Why is the sky blue?";
+    let mut body = match path {
+        "/tokenize" => json!({"content": question}),
+        "/detokenize" => json!({"tokens": [300, 301]}),
+        "/completion" | "/v1/completions" => json!({"prompt": question}),
+        "/v1/responses" | "/v1/responses/input_tokens" => json!({"input": question}),
+        _ => json!({"messages": [{"role": "user", "content": question}]}),
+    };
+    let mut examples: Vec<(&str, Value)> = Vec::new();
+    if events(operation).is_some() {
+        body["max_tokens"] = json!(64);
+        let mut streamed = body.clone();
+        streamed["stream"] = json!(true);
+        examples.push(("streamed", streamed));
+    }
+    examples.push(("plain", body));
+    let Some(RefOr::T(request)) = &mut operation.request_body else { return };
+    let Some(RefOr::T(content)) = request.content.get_mut("application/json") else { return };
+    for (name, body) in examples {
+        content.examples.insert(name.into(), ExampleBuilder::new().value(Some(body)).into());
+    }
+}
+
+fn events(operation: &mut Operation) -> Option<&mut Content> {
+    let RefOr::T(reply) = operation.responses.responses.get_mut("200")? else { return None };
+    let RefOr::T(content) = reply.content.get_mut("text/event-stream")? else { return None };
+    Some(content)
+}
+
+/// A route names the type of its events' JSON. An event holds that as the text of its `data`.
+fn describe_events(operation: &mut Operation) {
+    let Some(events) = events(operation) else { return };
+    let text = || ObjectBuilder::new().schema_type(Type::String);
+    let holding = |schema: Option<RefOr<Schema>>| {
+        text().content_media_type("application/json").content_schema(schema)
+    };
+    let data = AnyOfBuilder::new()
+        .item(holding(events.schema.take()))
+        .item(holding(Some(Ref::from_schema_name("ApiError").into())))
+        .item(text().enum_values(Some(["[DONE]"])));
+    let event = ObjectBuilder::new().property("event", text()).property("data", data);
+    events.schema = Some(event.required("data").into());
 }
 
 #[cfg(test)]

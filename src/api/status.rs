@@ -133,15 +133,21 @@ pub struct Slot {
     speculative: bool,
     is_processing: bool,
     #[serde(flatten)]
+    #[schema(value_type = Task)]
     task: Option<Task>,
 }
 
+/// An idle slot has none of these.
 #[derive(Serialize, ToSchema)]
 struct Task {
+    #[schema(required = false)]
     id_task: u64,
+    #[schema(required = false)]
     n_prompt_tokens: usize,
+    #[schema(required = false)]
     params: Value,
     /// One object, with `n_decoded` and `n_remain`.
+    #[schema(required = false)]
     next_token: Value,
 }
 
