@@ -31,6 +31,9 @@ services:
       - --policy=cache_aware
       - --worker-startup-check-interval=1
       - --health-check-interval-secs=5
+      # Fewer than its five tries, which would otherwise all go to the dead replica with the cache.
+      - --cb-failure-threshold=2
+      - --cb-timeout-duration-secs=10
       - --worker-urls
       - http://first:8080
       - http://second:8080

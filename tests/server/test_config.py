@@ -112,7 +112,11 @@ def test_the_preset_samples_as_vllm_would():
 
 def test_every_flag_and_variable_is_documented():
     usage = subprocess.run([BINARY, "--help"], capture_output=True, text=True).stdout
-    flags = set(re.findall(r"^ +(?:-\w, )?(--[\w-]+)", usage, re.MULTILINE)) - {"--script", "--help", "--version"}
+    flags = set(re.findall(r"^ +(?:-\w, )?(--[\w-]+)", usage, re.MULTILINE)) - {
+        "--script",
+        "--help",
+        "--version",
+    }
     variables = {name.removeprefix("LLAMA_ARG_") for name in re.findall(r"env:\s+(\w+)", usage)}
     manual = (ROOT / "docs/configuration.md").read_text()
     assert len(flags) > 60 and len(variables) > 40

@@ -80,6 +80,13 @@ def test_a_body_that_is_too_large_is_refused_announced_or_not(xing):
         assert response.status == 413 and "32 MiB" in json.load(response)["error"]["message"]
 
 
+def test_a_head_that_is_too_large_is_refused(xing):
+    statuses = [
+        xing.request("GET", "/health", headers={"a": "a" * n}).status for n in [60_000, MIB]
+    ]
+    assert statuses == [200, 431]
+
+
 def test_large_bodies_share_a_budget_that_small_ones_do_not_need():
     with Server("-m", XING) as server:
         hoarders = [connect(server, head(32 * MIB) + b" " * (31 * MIB)) for _ in range(16)]

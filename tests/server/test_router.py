@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import openai
 import yaml
-from harness import ROOT, XING, Server, free_port, user, wait_until
+from harness import CHAT, ROOT, XING, Server, free_port, user, wait_until
 
 KEY = "sk-shared"
 
@@ -55,28 +55,23 @@ def test_conversations_keep_their_cache_and_outlive_a_replica():
     with ExitStack() as stack:
         flags = ["-m", XING, "-a", "tiny", "-t", "1", "--api-key", KEY]
         replicas = [stack.enter_context(Server(*flags)) for _ in range(2)]
-        port, ports = free_port(), ["--prometheus-port", str(free_port())]
-        here = [
-            "--host",
-            "127.0.0.1",
-            "--prometheus-host",
-            "127.0.0.1",
-            "--port",
-            str(port),
-            *ports,
-        ]
+        port = free_port()
+        here = ["--host", "127.0.0.1", "--port", str(port)]
+        here += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
         command = [sys.executable, "-m", "vllm_router.launch_router", *router_flags(replicas)]
         router = stack.enter_context(subprocess.Popen([*command, *here]))
         stack.callback(router.kill)
         client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0)
         wait_until(lambda: is_serving(client))
 
-        chats = [
-            Chat(client, topic) for topic in ["rain", "trains", "maps", "bread", "owls", "ice"]
-        ]
-        hits(chats)
+        chats = [Chat(client, topic) for topic in ["rain", "maps", "owls", "ice", "tea", "bread"]]
+        # A new conversation goes to the idler replica, and ties always go to the same one.
+        hits(chats[:3])
+        endless = {"n": 4, "stream": True, "extra_body": {"ignore_eos": True}}
+        with client.completions.create(model="tiny", prompt="a", **endless):
+            hits(chats[3:])
         assert all(hits(chats, seed) for seed in range(4))
-        assert all("/chat/completions" in replica.log() for replica in replicas)
+        wait_until(lambda: [r.log().count(f'"{CHAT}" status=200') for r in replicas] == [15, 15])
 
         replicas[0].process.kill()
         assert [hits(chats), hits(chats)] == [False, True]
