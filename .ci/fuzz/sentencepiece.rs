@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = xingserve::fuzzing::sentencepiece(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| drop(xingserve::fuzzing::sentencepiece(bytes)));
