@@ -6,7 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from harness import FIXTURES, GGUFS, Server, refusal
+from harness import FIXTURES, GGUFS, Server, refusal, wait_until
 
 COMMIT = "c0ffee"
 GGUF = (GGUFS / "full-bf16.gguf").read_bytes()
@@ -36,6 +36,8 @@ class Handler(BaseHTTPRequestHandler):
         else:
             start = int(self.headers.get("Range", "bytes=0-")[6:-1])
             hub.downloads.append((name, start))
+            if start:
+                hub.resumes.wait(60)
             rest = hub.files[name][start:]
             self.reply(206 if start else 200, rest[:1_000_000], content_length=len(rest))
 
@@ -52,6 +54,8 @@ def hub(tmp_path):
         hub.url, hub.downloads = f"http://127.0.0.1:{hub.server_port}", []
         hub.env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": "made-up", "HF_HOME": str(tmp_path)}
         hub.env |= {"HF_HUB_CACHE": "", "HF_HUB_OFFLINE": "0"}
+        hub.resumes = threading.Event()
+        hub.resumes.set()
         threading.Thread(target=hub.serve_forever).start()
         yield hub
         hub.shutdown()
@@ -73,6 +77,17 @@ def test_a_lone_gguf_is_resumed_cached_and_then_starts_offline(hub, tmp_path):
     with Server("-hf", "owner/repo:bf16", env=hub.env) as server:
         assert "using the cached copy" in server.log()
     assert "cannot reach" in refusal("-hf", "owner/repo:Q8_0", env=hub.env)
+
+
+def test_health_says_how_far_the_download_has_come(hub):
+    hub.files = {"x.gguf": GGUF}
+    hub.resumes.clear()
+    with Server("-hf", "owner/repo", env=hub.env, wait=False) as server:
+        wait_until(lambda: len(hub.downloads) == 2)
+        message = server.get("/health")["error"]["message"]
+        assert message == f"the model is loading (downloading: {100_000_000 // len(GGUF)}%)"
+        hub.resumes.set()
+        wait_until(lambda: server.health() == 200)
 
 
 def test_a_sharded_folder_brings_only_what_is_read(hub):
