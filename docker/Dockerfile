@@ -46,7 +46,7 @@ USER 1000:1000
 ENTRYPOINT ["/opt/router/bin/vllm-router", "--host", "0.0.0.0", "--port", "8080"]
 
 FROM base AS server
-ENV LLAMA_ARG_HOST=0.0.0.0 HF_HOME=/models/huggingface
+ENV LLAMA_ARG_HOST=0.0.0.0 HF_HOME=/models/huggingface RUST_LIB_BACKTRACE=0
 VOLUME /models
 USER 1000:1000
 ENTRYPOINT ["/usr/local/bin/xingserve"]
