@@ -15,6 +15,9 @@ use crate::weights::vocabulary::{Piece, PieceKind};
 
 /// SentencePiece's stand-in for a space.
 pub const SPACE_MARK: &str = "▁";
+/// The library would keep up to 80 MB of past text on each thread. To SentencePiece, a whole line
+/// can be one word, so it would seldom be of use.
+pub const CACHED_WORDS: usize = 0;
 
 pub fn sentencepiece(pieces: &[Piece], dummy_prefix: bool) -> Result<Tokenizer> {
     let of_kind = |kind| pieces.iter().filter(move |piece| piece.kind == kind);
@@ -98,6 +101,6 @@ fn assemble(
     };
     let tokens = pieces.iter().filter(|piece| added(piece.kind)).map(token);
     tokenizer.add_tokens(tokens).map_err(Error::from_boxed)?;
-    tokenizer.with_model(model.build().map_err(Error::from_boxed)?);
+    tokenizer.with_model(model.cache_capacity(CACHED_WORDS).build().map_err(Error::from_boxed)?);
     Ok(tokenizer)
 }

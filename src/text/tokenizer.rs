@@ -194,6 +194,9 @@ type ByteTable = Vec<(Box<[u8]>, PieceKind)>;
 fn from_json(json: &str, vocabulary: usize) -> Result<(tokenizers::Tokenizer, ByteTable)> {
     let mut pipeline = tokenizers::Tokenizer::from_bytes(json).map_err(Error::from_boxed)?;
     pipeline.with_padding(None).with_truncation(None).map_err(Error::from_boxed)?;
+    let mut model = pipeline.get_model().clone();
+    model.resize_cache(pipeline::CACHED_WORDS);
+    pipeline.with_model(model);
     let is_byte_level = serde_json::to_string(&pipeline.get_decoder())?.contains("\"ByteLevel\"");
     let added = pipeline.get_added_tokens_decoder();
     let piece = |id: u32| {

@@ -1,6 +1,7 @@
 """Past a limit comes a quick refusal, and a client that misbehaves harms only itself."""
 
 import json
+import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -96,6 +97,17 @@ def test_large_bodies_share_a_budget_that_small_ones_do_not_need():
         for client in hoarders:
             client.close()
         wait_until(lambda: server.request("POST", "/tokenize", large).status == 200)
+
+
+@pytest.mark.parametrize("model", [XING, XING.with_name("llama-tiny")], ids=["spm", "json"])
+def test_tokenised_text_does_not_stay_in_memory(model):
+    rng, sizes = random.Random(0), []
+    with Server("-m", model) as server:
+        for _ in range(300):
+            words = ["".join(rng.choices("abcdefgh", k=240)) for _ in range(30)]
+            server.post("/tokenize", content=" <_user>".join(words))
+            sizes.append(psutil.Process(server.process.pid).memory_info().rss)
+    assert sizes[-1] - sizes[30] < 20 * MIB
 
 
 def test_a_template_that_would_run_for_hours_is_stopped():
