@@ -220,4 +220,6 @@ def test_nothing_sticks_out_on_a_phone(page, actor):
 def test_docs_show_the_api_with_no_outside_request(page, xing):
     visit(page, xing, "/docs")
     page.get_by_text("/v1/chat/completions").first.click()
-    expect(page.get_by_text("top_n_sigma").first).to_be_visible()
+    page.get_by_role("button", name="Try it out").click()
+    page.get_by_role("button", name="Execute").click()
+    expect(page.locator(".live-responses-table")).to_contain_text("chatcmpl-")
