@@ -94,7 +94,7 @@ def serve(binary: Path, *flags: str) -> Iterator[Server]:
 
 
 def request(rng: random.Random) -> Json:
-    """From a few words to half the pool, often with a beginning that others share."""
+    """From a few words to a third of the pool, often with a beginning that others share."""
     shared = random.Random(rng.randrange(8)).choices(WORDS, k=rng.choice([0, 30]))
     text = " ".join(
         shared + rng.choices(WORDS, k=int(rng.choice([10, 40, 40, 330]) * rng.random()))
