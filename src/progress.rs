@@ -1,4 +1,5 @@
-//! How far the download or the load has come. A terminal shows a bar; the log and `/health` ask.
+//! The progress of the model's download and load. A terminal shows it as a bar; the log and
+//! `/health` poll [`current`].
 
 use std::{
     borrow::Cow,
@@ -7,21 +8,24 @@ use std::{
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle, WeakProgressBar};
 
-/// The innermost task is last. There is one model in a process, and one terminal.
+/// Tasks nest, and the innermost is last. The list is global because a process has one model and
+/// one terminal.
 static TASKS: Mutex<Vec<WeakProgressBar>> = Mutex::new(Vec::new());
 
-/// The task lasts until the bar is dropped. `counts` is an indicatif template.
+/// Begins a task of `length` units, which lasts until the bar is dropped. `counts` is an indicatif
+/// template for the figures after the bar, such as `{pos}/{len}`.
 pub fn begin(task: impl Into<Cow<'static, str>>, length: u64, counts: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(&format!("{{msg}} {{wide_bar}} {counts}"));
     let bar = ProgressBar::new(length).with_style(style.expect("templates are constants"));
     track(bar.with_message(task).with_finish(ProgressFinish::AndClear))
 }
 
-/// Begins a task whose length is not known.
+/// Begins a task of unknown length. It draws no bar, but [`current`] reports it.
 pub fn announce(task: impl Into<Cow<'static, str>>) -> ProgressBar {
     track(ProgressBar::hidden().with_message(task))
 }
 
+/// The innermost running task, such as "downloading: 40%".
 pub fn current() -> Option<String> {
     let bar = tasks().iter().rev().find_map(WeakProgressBar::upgrade)?;
     let percent = bar.length().and_then(|length| (100 * bar.position()).checked_div(length));

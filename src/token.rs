@@ -1,4 +1,4 @@
-//! Tokens, as every layer knows them.
+//! Token ids, and the shortlist of a row's highest logits that a back end hands to the sampler.
 
 /// An index into the model's vocabulary.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -10,21 +10,24 @@ impl TokenId {
     }
 }
 
-/// All the logits of a row that lie above a floor. There is at least one.
+/// Every logit of a row that lies above `floor`: at least one, and usually about a hundred. Most
+/// sampler chains need no more than these, and so need not scan the whole vocabulary.
 #[derive(Debug)]
 pub struct Shortlist {
-    /// In order of id.
+    /// Sorted by token id.
     pub entries: Vec<(TokenId, f32)>,
     pub floor: f32,
 }
 
 impl Shortlist {
+    /// `None` if there are no entries.
     pub fn new(mut entries: Vec<(TokenId, f32)>, floor: f32) -> Option<Self> {
         entries.sort_unstable_by_key(|&(token, _)| token);
         (!entries.is_empty()).then_some(Self { entries, floor })
     }
 
-    /// One quick pass finds the peak of each of many runs, and the lesser peaks make the floor.
+    /// Splits the row into up to 1024 runs and finds the maximum of each. The 101st largest maximum
+    /// becomes the floor, so only the runs that peak above it are read a second time.
     pub fn of(logits: &[f32]) -> Option<Self> {
         const RUNS: usize = 1024;
         const PEAKS_KEPT: usize = 100;
@@ -48,7 +51,7 @@ impl Shortlist {
         Self::new(entries.collect(), floor)
     }
 
-    /// The first of the largest.
+    /// The argmax. A tie goes to the lowest id.
     pub fn best(&self) -> TokenId {
         self.entries
             .iter()

@@ -1,15 +1,17 @@
-//! The IQ2 and IQ3 formats: eight or four weights' sizes are one point of a fixed set, and their
-//! signs come apart. Each function takes a block's bytes after its factor.
+//! The IQ2 and IQ3 formats. The magnitudes of eight weights (IQ2) or four (IQ3) are one *point* of
+//! a fixed codebook, which ggml calls a grid. A block stores the points' indices, and the signs
+//! apart from them. Each function here takes a block's bytes after its f16 factor.
 //!
-//! The sets are part of the formats, which come from ggml. `lattices.bin` lists them, a point to 16
-//! bits: the number of each size in two bits or in three. `tests/fixtures/generate.py` writes it.
+//! The grids are part of the formats, which come from ggml. `lattices.bin` holds all five, in 16
+//! bits a point: for each weight, the index of its magnitude in `Format::levels`, in two bits (IQ2)
+//! or three (IQ3). `tests/fixtures/generate.py` writes that file.
 
 use std::array::from_fn;
 
-use super::blocks::{Block, field};
+use super::blocks::{UnpackedBlock, field};
 
 const POINTS: &[[u8; 2]] = include_bytes!("lattices.bin").as_chunks().0;
-/// Where each set starts.
+/// Where each grid starts in `POINTS`.
 const IQ2_XXS: usize = 0;
 const IQ2_XS: usize = 256;
 const IQ2_S: usize = 768;
@@ -20,14 +22,15 @@ fn word(bytes: &[u8], at: usize) -> u32 {
     u32::from_le_bytes(from_fn(|i| bytes[at + i]))
 }
 
-/// Of eight signs, an even number are negative, so seven tell the last.
+/// Eight sign bits from the low seven of `bits`: the number of negative weights is always even.
 fn with_parity(bits: u32) -> u8 {
     (bits & 127 | (bits & 127).count_ones() << 7) as u8
 }
 
-impl Block {
-    /// `point(i)` numbers the `i`th `N` sizes, `signs(i)` has the `i`th eight signs, and the scale
-    /// of the `i`th 16 weights is odd: `2 * scale(i) + 1`.
+impl UnpackedBlock {
+    /// Fills the block from three look-ups. `POINTS[point(i)]` has the magnitudes of the `i`th run
+    /// of `N` weights. `signs(i)` has the signs of the `i`th run of 8. The `i`th run of 16 has the
+    /// scale `2 * scale(i) + 1`.
     fn set_points<const N: usize>(
         &mut self,
         gain: f32,
@@ -47,8 +50,8 @@ impl Block {
     }
 }
 
-/// For each 32 weights: four points, then a word of four times seven signs and the scale.
-pub fn iq2_xxs(b: &[u8], block: &mut Block) {
+/// For each 32 weights: four index bytes, then a u32 of four 7-bit sign sets and a 4-bit scale.
+pub fn iq2_xxs(b: &[u8], block: &mut UnpackedBlock) {
     block.set_points::<8>(
         0.125,
         |i| IQ2_XXS + usize::from(b[i / 4 * 8 + i % 4]),
@@ -57,8 +60,8 @@ pub fn iq2_xxs(b: &[u8], block: &mut Block) {
     );
 }
 
-/// 32 times nine bits of a point and seven signs, then the scales.
-pub fn iq2_xs(b: &[u8], block: &mut Block) {
+/// 32 u16s, each a 9-bit index and seven signs; then 4-bit scales.
+pub fn iq2_xs(b: &[u8], block: &mut UnpackedBlock) {
     block.set_points::<8>(
         0.125,
         |i| IQ2_XS + (word(b, 2 * i) & 511) as usize,
@@ -67,8 +70,8 @@ pub fn iq2_xs(b: &[u8], block: &mut Block) {
     );
 }
 
-/// The points' low bytes, the signs, the points' two top bits, the scales.
-pub fn iq2_s(b: &[u8], block: &mut Block) {
+/// The indices' low bytes, the signs, the indices' top two bits, then 4-bit scales.
+pub fn iq2_s(b: &[u8], block: &mut UnpackedBlock) {
     block.set_points::<8>(
         0.125,
         |i| IQ2_S + usize::from(u16::from_le_bytes([b[i], field::<2, 1>(&b[64..], i)])),
@@ -77,8 +80,8 @@ pub fn iq2_s(b: &[u8], block: &mut Block) {
     );
 }
 
-/// The points, then words as in IQ2_XXS.
-pub fn iq3_xxs(b: &[u8], block: &mut Block) {
+/// 64 index bytes, then u32s of signs and scales as in IQ2_XXS.
+pub fn iq3_xxs(b: &[u8], block: &mut UnpackedBlock) {
     block.set_points::<4>(
         0.25,
         |i| IQ3_XXS + usize::from(b[i]),
@@ -87,8 +90,8 @@ pub fn iq3_xxs(b: &[u8], block: &mut Block) {
     );
 }
 
-/// The points' low bytes, their top bits, the signs, the scales.
-pub fn iq3_s(b: &[u8], block: &mut Block) {
+/// The indices' low bytes, their top bits, the signs, then 4-bit scales.
+pub fn iq3_s(b: &[u8], block: &mut UnpackedBlock) {
     block.set_points::<4>(
         1.0,
         |i| IQ3_S + usize::from(u16::from_le_bytes([b[i], field::<1, 1>(&b[64..], i)])),

@@ -3,17 +3,18 @@
 use fastrand::Rng;
 use half::{bf16, f16};
 
-use super::Format;
+use super::format::Format;
 
 const SAMPLED_WEIGHTS: usize = 1 << 12;
 
-/// Roughly normal, with deviation 1.
+/// Roughly normal, with a standard deviation of 1.
 pub fn normal(rng: &mut Rng) -> f32 {
     (rng.f32() + rng.f32() + rng.f32() - 1.5) * 2.0
 }
 
 impl Format {
-    /// Every bit of every code is random.
+    /// The bytes of so many random `weights`, with about this standard `deviation`. Every bit of
+    /// every code is random, so tests reach all of a format's levels.
     pub fn random(self, rng: &mut Rng, weights: usize, deviation: f32) -> Vec<u8> {
         let mut sample = [0.0; SAMPLED_WEIGHTS];
         self.dequantize(
@@ -42,7 +43,8 @@ impl Format {
         bytes
     }
 
-    /// The minima's factor follows, so that the weights' mean is zero.
+    /// Overwrites a block's factor. If the format has minima, their factor is set to match, so that
+    /// random codes give weights with a mean of zero.
     pub fn set_factor(self, block: &mut [u8], factor: f32) {
         let mean_code = match self {
             Self::F32 | Self::Fp8 => return block[..4].copy_from_slice(&factor.to_le_bytes()),

@@ -10,12 +10,12 @@ pub fn gguf_formats() -> Vec<Format> {
     Format::all().filter(|format| format.gguf_type().is_some()).collect()
 }
 
-/// Roughly normal, with deviation 1.
+/// Roughly normal, with a standard deviation of 1.
 pub fn random_values(rng: &mut Rng, len: usize) -> Vec<f32> {
     (0..len).map(|_| super::random::normal(rng)).collect()
 }
 
-/// Keeps the deviation of what it multiplies near 1.
+/// Scaled so that inputs with a standard deviation of 1 give outputs with about the same.
 pub fn random_matrix(rng: &mut Rng, format: Format, rows: usize, columns: usize) -> HostMatrix {
     let bytes = format.random(rng, rows * columns, (columns as f32).sqrt().recip());
     HostMatrix { format, rows, columns, bytes: bytes.into() }

@@ -1,8 +1,8 @@
-//! Rounds weights to Q8_0.
+//! Quantisation to Q8_0, for weights that are requantised at load and for the KV cache.
 
 use half::f16;
 
-/// Each block's largest magnitude becomes 127, as GGUF's own quantiser has it.
+/// Scales each block so that its largest magnitude becomes 127, as ggml's quantiser does.
 pub fn to_q8_0(weights: &[f32], out: &mut [u8]) {
     for (weights, block) in weights.as_chunks::<32>().0.iter().zip(out.as_chunks_mut::<34>().0) {
         let scale = weights.iter().fold(0.0, |max: f32, weight| max.max(weight.abs())) / 127.0;
@@ -29,7 +29,8 @@ mod tests {
         Format::Q8_0.dequantize(&bytes, &mut rounded);
         for (weights, rounded) in weights.chunks(32).zip(rounded.chunks(32)) {
             let step = weights.iter().fold(0.0, |max: f32, x| max.max(x.abs())) / 127.0;
-            // Half a step, and 127 times the rounding of the scale to f16.
+            // The error is at most half a step, plus 127 times the error of rounding the scale to
+            // f16.
             crate::fixtures::assert_close(rounded, weights, 0.563 * step, "Q8_0");
         }
     }
