@@ -9,13 +9,13 @@ use anyhow::{Error, Result};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-pub struct Config {
-    values: Value,
+pub struct RawConfig {
+    pub(super) values: Value,
     /// What to call the file in an error.
     source: &'static str,
-    /// Keys, and the members of those that are objects, as in `rope_scaling.factor`.
+    /// The keys that nothing has read yet. An object's members count too, as in `rope_scaling.factor`.
     unread: Mutex<BTreeSet<String>>,
-    /// The file's own names for those keys that it calls otherwise.
+    /// From a key here to the GGUF key that it came from, for messages.
     pub(super) spellings: HashMap<String, String>,
     /// Keys that only `--override-kv` has set.
     pub(super) invented: BTreeSet<String>,
@@ -29,7 +29,7 @@ pub struct UnreadSetting<'a> {
     pub is_invented: bool,
 }
 
-impl Config {
+impl RawConfig {
     pub(super) fn new(values: Value, source: &'static str) -> Self {
         let mut unread = BTreeSet::new();
         for (key, value) in values.as_object().into_iter().flatten() {
@@ -46,7 +46,7 @@ impl Config {
         }
     }
 
-    /// Every key that `T` has a field for counts as followed from here on.
+    /// Every key that `T` has a field for counts as read from here on.
     pub fn read<T: DeserializeOwned>(&self) -> Result<T> {
         let mut ignored = BTreeSet::new();
         // A path has a `?` where it passes through an `Option`.
@@ -77,20 +77,16 @@ impl Config {
         };
         self.unread.lock().unwrap_or_else(PoisonError::into_inner).iter().map(describe).collect()
     }
-
-    pub(super) fn model_type(&self) -> Option<&str> {
-        self.values["model_type"].as_str()
-    }
 }
 
-impl Clone for Config {
+impl Clone for RawConfig {
     fn clone(&self) -> Self {
         Self::new(self.values.clone(), self.source)
     }
 }
 
-/// Whether a setting leaves things as they would be without it: it is null, or `neutral`, or a list
-/// of that. `false` stands for a zero too.
+/// Whether a setting has no effect: it is null, or equals `neutral`, or is a list of such values.
+/// `false` counts as 0, and `true` as 1.
 pub fn is_neutral(value: &Value, neutral: &Value) -> bool {
     let number = |value: &Value| value.as_f64().or(value.as_bool().map(f64::from));
     match value {

@@ -1,4 +1,4 @@
-//! From a path as people give it to the model that it means.
+//! Finds the model that a path means: a file, a shard, a folder, or a repository in the Hugging Face cache.
 
 use std::{
     collections::BTreeMap,
@@ -72,11 +72,12 @@ pub fn locate(path: &Path) -> Result<Location> {
     }
 }
 
-/// One file of each, by its stem. A model that is there both split and whole counts once.
+/// One file for each GGUF model among `files`, by the name's stem. A model that is there both in shards
+/// and whole counts once.
 pub fn gguf_models(files: &[String]) -> BTreeMap<&str, &str> {
     let mut names =
         Vec::from_iter(files.iter().filter(|name| name.ends_with(".gguf") && !is_companion(name)));
-    // To llama.cpp, `x-mtp-Q8_0.gguf` is a draft model too. With no other beside it, it cannot be one.
+    // To llama.cpp, `x-mtp-Q8_0.gguf` is a draft model too. But if it is alone, it must be the model.
     let is_draft = |name: &str| DRAFTS.iter().any(|word| name.contains(&format!("-{word}-")));
     if !names.iter().all(|name| is_draft(name)) {
         names.retain(|name| !is_draft(name));
@@ -92,8 +93,8 @@ pub fn gguf_models(files: &[String]) -> BTreeMap<&str, &str> {
     models
 }
 
-/// Projectors, draft models, importance matrices and macOS's `._` notes are no models. But
-/// `x-MTP-Q4_0.gguf` is a model with its draft block, and `x-imatrix-Q4_0.gguf` is one too.
+/// Projectors, draft models, importance matrices and macOS's `._` files are no models. But
+/// `x-MTP-Q4_0.gguf` is a model with its MTP head, and `x-imatrix-Q4_0.gguf` is one too.
 fn is_companion(path: &str) -> bool {
     let path = path.to_lowercase();
     let name = path.rsplit('/').next().unwrap_or_default();

@@ -6,14 +6,14 @@ use serde_json::Value;
 pub type KeyOverride = (String, Value);
 
 /// llama-server's RoPE flags. Each is `None` where the model decides.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct RopeOverrides {
     /// `none`, `linear` or `yarn`.
     pub kind: Option<&'static str>,
     pub factor: Option<f64>,
     pub theta: Option<f64>,
     pub original_context: Option<f64>,
-    /// How much of its frequency a fast pair keeps: 1 in YaRN, and 0 in linear scaling.
+    /// YaRN's `ext_factor`: how far the high frequencies are left unscaled. It is 0 in linear scaling.
     pub extrapolation: Option<f64>,
     /// Multiplies the sines and cosines.
     pub magnitude: Option<f64>,

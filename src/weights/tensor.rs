@@ -1,6 +1,12 @@
 //! Tensors as a file has them: a format, a shape and a view of mapped bytes.
 
-use std::{fs::File, ops::Deref, ops::Range, path::Path, sync::Arc};
+use std::{
+    fs::File,
+    ops::Deref,
+    ops::Range,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use anyhow::{Result, ensure};
 use half::f16;
@@ -10,7 +16,7 @@ use rayon::prelude::*;
 use crate::quant::{Format, to_q8_0};
 
 enum Storage {
-    Mapped(Mmap),
+    Mapped(Mmap, File, PathBuf),
     Owned(Vec<u8>),
 }
 
@@ -29,12 +35,15 @@ impl Bytes {
         );
         ensure!(!path.with_added_extension("aria2").exists(), "the download is not finished");
         let file = File::open(path)?;
-        // SAFETY: the mapping is read-only. Like every server that maps its model, we rely on
-        // nobody rewriting the file while it is in use.
+        // SAFETY: the mapping is read-only, and is read only while the model loads. Like every server
+        // that maps its model, we rely on nobody rewriting the file during that time.
         let map = unsafe { Mmap::map(&file) }?;
         ensure!(!map.is_empty(), "the file is empty");
         refuse_lfs_pointer(&map)?;
-        Ok(Self { range: 0..map.len(), storage: Arc::new(Storage::Mapped(map)) })
+        Ok(Self {
+            range: 0..map.len(),
+            storage: Arc::new(Storage::Mapped(map, file, path.to_owned())),
+        })
     }
 
     pub fn slice(&self, range: Range<usize>) -> Self {
@@ -43,13 +52,21 @@ impl Bytes {
         Self { storage: Arc::clone(&self.storage), range }
     }
 
+    /// The file that these bytes are mapped from, its path, and their offset in it.
+    pub fn place_in_file(&self) -> Option<(&File, &Path, usize)> {
+        match &*self.storage {
+            Storage::Mapped(_, file, path) => Some((file, path, self.range.start)),
+            Storage::Owned(_) => None,
+        }
+    }
+
     /// Takes these bytes out of resident memory, once a back end has its own copy.
     pub fn release(&self) {
         #[cfg(unix)]
-        if let Storage::Mapped(map) = &*self.storage {
+        if let Storage::Mapped(map, ..) = &*self.storage {
             let advice = memmap2::UncheckedAdvice::DontNeed;
             // SAFETY: a dropped page of a read-only file mapping reads back unchanged.
-            // A refusal only costs memory.
+            // If the call fails, the pages merely stay resident.
             let _ = unsafe { map.unchecked_advise_range(advice, self.range.start, self.len()) };
         }
     }
@@ -74,7 +91,7 @@ impl Deref for Bytes {
 
     fn deref(&self) -> &[u8] {
         match &*self.storage {
-            Storage::Mapped(map) => &map[self.range.clone()],
+            Storage::Mapped(map, ..) => &map[self.range.clone()],
             Storage::Owned(bytes) => &bytes[self.range.clone()],
         }
     }
@@ -82,9 +99,9 @@ impl Deref for Bytes {
 
 #[derive(Clone)]
 pub struct Tensor {
-    /// FP8 tensors lack their scales here.
+    /// An FP8 tensor has only its bytes here. Its scales are a separate tensor (see `fp8.rs`).
     pub format: Format,
-    /// Outermost first.
+    /// The outermost dimension comes first.
     pub shape: Vec<usize>,
     pub bytes: Bytes,
 }
@@ -146,7 +163,7 @@ impl HostMatrix {
         (0..parts).map(|part| self.take_rows(part * rows, rows)).collect()
     }
 
-    /// Blocks run along rows, so a matrix of blocks comes out in F16.
+    /// Quantised blocks run along rows and cannot be transposed, so a quantised matrix comes out in F16.
     pub fn transposed(&self) -> Self {
         if self.format.block_len() > 1 {
             let halves = self.to_f32().into_iter().flat_map(|x| f16::from_f32(x).to_le_bytes());
@@ -169,9 +186,9 @@ impl HostMatrix {
         values
     }
 
-    /// In Q8_0, if it is 16-bit or FP8.
-    pub(super) fn narrowed(&self) -> Self {
-        if !self.format.can_narrow(self.columns) {
+    /// A 16-bit or FP8 matrix comes out in Q8_0, and any other as it is.
+    pub(super) fn requantized(&self) -> Self {
+        if !self.format.can_requantize(self.columns) {
             return self.clone();
         }
         let row_bytes = Format::Q8_0.bytes_for(self.columns);

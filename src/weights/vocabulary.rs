@@ -14,7 +14,7 @@ pub struct TextAssets {
     pub added_tokens: Vec<AddedToken>,
     /// Whether a raw prompt starts with the BOS token. A `tokenizer.json` may also add it by itself.
     pub add_bos: bool,
-    /// Whether a chat does, even if its template writes none.
+    /// Whether a chat prompt starts with BOS, even if its template writes none.
     pub add_bos_to_chats: bool,
     /// Whether a raw prompt ends with the EOS token.
     pub add_eos: bool,
@@ -24,7 +24,7 @@ pub struct TextAssets {
     pub banned_tokens: Vec<TokenId>,
     pub stop_strings: Vec<String>,
     pub chat_template: Option<String>,
-    /// Takes the other's place in a conversation with tools.
+    /// Takes the place of `chat_template` in a conversation with tools.
     pub tool_template: Option<String>,
 }
 
@@ -62,9 +62,9 @@ pub enum SpacePrefix {
     Never,
     /// At the start and after each added token, as SentencePiece itself does.
     Always,
-    /// The same, but only where there is no space yet.
+    /// Like `Always`, but only where there is no space yet.
     WhereMissing,
-    /// Only at the very start, and only if there is none.
+    /// Only at the very start of the text, and only if it has no space there.
     AtStart,
 }
 
@@ -95,7 +95,7 @@ pub enum PieceKind {
     Unknown,
     /// Never made from text, and decodes to nothing.
     Control,
-    /// Cuts the text wherever it is spelled out.
+    /// Matched wherever the text spells it out, before the rest is tokenised.
     Special,
     /// Ordinary text that is matched whole and never merged.
     UserDefined,
@@ -119,21 +119,6 @@ impl PieceKind {
 /// The byte that a piece such as `<0x41>` stands for.
 pub fn byte_value(piece: &str) -> Option<u8> {
     u8::from_str_radix(piece.strip_prefix("<0x")?.strip_suffix('>')?, 16).ok()
-}
-
-/// Restores the kinds that Xing4.0's own tokenizer uses. Its GGUFs type the special tokens like the
-/// control pieces, and the user-defined pieces (which precede the bytes) like normal ones.
-pub fn mark_xing4_0_pieces(pieces: &mut [Piece]) {
-    for piece in pieces.iter_mut().take_while(|piece| piece.kind != PieceKind::Byte) {
-        let text = piece.text.as_str();
-        let is_control =
-            matches!(text, "<_observation>" | "<_sep>") || text.starts_with("<_control");
-        piece.kind = match piece.kind {
-            PieceKind::Special if is_control => PieceKind::Control,
-            PieceKind::Normal => PieceKind::UserDefined,
-            kind => kind,
-        };
-    }
 }
 
 /// A `tokenizer.model`.

@@ -3,8 +3,8 @@
 use anyhow::{Result, bail, ensure};
 use serde_json::{Map, Value};
 
-use super::one_or_many;
-use crate::{token::TokenId, weights::is_neutral};
+use super::files::one_or_many;
+use crate::{token::TokenId, weights::config::is_neutral};
 
 /// These have the same names and meanings in a request. The last five are llama.cpp's, whose
 /// converter carries them into a GGUF.
@@ -30,7 +30,7 @@ const OTHER_FOLLOWED_KEYS: [&str; 6] = [
     "stop_strings",
 ];
 
-/// Ways of decoding that we lack, each with the value that turns it off, if a number does.
+/// Decoding options that are not supported, each with the number that turns it off, if there is one.
 const UNSUPPORTED: [(&str, Option<u8>); 19] = [
     ("begin_suppress_tokens", None),
     ("dola_layers", None),

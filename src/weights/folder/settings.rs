@@ -3,21 +3,28 @@
 use std::{collections::BTreeSet, path::Path};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Map, Value, json};
+use serde_json::Value;
 
-use super::{CONFIG, GENERATION_CONFIG, generation, read_json, text};
-use crate::weights::{KeyOverride, gguf};
+use super::{files::read_json, generation, text};
+use crate::weights::{
+    dialect::{Dialect, FindDialect},
+    gguf,
+    overrides::KeyOverride,
+};
+
+pub const CONFIG: &str = "config.json";
+pub const GENERATION_CONFIG: &str = "generation_config.json";
 
 /// Other names that Transformers accepts for a key.
 const ALIASES: [(&str, &str); 2] =
     [("num_local_experts", "n_routed_experts"), ("num_experts", "n_routed_experts")];
 
-pub struct Settings {
+pub struct FolderSettings {
     pub config: Value,
-    /// Older folders keep these in `config.json`.
+    /// `generation_config.json`. Older folders keep its settings in `config.json`.
     pub generation: Value,
     pub generation_file: &'static str,
-    /// An error here matters only to whoever needs the tokenizer.
+    /// `tokenizer_config.json`. An error in it is put off until the tokenizer is needed.
     pub tokenizer: Result<Value>,
     /// Keys of `config` that only an override has set.
     pub invented: BTreeSet<String>,
@@ -25,8 +32,12 @@ pub struct Settings {
     pub forbids_bos: bool,
 }
 
-impl Settings {
-    pub fn read(folder: &Path, overrides: &[KeyOverride]) -> Result<Self> {
+impl FolderSettings {
+    pub fn read(
+        folder: &Path,
+        overrides: &[KeyOverride],
+        find_dialect: FindDialect,
+    ) -> Result<Self> {
         let mut config = read_json(folder, CONFIG)?.context("the folder has no config.json")?;
         let (generation, generation_file) = match read_json(folder, GENERATION_CONFIG)? {
             Some(generation) => (generation, GENERATION_CONFIG),
@@ -35,8 +46,12 @@ impl Settings {
         for (alias, key) in ALIASES {
             config.extend(config.get(alias).cloned().map(|value| (key.to_owned(), value)));
         }
-        for (key, value) in defaults(config.get("model_type").and_then(Value::as_str)) {
-            config.entry(key).or_insert(value);
+        let model_type = config.get("model_type").and_then(Value::as_str).unwrap_or_default();
+        let dialect = find_dialect(model_type);
+        if let Value::Object(defaults) = (dialect.config_defaults)(model_type) {
+            for (key, value) in defaults {
+                config.entry(key).or_insert(value);
+            }
         }
         let mut settings = Self {
             config: config.into(),
@@ -47,14 +62,17 @@ impl Settings {
             forbids_bos: false,
         };
         for (key, value) in overrides {
-            settings.set(key, value.clone()).with_context(|| format!("--override-kv {key}"))?;
+            settings
+                .set(key, value.clone(), dialect)
+                .with_context(|| format!("--override-kv {key}"))?;
         }
         Ok(settings)
     }
 
-    /// The key is one of the three files', or a GGUF's name for one.
-    fn set(&mut self, key: &str, value: Value) -> Result<()> {
-        let key = gguf::config_name(key).or(key.strip_prefix("tokenizer.ggml.")).unwrap_or(key);
+    /// `key` is a key of one of the three files, or its name in a GGUF.
+    fn set(&mut self, key: &str, value: Value, dialect: &Dialect) -> Result<()> {
+        let key =
+            gguf::config_name(key, dialect).or(key.strip_prefix("tokenizer.ggml.")).unwrap_or(key);
         if key == "eos_token_id" {
             self.config[key] = value.clone();
         }
@@ -71,7 +89,8 @@ impl Settings {
         Ok(())
     }
 
-    /// RoPE's settings have an old and a new place, and the override goes to the one in use.
+    /// RoPE's settings are in `rope_scaling` or, since Transformers 5, in `rope_parameters`. An override
+    /// goes to whichever the file uses.
     fn set_in_config(&mut self, key: &str, value: Value) -> Result<()> {
         let has_members =
             |key: &&str| self.config[key].as_object().is_some_and(|members| !members.is_empty());
@@ -97,45 +116,4 @@ impl Settings {
         object[key] = value;
         Ok(())
     }
-}
-
-/// What Transformers' class for each family takes a missing key to be. Sizes that the tensors must
-/// match are here too, since old folders leave out whatever equals its default.
-fn defaults(model_type: Option<&str>) -> Map<String, Value> {
-    let llama = json!({
-        "vocab_size": 32_000, "hidden_size": 4096, "intermediate_size": 11_008, "num_hidden_layers": 32,
-        "num_attention_heads": 32, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6,
-    });
-    let latent = json!({
-        "kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
-        "v_head_dim": 128, "n_routed_experts": 64, "n_shared_experts": 1, "rms_norm_eps": 1e-6,
-    });
-    let layers = match model_type {
-        Some("llama") => vec![llama],
-        Some("deepseek_v2") => vec![
-            latent,
-            json!({
-                "max_position_embeddings": 2048, "n_shared_experts": 2,
-                "scoring_func": "softmax", "topk_method": "greedy",
-            }),
-        ],
-        Some("deepseek_v3") => vec![
-            latent,
-            json!({
-                "max_position_embeddings": 4096, "n_routed_experts": 256, "num_experts_per_tok": 8,
-                "first_k_dense_replace": 3, "n_group": 8, "topk_group": 4, "norm_topk_prob": true,
-                "routed_scaling_factor": 2.5, "scoring_func": "sigmoid",
-            }),
-        ],
-        Some("glm4_moe_lite") => vec![
-            latent,
-            json!({
-                "max_position_embeddings": 202_752, "rms_norm_eps": 1e-5, "q_lora_rank": 768,
-                "qk_nope_head_dim": 192, "v_head_dim": 256, "num_experts_per_tok": 4,
-                "first_k_dense_replace": 1, "norm_topk_prob": true, "routed_scaling_factor": 1.8,
-            }),
-        ],
-        _ => Vec::new(),
-    };
-    layers.iter().filter_map(Value::as_object).flat_map(Map::clone).collect()
 }

@@ -6,11 +6,11 @@ use anyhow::{Context, Result, bail};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use serde_json::Value;
 
-use super::read_json;
+use super::files::read_json;
 use crate::{
     quant::Format,
     weights::{
-        Tensors,
+        checkpoint::Tensors,
         tensor::{Bytes, Tensor},
     },
 };
@@ -35,7 +35,7 @@ pub fn read(folder: &Path, is_tied: bool) -> Result<Tensors> {
         read_shard(&folder.join(&name), &mut tensors).context(format!("shard {name}"))?;
     }
     let usable = &mut tensors.usable;
-    // A model that was saved without its head lacks the prefix too.
+    // A model that was saved without its LM head has no `model.` before its names.
     if usable.contains_key("embed_tokens.weight") {
         let with_prefix = |name| if name == HEAD { name } else { format!("model.{name}") };
         *usable = usable.drain().map(|(name, tensor)| (with_prefix(name), tensor)).collect();

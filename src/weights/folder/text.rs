@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
 
-use super::{one_or_many, read_if_present, read_json};
+use super::files::{one_or_many, read_if_present, read_json};
 use crate::weights::{
     tensor::Bytes,
     vocabulary::{
@@ -100,7 +100,7 @@ pub fn read(folder: &Path, settings: &Value, forbids_bos: bool) -> Result<TextAs
         special_tokens,
         added_tokens,
         add_bos: settings["add_bos_token"] == true,
-        // A `tokenizer.json` says for itself what follows a prompt.
+        // A `tokenizer.json` has its own post-processor, which decides whether EOS is appended.
         add_eos: settings["add_eos_token"] == true && !matches!(vocabulary, Vocabulary::Json(_)),
         chat_template: chat_template.or(tool_template.clone()),
         tool_template,
@@ -124,7 +124,7 @@ fn named_tokens(settings: &Value) -> BTreeMap<String, String> {
     named.map(|(name, text)| (name.clone(), text.to_owned())).collect()
 }
 
-/// Those that have an id come first, in its order.
+/// The tokens that have an id come first, in the order of their ids.
 fn added_tokens(settings: &Value, named: &BTreeMap<String, String>) -> Vec<AddedToken> {
     let listed = TOKEN_LISTS.iter().flat_map(|list| one_or_many(&settings[list]));
     let special =
@@ -151,7 +151,7 @@ fn added_tokens(settings: &Value, named: &BTreeMap<String, String>) -> Vec<Added
     added
 }
 
-/// Llama's tokenizer class takes control and user-defined pieces for added tokens.
+/// Treats control and user-defined pieces as added tokens, as Transformers' `LlamaTokenizer` does.
 fn add_marked_pieces(pieces: &[Piece], added: &mut Vec<AddedToken>) {
     let listed = BTreeSet::from_iter(added.iter().map(|token| token.text.clone()));
     for (id, Piece { text, kind, .. }) in pieces.iter().enumerate() {
@@ -186,7 +186,8 @@ fn mark_added_tokens(pieces: &mut Vec<Piece>, added: &[AddedToken]) {
     }
 }
 
-/// The ones named `default` and `tool_use`. Files take the place of all that are `inline`.
+/// The templates named `default` and `tool_use`. If there is any template file, the `inline` templates of
+/// `tokenizer_config.json` are ignored.
 fn templates(folder: &Path, inline: &Value) -> Result<[Option<String>; 2]> {
     let default =
         read_if_present(folder, DEFAULT_TEMPLATE)?.or(read_if_present(folder, CHAT_TEMPLATE)?);

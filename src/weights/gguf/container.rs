@@ -41,7 +41,7 @@ impl Container {
         let alignment = alignment.unwrap_or(DEFAULT_ALIGNMENT) as usize;
         ensure!(alignment.is_power_of_two(), "general.alignment is not a power of two");
         let data_start = (file.len() - reader.rest.len()).next_multiple_of(alignment);
-        let locate = |entry: Entry| {
+        let locate = |entry: TensorInfo| {
             let offset = data_start.saturating_add(entry.offset);
             let tensor = format_of(entry.kind)
                 .and_then(|format| Tensor::locate(file, offset, format, entry.shape))
@@ -52,7 +52,7 @@ impl Container {
     }
 }
 
-struct Entry {
+struct TensorInfo {
     name: String,
     shape: Vec<usize>,
     kind: u32,
@@ -132,11 +132,11 @@ impl<'a> Reader<'a> {
         })
     }
 
-    fn entry(&mut self) -> Result<Entry> {
+    fn entry(&mut self) -> Result<TensorInfo> {
         let (name, dimensions) = (self.string()?, self.u32()?);
         ensure!(dimensions <= MAX_DIMENSIONS, "tensor {name:.80} has {dimensions} dimensions");
         let mut shape: Vec<usize> = (0..dimensions).map(|_| self.size()).collect::<Result<_>>()?;
         shape.reverse();
-        Ok(Entry { name, shape, kind: self.u32()?, offset: self.size()? })
+        Ok(TensorInfo { name, shape, kind: self.u32()?, offset: self.size()? })
     }
 }

@@ -3,8 +3,8 @@
 const STRING: u64 = 8;
 const ARRAY: u64 = 9;
 
-/// Whether the header goes on past `start`, the first bytes of a file. A malformed header ends at
-/// its fault, which the reader of the container then names.
+/// Whether the header goes on past `start`, the first bytes of a file. A malformed header counts as
+/// complete, so that `container.rs` gets to report the error.
 pub fn ends_inside_header(start: &[u8]) -> bool {
     matches!(Walk(start).header(), Err(Stop::OutOfBytes))
 }

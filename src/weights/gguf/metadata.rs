@@ -9,7 +9,11 @@ use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-use crate::weights::{config::Config, tensor::Tensor};
+use crate::weights::{
+    config::RawConfig,
+    dialect::{Dialect, FindDialect},
+    tensor::Tensor,
+};
 
 /// Keys under the architecture's prefix, and their names in `config.json`. Of two with the same
 /// name, the later one wins.
@@ -24,12 +28,6 @@ const CONFIG_KEYS: &[(&str, &str)] = &[
     ("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
     ("attention.q_lora_rank", "q_lora_rank"),
     ("attention.kv_lora_rank", "kv_lora_rank"),
-    ("attention.indexer.head_count", "index_n_heads"),
-    ("attention.indexer.key_length", "index_head_dim"),
-    ("attention.indexer.top_k", "index_topk"),
-    ("param_sink_number", "param_sink_number"),
-    ("mhc_num_stream", "mhc_num_stream"),
-    ("mhc_recur_norm", "mhc_recur_norm"),
     ("nextn_predict_layers", "num_nextn_predict_layers"),
     ("rope.dimension_count", "qk_rope_head_dim"),
     ("rope.freq_base", "rope_theta"),
@@ -42,9 +40,6 @@ const CONFIG_KEYS: &[(&str, &str)] = &[
     ("expert_weights_scale", "routed_scaling_factor"),
     ("expert_group_count", "n_group"),
     ("expert_group_used_count", "topk_group"),
-    ("hyper_connection.count", "hc_mult"),
-    ("hyper_connection.sinkhorn_iterations", "hc_sinkhorn_iters"),
-    ("hyper_connection.epsilon", "hc_eps"),
     ("rope.scaling.type", "rope_scaling.type"),
     ("rope.scale_linear", "rope_scaling.factor"),
     ("rope.scaling.factor", "rope_scaling.factor"),
@@ -55,7 +50,7 @@ const CONFIG_KEYS: &[(&str, &str)] = &[
     ("rope.scaling.yarn_beta_fast", "rope_scaling.beta_fast"),
     ("rope.scaling.yarn_beta_slow", "rope_scaling.beta_slow"),
     ("rope.scaling.yarn_truncate", "rope_scaling.truncate"),
-    // Most families follow none of these. They are restated so that they can be refused.
+    // Most families support none of the rest. They are listed so that a model which sets one is refused.
     ("rope.scaling.alpha", "rope_scaling.alpha"),
     ("attention.causal", "is_causal"),
     ("attention.clamp_kqv", "clip_qkv"),
@@ -103,24 +98,34 @@ const SAMPLING_KEYS: &[(&str, &str)] = &[
 ];
 
 /// `config.json`'s name for a key such as `llama.context_length`.
-pub fn config_name(key: &str) -> Option<&'static str> {
+pub fn config_name(key: &str, dialect: &Dialect) -> Option<&'static str> {
     let (prefix, key) = key.split_once('.')?;
     let is_json_object =
         ["rope_scaling", "rope_parameters", "quantization_config"].contains(&prefix);
-    CONFIG_KEYS.iter().find(|(own, _)| *own == key && !is_json_object).map(|&(_, name)| name)
+    CONFIG_KEYS
+        .iter()
+        .chain(dialect.gguf_keys)
+        .find(|(own, _)| *own == key && !is_json_object)
+        .map(|&(_, name)| name)
 }
 
 pub struct Metadata {
     keys: Map<String, Value>,
     pub architecture: String,
+    pub dialect: &'static Dialect,
     asked_for: RefCell<HashSet<String>>,
 }
 
 impl Metadata {
-    pub fn new(keys: Map<String, Value>) -> Result<Self> {
-        let mut metadata =
-            Self { keys, architecture: String::new(), asked_for: RefCell::default() };
+    pub fn new(keys: Map<String, Value>, find_dialect: FindDialect) -> Result<Self> {
+        let mut metadata = Self {
+            keys,
+            architecture: String::new(),
+            dialect: &Dialect::USUAL,
+            asked_for: RefCell::default(),
+        };
         metadata.architecture = metadata.required("general.architecture")?;
+        metadata.dialect = find_dialect(&metadata.architecture);
         const ROTATION: &str = "prism.hadamard.version";
         ensure!(!metadata.has(ROTATION), "key {ROTATION}: rotated weights are not supported");
         Ok(metadata)
@@ -147,8 +152,8 @@ impl Metadata {
         self.optional(key)?.with_context(|| format!("key {key} is missing"))
     }
 
-    /// An array has a value for each layer, which is zero where the setting does not apply. If the
-    /// others differ, it stays an array, which no family accepts.
+    /// A setting may be an array with a value for each layer, and a zero where it does not apply. This
+    /// gives the one value that is not zero. If there are several, it gives the array, which no family accepts.
     fn for_all_layers(&self, key: &str) -> Option<&Value> {
         let whole = self.get(key)?;
         let Value::Array(layers) = whole else { return Some(whole) };
@@ -162,20 +167,19 @@ impl Metadata {
     }
 
     /// The `config.json` that this file was converted from.
-    pub fn config(&self, tensors: &HashMap<String, Tensor>) -> Result<Config> {
+    pub fn config(&self, tensors: &HashMap<String, Tensor>) -> Result<RawConfig> {
         // llama.cpp scales linearly where a file gives a factor and no type.
         let mut config = json!({
             "model_type": self.architecture,
             "rope_scaling": {"type": "linear", "factor": 1, "magnifies_scores": true},
             "tie_word_embeddings": !tensors.contains_key("output.weight"),
-            // Its converter reorders query and key rows wherever the original pairs them otherwise.
-            "rope_interleave": self.architecture != "openpangu",
+            "rope_interleave": self.dialect.gguf_rope_interleave,
         });
         if let Some(Value::Array(tokens)) = self.get("tokenizer.ggml.tokens") {
             config["vocab_size"] = json!(tokens.len());
         }
         let mut spellings = HashMap::new();
-        for &(key, name) in CONFIG_KEYS {
+        for &(key, name) in CONFIG_KEYS.iter().chain(self.dialect.gguf_keys) {
             let is_set =
                 |value: &&Value| !UNSET_BY_ZERO.contains(&key) || value.as_f64() != Some(0.0);
             if let Some(value) = self.for_all_layers(&self.own(key)).filter(is_set) {
@@ -184,7 +188,7 @@ impl Metadata {
                 spellings.insert(name.to_owned(), self.own(key));
             }
         }
-        for list in ["swa_layers", "sliding_window_list"] {
+        for &list in self.dialect.gguf_lists {
             if let Some(values) = self.get(&self.own(list)) {
                 config[list] = values.clone();
             }
@@ -194,13 +198,14 @@ impl Metadata {
         let blocks = count("block_count")?.unwrap_or(0);
         spellings.insert("num_hidden_layers".to_owned(), self.own("block_count"));
         let layers = blocks.saturating_sub(count("nextn_predict_layers")?.unwrap_or(0));
-        // Some files declare a draft block that they lack, and count only the trunk's layers.
+        // `block_count` should include the MTP heads. Some files declare a head that they lack, and count
+        // only the trunk's layers.
         let has =
             |role| tensors.keys().any(|name| name.starts_with(&format!("blk.{layers}.{role}")));
         config["num_hidden_layers"] =
             json!(if has("") && !has("nextn.") { blocks } else { layers });
 
-        // Where there are `_mla` keys, the plain ones describe the absorbed heads.
+        // In a file with `_mla` keys, those hold the heads' real widths, and the plain keys hold the latent's.
         let [key, value] = [
             ["attention.key_length_mla", "attention.key_length"],
             ["attention.value_length_mla", "attention.value_length"],
@@ -220,7 +225,7 @@ impl Metadata {
             config["rope_scaling"]["mscale"] = json!(tenth * 10.0);
             config["rope_scaling"]["mscale_all_dim"] = json!(tenth * 10.0);
         }
-        let mut config = Config::new(config, "metadata");
+        let mut config = RawConfig::new(config, "metadata");
         config.spellings = spellings;
         Ok(config)
     }

@@ -15,9 +15,18 @@ use serde_json::Value;
 pub use self::extent::ends_inside_header;
 pub use self::metadata::config_name;
 use self::{container::Container, metadata::Metadata};
-use super::{Checkpoint, KeyOverride, Naming, Tensors, tensor::Bytes};
+use super::{
+    checkpoint::{Checkpoint, Naming, Tensors},
+    dialect::FindDialect,
+    overrides::KeyOverride,
+    tensor::Bytes,
+};
 
-pub fn open(path: &Path, overrides: &[KeyOverride]) -> Result<Checkpoint> {
+pub fn open(
+    path: &Path,
+    overrides: &[KeyOverride],
+    find_dialect: FindDialect,
+) -> Result<Checkpoint> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let read = |path: &Path| Container::parse(&Bytes::map(path)?);
     let mut model = read(path)?;
@@ -39,7 +48,7 @@ pub fn open(path: &Path, overrides: &[KeyOverride]) -> Result<Checkpoint> {
         |(key, _): &&KeyOverride| !model.metadata.contains_key(key) && !key.starts_with("general.");
     let invented = Vec::from_iter(overrides.iter().filter(is_new));
     model.metadata.extend(overrides.iter().cloned());
-    let metadata = Metadata::new(model.metadata)?;
+    let metadata = Metadata::new(model.metadata, find_dialect)?;
     let (config, sampling, text) =
         (metadata.config(&model.tensors)?, metadata.sampling()?, metadata.text());
     for (key, _) in invented {
@@ -50,7 +59,9 @@ pub fn open(path: &Path, overrides: &[KeyOverride]) -> Result<Checkpoint> {
         );
     }
     let tensors = Tensors { usable: model.tensors, ..Tensors::default() };
-    Ok(Checkpoint { sampling, text, ..Checkpoint::new(config, tensors, Naming::Gguf) })
+    let mut checkpoint = Checkpoint::new(config, tensors, Naming::Gguf);
+    (checkpoint.sampling, checkpoint.text) = (sampling, text);
+    Ok(checkpoint)
 }
 
 /// A file name of the form `stem-00001-of-00003.gguf`.

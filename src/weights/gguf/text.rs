@@ -7,12 +7,11 @@ use anyhow::{Result, bail, ensure};
 use super::metadata::Metadata;
 use crate::{
     token::TokenId,
-    weights::vocabulary::{
-        Piece, PieceKind, SpacePrefix, TextAssets, Vocabulary, byte_value, mark_xing4_0_pieces,
-    },
+    weights::vocabulary::{Piece, PieceKind, SpacePrefix, TextAssets, Vocabulary, byte_value},
 };
 
-/// As in `tokenizer.ggml.*_token_id`; in a template; and the id in SentencePiece, if none is given.
+/// For each token: its name in `tokenizer.ggml.*_token_id`, its name in a chat template, and the id that a
+/// SentencePiece vocabulary gives it by default.
 const NAMED_TOKENS: [(&str, &str, Option<usize>); 7] = [
     ("bos", "bos_token", Some(1)),
     ("eos", "eos_token", Some(2)),
@@ -48,7 +47,7 @@ const END_NAMES: &[&str] = &[
 /// GLM has no token to end a turn, and stops where the next would begin.
 const GLM_ROLES: &[&str] = &["<|user|>", "<|observation|>"];
 
-/// How special tokens begin, for a file that gives no types.
+/// Prefixes by which special tokens are recognised, if a GGUF gives no token types.
 const SPECIAL_STARTS: [&str; 7] = ["<|", "<｜", "<_", "<think>", "</think>", "<tool_", "</tool_"];
 
 impl Metadata {
@@ -93,10 +92,8 @@ impl Metadata {
         for role in END_ROLES {
             ends.extend(id(role)?);
         }
-        let is_xing = self.architecture == "xing4_0";
-        if is_xing {
-            mark_xing4_0_pieces(&mut pieces);
-        } else {
+        (self.dialect.retype_gguf_pieces)(&mut pieces);
+        if self.dialect.gguf_ends_by_name {
             let roles = if pre_tokenizer.as_deref() == Some("glm4") { GLM_ROLES } else { &[] };
             for (id, piece) in pieces.iter_mut().enumerate() {
                 // Some vocabularies have `</s>` as an ordinary piece of HTML.
@@ -111,7 +108,7 @@ impl Metadata {
         let (vocabulary, adds_bos_by_default) = if is_sentencepiece {
             let adds_space = self.optional("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
             let space_prefix = if adds_space { SpacePrefix::Always } else { SpacePrefix::Never };
-            (Vocabulary::SentencePiece { pieces, space_prefix }, !is_xing)
+            (Vocabulary::SentencePiece { pieces, space_prefix }, self.dialect.gguf_adds_bos)
         } else {
             let merges = self.required("tokenizer.ggml.merges")?;
             let pre_tokenizer: String = self.required("tokenizer.ggml.pre")?;

@@ -1,5 +1,5 @@
-//! An HTTP address that is safe to print: it shows only its origin, since a password, a path or a
-//! signed query may be a secret.
+//! A URL that is safe to print. It displays only its origin (scheme, host and port), since a
+//! password, a path or a signed query may be a secret.
 
 use std::fmt;
 
@@ -19,7 +19,7 @@ pub struct Address {
     /// In lower case.
     pub host: String,
     pub port: u16,
-    /// With the query.
+    /// Includes the query.
     pub path: String,
     /// The `Authorization` header for the user and password that were written before the host.
     pub login: Option<String>,
@@ -49,7 +49,7 @@ impl Address {
         })
     }
 
-    /// Secret, unlike the `Display` form.
+    /// The URL with its path and query. Unlike the `Display` form, it must not be logged.
     pub fn url(&self) -> String {
         format!("{self}{}", self.path)
     }
@@ -76,7 +76,8 @@ impl Address {
         Self::parse(&(base + to)).with_context(|| format!("{self} sent a bad link"))
     }
 
-    /// Mirrors pass the hub's links to further pages on unchanged, though the hub may be out of reach.
+    /// Rewrites a link to the hub so that it leads to `mirror`. Mirrors pass the hub's pagination
+    /// links on unchanged, though the hub may be out of reach.
     pub fn through(self, mirror: &Self) -> Self {
         if self.is_hub() { mirror.below(&self.path) } else { self }
     }
@@ -85,7 +86,8 @@ impl Address {
         [HUB, "https://hf.co"].contains(&self.to_string().as_str())
     }
 
-    /// Whether what is meant for `other` may be sent here: the same origin, or its upgrade to TLS.
+    /// Whether credentials for `other` may be sent here: this is the same origin, or its upgrade to
+    /// HTTPS.
     pub fn stands_for(&self, other: &Self) -> bool {
         let (own, other_way) = ((self.is_secure, self.port), (other.is_secure, other.port));
         self.host == other.host

@@ -14,12 +14,12 @@ use anyhow::{Context, Result, ensure};
 use super::{client::RemoteFile, environment};
 use crate::progress;
 
-pub struct Cache {
+pub struct RepoCache {
     pub root: PathBuf,
     locks: PathBuf,
 }
 
-impl Cache {
+impl RepoCache {
     pub fn of(repository: &str) -> Result<Self> {
         let (folder, name) =
             (environment::cache_folder()?, format!("models--{}", repository.replace('/', "--")));
@@ -31,7 +31,7 @@ impl Cache {
         inside(&self.root.join("snapshots"), commit)
     }
 
-    /// That of `refs/main` first, and then the newest first.
+    /// The cached snapshots: the one that `refs/main` names, and then the others, newest first.
     pub fn snapshots(&self) -> Vec<PathBuf> {
         let main = self.main().and_then(|commit| self.snapshot(&commit).ok());
         let entries = fs::read_dir(self.root.join("snapshots")).into_iter().flatten().flatten();
@@ -50,7 +50,7 @@ impl Cache {
         if self.main().as_deref() == Some(commit) {
             return Ok(());
         }
-        // By renaming, so that no other process reads half of it.
+        // The file is renamed into place, so that no other process reads half of it.
         let draft = self.root.join(format!("main.{:x}.tmp", fastrand::u64(..)));
         fs::create_dir_all(self.root.join("refs"))?;
         fs::write(&draft, commit)?;
@@ -65,7 +65,8 @@ impl Cache {
         self.blob(file).metadata().is_ok_and(|blob| blob.len() == file.bytes)
     }
 
-    /// Where a blob lies until it is complete and checked.
+    /// The path of a blob until it is complete and checked. An interrupted download resumes from
+    /// it.
     pub fn partial(&self, file: &RemoteFile) -> PathBuf {
         self.blob(file).with_added_extension("incomplete")
     }
@@ -89,14 +90,15 @@ impl Cache {
         Ok(())
     }
 
-    /// Waits for whoever else is downloading this blob. The lock lasts until it is dropped.
+    /// Waits for any other process that is downloading this blob. The lock lasts until the file is
+    /// dropped.
     ///
-    /// Where there are no locks, the download goes on without: two servers then write the same
-    /// bytes to the same places.
+    /// If the file system has no locks, the download goes on without one. Two servers then write
+    /// the same bytes to the same offsets, which is harmless.
     pub fn lock(&self, file: &RemoteFile) -> Option<File> {
         let path = self.locks.join(&file.blob).with_added_extension("lock");
         fs::create_dir_all(&self.locks).ok()?;
-        // Another user's file can be locked, though it cannot be written.
+        // Another user's lock file may be read-only, but can still be locked.
         let writable = File::options().write(true).create(true).truncate(false).open(&path);
         let lock = writable.or_else(|_| File::open(&path)).ok()?;
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
@@ -108,7 +110,7 @@ impl Cache {
         Some(lock)
     }
 
-    /// Gives a complete blob its name in a snapshot.
+    /// Links a complete blob into `snapshot`, under the file's name in the repository.
     pub fn link(&self, file: &RemoteFile, snapshot: &Path) -> Result<()> {
         let (blob, link) = (self.blob(file), inside(snapshot, &file.name)?);
         if link.exists() {

@@ -1,4 +1,7 @@
-//! Which of a repository's files make up the wanted model.
+//! Picks the files of the wanted model from a repository's listing.
+//!
+//! A named file wins, and then a `:quant` tag. With neither, the order is a safetensors model,
+//! Q4_K_M, a GGUF that is already cached, and the GGUF nearest to 4.5 bits per weight.
 
 use std::{
     path::{Path, PathBuf},
@@ -12,12 +15,12 @@ use super::cache::inside;
 use crate::weights::{folder, gguf::Shard, locate::gguf_models};
 
 pub const SINGLE_SHARD: &str = "model.safetensors";
-/// What llama-server takes when a repository has several.
+/// llama-server's default, where a repository has several GGUFs.
 const DEFAULT_QUANT: &str = "q4_k_m";
-/// Failing that, the choice goes by the distance from this many hundredths of a bit per weight.
+/// Without that quant, the one nearest to this size wins. In hundredths of a bit per weight.
 const DEFAULT_BITS: u32 = 450;
-/// How the names of quantisations begin, and their hundredths of a bit per weight, roughly. The first
-/// match counts. Those that cannot be loaded have none.
+/// Prefixes of quantisations' names, with their rough size in hundredths of a bit per weight. The
+/// first match counts. `None` marks a type that cannot be loaded.
 const QUANTS: &[(&str, Option<u32>)] = &[
     ("iq1", None),
     ("iq2_xxs", Some(206)),
@@ -53,14 +56,15 @@ const QUANTS: &[(&str, Option<u32>)] = &[
 ];
 
 #[derive(Debug, PartialEq)]
-pub enum Choice {
+pub enum ModelFiles {
     /// A whole file, or every shard in order.
     Gguf(Vec<String>),
+    /// A Transformers folder: `config.json`, the tokenizer and safetensors.
     Folder,
 }
 
-impl Choice {
-    /// What to open, once the files are in `snapshot`.
+impl ModelFiles {
+    /// The path to load the model from, once its files are in `snapshot`.
     pub fn path_in(&self, snapshot: &Path) -> Result<PathBuf> {
         match self {
             Self::Gguf(shards) => inside(snapshot, &shards[0]),
@@ -68,7 +72,8 @@ impl Choice {
         }
     }
 
-    /// The weight files. A folder's small files must be in `snapshot` already.
+    /// The names of the weight files. A folder's shard index, if it has one, must be in `snapshot`
+    /// already.
     pub fn weights_in(&self, snapshot: &Path) -> Result<Vec<String>> {
         match self {
             Self::Gguf(shards) => Ok(shards.clone()),
@@ -77,9 +82,10 @@ impl Choice {
     }
 }
 
-/// The files of a folder that are read besides its weights.
+/// The files of a Transformers folder that are read besides its weights: settings, tokenizer and so
+/// on.
 pub fn small_files(files: &[String]) -> Vec<String> {
-    // As in Transformers, an index counts for nothing beside a single file.
+    // As in Transformers, a shard index is ignored if there is a `model.safetensors`.
     let is_single = files.iter().any(|name| name == SINGLE_SHARD);
     let is_read = |name: &&String| {
         folder::SMALL_FILES.contains(&name.as_str()) && !(is_single && *name == folder::SHARD_INDEX)
@@ -88,19 +94,23 @@ pub fn small_files(files: &[String]) -> Vec<String> {
 }
 
 #[derive(Clone, Copy)]
-pub struct Wish<'a> {
+pub struct ModelFilter<'a> {
     pub quant: Option<&'a str>,
     pub file: Option<&'a str>,
 }
 
-impl Wish<'_> {
-    pub fn choose(self, files: &[String], is_cached: impl Fn(&str) -> bool) -> Result<Choice> {
+impl ModelFilter<'_> {
+    pub fn choose(self, files: &[String], is_cached: impl Fn(&str) -> bool) -> Result<ModelFiles> {
         let has = |file: &str| files.iter().any(|name| name == file);
         let is_folder = has(folder::CONFIG) && (has(SINGLE_SHARD) || has(folder::SHARD_INDEX));
         if let Some(file) = self.file {
             ensure!(has(file), "the repository has no file {file}");
             let is_in_folder = is_folder && file.ends_with(".safetensors");
-            return Ok(if is_in_folder { Choice::Folder } else { Choice::Gguf(shards_of(file)) });
+            return Ok(if is_in_folder {
+                ModelFiles::Folder
+            } else {
+                ModelFiles::Gguf(shards_of(file))
+            });
         }
         let mut models = Vec::from_iter(
             gguf_models(files).into_iter().map(|(stem, name)| (stem, shards_of(name))),
@@ -108,7 +118,7 @@ impl Wish<'_> {
         models.retain(|(_, shards)| shards.iter().all(|name| has(name)));
         // Repositories of GGUFs often keep the original's `config.json` and index, without its weights.
         if self.quant.is_none() && is_folder && files.iter().any(|f| f.ends_with(".safetensors")) {
-            return Ok(Choice::Folder);
+            return Ok(ModelFiles::Folder);
         }
         ensure!(
             !models.is_empty(),
@@ -134,7 +144,7 @@ impl Wish<'_> {
             })
         };
         match tagged.or_else(|| nearest().filter(|_| self.quant.is_none())) {
-            Some((_, shards)) => Ok(Choice::Gguf(shards.clone())),
+            Some((_, shards)) => Ok(ModelFiles::Gguf(shards.clone())),
             None => bail!(
                 "the repository has no {} file; choose with owner/repo:quant among {}",
                 tag.to_uppercase(),
@@ -144,7 +154,8 @@ impl Wish<'_> {
     }
 }
 
-/// `Q6_K` is in `x_q6_k` and `Q6_K/x`, but not in `x-Q6_K_L`.
+/// Whether `tag` is a whole word of `stem`: `Q6_K` is in `x_q6_k` and `Q6_K/x`, but not in
+/// `x-Q6_K_L`.
 fn has_tag(stem: &str, tag: &str) -> bool {
     let (stem, tag) = (stem.to_lowercase(), tag.to_lowercase());
     stem.match_indices(&tag).any(|(at, _)| {
@@ -153,7 +164,8 @@ fn has_tag(stem: &str, tag: &str) -> bool {
     })
 }
 
-/// By the smallest quantisation in the name. A larger one is the original's, or that of a few tensors.
+/// Hundredths of a bit per weight, by the smallest quantisation in the name. A larger one, as in
+/// `x-BF16-Q5_K_M`, is the type of the original model or of a few tensors.
 fn bits(stem: &str) -> Option<u32> {
     static NAME: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"(?:^|[^a-z0-9])([it]?q\d(?:_[a-z0-9]+)*|(?:bf|f|fp)(?:16|32)|(?:mx|nv)fp4)")
@@ -181,9 +193,9 @@ mod tests {
     fn check(listing: &str, quant: Option<&str>) -> String {
         let files = Vec::from_iter(listing.split(' ').map(|name| name.replace('*', "")));
         let is_cached = |name: &str| listing.contains(&format!("{name}*"));
-        match (Wish { quant, file: None }).choose(&files, is_cached) {
-            Ok(Choice::Gguf(shards)) => shards.join(" "),
-            Ok(Choice::Folder) => "folder".into(),
+        match (ModelFilter { quant, file: None }).choose(&files, is_cached) {
+            Ok(ModelFiles::Gguf(shards)) => shards.join(" "),
+            Ok(ModelFiles::Folder) => "folder".into(),
             Err(error) => error.to_string(),
         }
     }

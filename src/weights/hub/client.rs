@@ -1,4 +1,4 @@
-//! The hub's HTTP interface: list a repository, describe a file, and read one to its end.
+//! The hub's HTTP API: list a repository, get a file's size and hash, and stream its bytes.
 
 use std::{
     io::{self, Read},
@@ -14,10 +14,10 @@ use ureq::{BodyReader, http::Method};
 use super::{
     address::Address,
     retry::{Transient, retry},
-    transport::{Call, Response, Transport},
+    transport::{RequestOptions, Response, Transport},
 };
 
-/// A list of this many files may have been cut short, so the paginated one is read instead.
+/// A revision's listing of this many files may be truncated, so the paginated tree is read instead.
 const LONG_LISTING: usize = 1000;
 const MAX_PAGES: usize = 1000;
 const MAX_PAGE_BYTES: u64 = 64 << 20;
@@ -32,7 +32,7 @@ pub struct Listing {
 pub struct RemoteFile {
     pub name: String,
     address: Address,
-    /// Its name among the cache's blobs.
+    /// The file's name in the cache's `blobs` folder.
     pub blob: String,
     pub sha256: Option<String>,
     pub bytes: u64,
@@ -42,7 +42,7 @@ pub struct Client<'a> {
     pub transport: Transport,
     pub repository: &'a str,
     /// How long errors are retried while no byte arrives.
-    pub patience: Duration,
+    pub retry_limit: Duration,
 }
 
 impl Client<'_> {
@@ -67,7 +67,7 @@ impl Client<'_> {
 
     fn tree(&self, commit: &str) -> Result<Vec<String>> {
         #[derive(Deserialize)]
-        struct Entry {
+        struct TreeEntry {
             r#type: String,
             path: String,
         }
@@ -75,7 +75,7 @@ impl Client<'_> {
         address.path += "?recursive=true";
         let mut files = Vec::new();
         for _ in 0..MAX_PAGES {
-            let (entries, next): (Vec<Entry>, _) = self.page(&address)?;
+            let (entries, next): (Vec<TreeEntry>, _) = self.page(&address)?;
             files.extend(entries.into_iter().filter(|e| e.r#type == "file").map(|e| e.path));
             address = match next {
                 Some(next) => next.through(&self.transport.endpoint),
@@ -85,11 +85,11 @@ impl Client<'_> {
         bail!("the list of files has no end")
     }
 
-    /// With the address of the next page.
+    /// Fetches one page of JSON. Also returns the address of the next page, if there is one.
     fn page<T: DeserializeOwned>(&self, address: &Address) -> Result<(T, Option<Address>)> {
-        retry(self.patience, || {
+        retry(self.retry_limit, || {
             let mut response =
-                self.transport.send(&Call::metadata(Method::GET), address, |_| false)?;
+                self.transport.send(&RequestOptions::metadata(Method::GET), address, |_| false)?;
             let body = response.http.body_mut().with_config().limit(MAX_PAGE_BYTES).read_to_vec();
             let body = body.map_err(|error| broke_off(&response.from, &error))?;
             let page = match serde_json::from_slice(&body) {
@@ -108,15 +108,18 @@ impl Client<'_> {
         })
     }
 
+    /// Finds a file's size and hash with a HEAD request.
     pub fn describe(&self, commit: &str, name: &str) -> Result<RemoteFile> {
         let address = self.address(&format!("/{}/resolve/{commit}/{name}", self.repository));
-        let (tag, is_hubs_tag, bytes) = retry(self.patience, || {
-            // The hub describes a file in its redirect. The store's own tag is another kind of hash.
+        let (tag, is_hubs_tag, bytes) = retry(self.retry_limit, || {
+            // The hub redirects a large file to a storage host, and gives its hash and size in the
+            // redirect. The storage host's own ETag is another kind of hash.
             let mut linked_tag = None;
-            let response = self.transport.send(&Call::metadata(Method::HEAD), &address, |hop| {
-                linked_tag = linked_tag.take().or_else(|| entity_tag(hop, "x-linked-etag"));
-                hop.header("x-linked-size").is_some()
-            })?;
+            let response =
+                self.transport.send(&RequestOptions::metadata(Method::HEAD), &address, |hop| {
+                    linked_tag = linked_tag.take().or_else(|| entity_tag(hop, "x-linked-etag"));
+                    hop.header("x-linked-size").is_some()
+                })?;
             let linked_tag = linked_tag.or_else(|| entity_tag(&response, "x-linked-etag"));
             let is_hubs_tag = linked_tag.is_some()
                 || response.header("x-repo-commit").is_some()
@@ -128,8 +131,9 @@ impl Client<'_> {
             };
             Ok((linked_tag.or_else(|| entity_tag(&response, "etag")), is_hubs_tag, bytes))
         })?;
-        // The hub's tag is a large file's SHA-256, or a small one's Git id. Any other may be no
-        // file name, or be shared by several files.
+        // The hub's ETag is the SHA-256 of a large file, or the Git id of a small one. Any other
+        // ETag may be unfit for a file name or shared by several files, so it is hashed with the
+        // name.
         let is_hash = |tag: &&String| {
             matches!(tag.len(), 40 | 64) && tag.bytes().all(|byte| byte.is_ascii_hexdigit())
         };
@@ -141,9 +145,10 @@ impl Client<'_> {
         Ok(RemoteFile { name: name.to_owned(), address, blob, sha256, bytes })
     }
 
-    /// For a mirror that gives no size in answer to HEAD.
+    /// Finds a file's size with GET, for a mirror that gives none in answer to HEAD.
     fn measure(&self, address: &Address) -> Result<u64> {
-        let Response { from, http } = self.transport.send(&Call::content(0), address, |_| false)?;
+        let Response { from, http } =
+            self.transport.send(&RequestOptions::content(0), address, |_| false)?;
         match http.body().content_length() {
             Some(bytes) => Ok(bytes),
             None => io::copy(&mut http.into_body().into_reader(), &mut io::sink())
@@ -172,7 +177,8 @@ pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// A file's bytes in order, over as many connections as it takes.
+/// A file's bytes from some offset on. When a connection breaks, a new one asks for the rest with a
+/// `Range` header, so the reader sees one unbroken stream.
 pub struct Stream<'a> {
     client: &'a Client<'a>,
     file: &'a RemoteFile,
@@ -183,8 +189,11 @@ pub struct Stream<'a> {
 impl Stream<'_> {
     fn connect(&self) -> Result<(Address, BodyReader<'static>)> {
         let (offset, bytes) = (self.offset, self.file.bytes);
-        let response =
-            self.client.transport.send(&Call::content(offset), &self.file.address, |_| false)?;
+        let response = self.client.transport.send(
+            &RequestOptions::content(offset),
+            &self.file.address,
+            |_| false,
+        )?;
         let range = response.header("content-range").and_then(|range| {
             range.trim_start_matches("bytes").split_once('-')?.0.trim().parse().ok()
         });
@@ -206,14 +215,15 @@ impl Stream<'_> {
     }
 
     fn receive(&mut self, buffer: &mut [u8]) -> Result<usize> {
-        // A connection that has brought something is replaced at once when it ends.
+        // A connection that has delivered bytes is replaced without a pause when it fails, and the
+        // retry limit starts anew.
         if let Some(body) = &mut self.body
             && let Ok(count @ 1..) = body.read(buffer)
         {
             return Ok(count);
         }
         self.body = None;
-        retry(self.client.patience, || {
+        retry(self.client.retry_limit, || {
             let (from, mut body) = self.connect()?;
             body.read_exact(&mut buffer[..1]).map_err(|error| broke_off(&from, &error))?;
             self.body = Some(body);

@@ -1,4 +1,11 @@
-//! Bringing one revision's files into the cache, in the order that finds an obstacle soonest.
+//! Downloads one revision's files into the cache.
+//!
+//! The cheap checks come first, so that a model that cannot be served is refused before its weights
+//! arrive: `config.json`, the free disk space, and then the weight files' headers (see `preview`).
+//!
+//! Each file is written to `blobs/<hash>.incomplete`. If an earlier run left that file behind, its
+//! bytes are hashed again and only the rest is requested. The complete file is checked against the
+//! hub's SHA-256, if the hub gave one, and is then renamed and linked into the snapshot.
 
 use std::{
     collections::BTreeMap,
@@ -12,9 +19,8 @@ use indicatif::ProgressBar;
 use sha2::{Digest, Sha256};
 
 use super::{
-    Check,
-    cache::{Cache, inside},
-    choose::{self, Choice},
+    cache::{RepoCache, inside},
+    choose::{self, ModelFiles},
     client::{Client, RemoteFile, hex},
     preview,
 };
@@ -22,22 +28,26 @@ use crate::{progress, weights::folder};
 
 const BUFFER_BYTES: usize = 256 << 10;
 
+/// Fails if the model at a path cannot be served. It must not depend on the values of weights,
+/// since it is also run on previews, in which they are zero.
+pub type Check<'a> = &'a dyn Fn(&Path) -> Result<()>;
+
 pub struct Download<'a> {
     pub client: &'a Client<'a>,
-    pub cache: &'a Cache,
+    pub cache: &'a RepoCache,
     pub commit: &'a str,
     pub snapshot: &'a Path,
     pub check: Check<'a>,
 }
 
-/// Judges the weight files by their headers.
+/// Given the header of each weight file, fails if the model cannot be served.
 type Verdict<'a> = &'a dyn Fn(&[(&RemoteFile, Vec<u8>)]) -> Result<()>;
 
 impl Download<'_> {
     /// Gets what the snapshot lacks of the chosen model, and returns the model's path.
-    pub fn model(&self, choice: &Choice, listed: &[String]) -> Result<PathBuf> {
+    pub fn model(&self, choice: &ModelFiles, listed: &[String]) -> Result<PathBuf> {
         let mut small_files = Vec::new();
-        if *choice == Choice::Folder {
+        if *choice == ModelFiles::Folder {
             small_files = choose::small_files(listed);
             if !small_files.iter().all(|name| self.has(name)) {
                 self.files(&[folder::CONFIG.to_owned()], None)?;
@@ -46,7 +56,8 @@ impl Download<'_> {
             }
         }
         let verdict = |headers: &[(&RemoteFile, Vec<u8>)]| {
-            // Without a place for the preview, the model is judged when it has arrived.
+            // If no preview can be written, the check is skipped, and any fault shows when the
+            // model is loaded.
             let preview = preview::with_headers(self.snapshot, &small_files, headers);
             preview.map_or(Ok(()), |folder| (self.check)(&choice.path_in(folder.path())?))
         };
@@ -54,8 +65,9 @@ impl Download<'_> {
         choice.path_in(self.snapshot)
     }
 
-    /// Other complaints may only be about the tensors that are not here yet. If they are not, they
-    /// come again with the headers.
+    /// Checks `config.json` alone, and fails only if something in it is "not supported". Other
+    /// errors may be due to the missing tensors; a real one comes up again when the headers are
+    /// checked.
     fn check_config(&self) -> Result<()> {
         let Ok(preview) = preview::with_config(self.snapshot) else { return Ok(()) };
         match (self.check)(preview.path()) {
@@ -68,6 +80,8 @@ impl Download<'_> {
         inside(self.snapshot, name).is_ok_and(|path| path.exists())
     }
 
+    /// Brings the named files into the snapshot. If there is a `verdict`, it checks the files' headers
+    /// before the first byte is stored.
     fn files(&self, names: &[String], verdict: Option<Verdict>) -> Result<()> {
         names.iter().try_for_each(|name| inside(self.snapshot, name).map(drop))?;
         if names.iter().all(|name| self.has(name)) {
@@ -77,7 +91,8 @@ impl Download<'_> {
             |name: &String| self.client.describe(self.commit, name).context(name.clone());
         let files: Vec<_> = names.iter().map(describe).collect::<Result<_>>()?;
 
-        // Everyone locks in the same order, so that nobody waits in a circle.
+        // Each blob's lock is an open file. All servers lock in the order of the blobs' names, so
+        // that they cannot deadlock.
         let _ = rlimit::increase_nofile_limit(1024 + files.len() as u64);
         let blobs = BTreeMap::from_iter(files.iter().map(|file| (&file.blob, file)));
         let _locks = Vec::from_iter(blobs.into_values().map(|file| self.cache.lock(file)));
@@ -88,7 +103,7 @@ impl Download<'_> {
         let lacking = missing.iter().map(|file| file.bytes.saturating_sub(kept(file)));
         self.cache.make_room(lacking.fold(0, u64::saturating_add))?;
 
-        // A download that was interrupted has been judged already.
+        // An interrupted download passed the verdict when it began.
         let mut begun = None;
         if let (Some(verdict), [first, ..]) = (verdict, &missing[..])
             && missing.iter().all(|file| kept(file) == 0)
@@ -108,7 +123,8 @@ impl Download<'_> {
         files.iter().try_for_each(|file| self.cache.link(file, self.snapshot))
     }
 
-    /// Returns all of the bytes of `first`, whose connection is kept.
+    /// Reads each file's header and asks the `verdict`. Returns a reader of the whole of `first`,
+    /// which goes on with the connection that read its header.
     fn judge<'a>(
         &'a self,
         files: &'a [RemoteFile],
@@ -130,6 +146,8 @@ impl Download<'_> {
         Ok(Box::new(io::Cursor::new(header).chain(stream)))
     }
 
+    /// Downloads one file, and once more if its hash is wrong. `begun` is an open reader of the
+    /// whole file.
     fn blob(
         &self,
         file: &RemoteFile,
@@ -157,7 +175,7 @@ impl Download<'_> {
         }
     }
 
-    /// Adds to `partial` what it lacks, and returns the SHA-256 of the whole.
+    /// Appends the missing bytes to `partial`, and returns the SHA-256 of the whole file.
     fn complete(
         &self,
         remote: &RemoteFile,
@@ -166,7 +184,7 @@ impl Download<'_> {
         task: &str,
     ) -> Result<String> {
         let cannot_write = || format!("cannot write {}", partial.display());
-        // Not opened to append, since Windows could not shorten it then.
+        // Not opened in append mode, in which Windows could not truncate it.
         let file =
             File::options().read(true).write(true).create(true).truncate(false).open(partial);
         let file = file.with_context(cannot_write)?;
@@ -189,7 +207,7 @@ impl Download<'_> {
 
         let _task = progress::announce("writing the download to disk");
         match file.sync_all() {
-            // Some network file systems cannot be asked to.
+            // Some network file systems do not support syncing.
             Err(error)
                 if !matches!(
                     error.kind(),
@@ -203,7 +221,7 @@ impl Download<'_> {
     }
 }
 
-/// Hashes on the way, so that no second pass over the file follows the download.
+/// Passes `source` to `keep` and hashes it on the way, which saves a second pass over the file.
 fn pump(
     mut source: impl Read,
     hash: &mut Sha256,

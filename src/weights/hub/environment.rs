@@ -1,4 +1,5 @@
-//! The variables of `huggingface_hub`, read as it reads them.
+//! The environment variables of `huggingface_hub` (`HF_HOME`, `HF_ENDPOINT` and so on), with the
+//! meanings and defaults that it gives them.
 
 use std::{env, fs, path::PathBuf, time::Duration};
 
@@ -10,9 +11,10 @@ use super::address::{Address, HUB};
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
-pub struct Token {
+pub struct AccessToken {
     pub secret: String,
-    /// Whether it comes from `hf auth login`, and so was issued by the hub itself.
+    /// Whether `hf auth login` saved it. Such a token is meant for the hub itself, and not for a
+    /// mirror.
     pub is_saved_login: bool,
 }
 
@@ -48,10 +50,10 @@ pub fn cache_folder() -> Result<PathBuf> {
     given.unwrap_or_else(|| Ok(hub_home()?.join("hub")))
 }
 
-pub fn token(given: Option<&str>) -> Option<Token> {
+pub fn token(given: Option<&str>) -> Option<AccessToken> {
     let token = |text: &str, is_saved_login| {
         let secret = text.trim_start_matches('\u{feff}').trim().to_owned();
-        (!secret.is_empty()).then_some(Token { secret, is_saved_login })
+        (!secret.is_empty()).then_some(AccessToken { secret, is_saved_login })
     };
     let saved = || {
         let file = path("HF_TOKEN_PATH").unwrap_or_else(|| Ok(hub_home()?.join("token")));
@@ -74,7 +76,8 @@ fn home() -> Result<PathBuf> {
     env::home_dir().context("there is no home folder; set HF_HOME to a full path")
 }
 
-/// No shell expands `~` and `$NAME` in a unit file, a compose file or between quotes.
+/// The path in a variable, with `~` and `$NAME` expanded. No shell does that for a value in a
+/// systemd unit, in a compose file or between single quotes.
 fn path(name: &'static str) -> Option<Result<PathBuf>> {
     let value = env::var_os(name).filter(|value| !value.is_empty())?;
     let Some(text) = value.to_str() else { return Some(Ok(value.into())) };

@@ -1,6 +1,9 @@
-//! Models from a Hugging Face hub or a mirror of it, kept in the cache that its own clients use.
+//! Downloads models from a Hugging Face hub or a mirror, into the cache that `huggingface_hub`
+//! uses.
 //!
-//! Whatever keeps the current revision from being served, a complete cached one is served instead.
+//! [`fetch`] lists the files of the repository's `main` (`client`), picks those of the wanted model
+//! (`choose`), and downloads what the cache lacks (`download`). If any of that fails, or the new
+//! revision cannot be served, it falls back on a complete revision from the cache.
 
 mod address;
 mod cache;
@@ -21,20 +24,21 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use self::{
-    cache::{Cache, inside},
-    choose::{Choice, Wish},
+    cache::{RepoCache, inside},
+    choose::{ModelFiles, ModelFilter},
     client::{Client, Listing},
-    download::Download,
+    download::{Check, Download},
     transport::Transport,
 };
 use super::locate::files_under;
 use crate::progress;
 
-/// Longer than the five minutes after which the hub's rate limits start anew.
-const PATIENCE: Duration = Duration::from_secs(15 * 60);
-const PATIENCE_WITH_A_CACHED_COPY: Duration = Duration::from_secs(3);
+/// How long a failing request may be retried. It outlasts the five minutes after which the hub
+/// resets its rate limits.
+const RETRY_LIMIT: Duration = Duration::from_secs(15 * 60);
+const RETRY_LIMIT_WITH_A_CACHED_COPY: Duration = Duration::from_secs(3);
 
-/// Which model of a repository is wanted.
+/// The model that the user asked for.
 #[derive(Clone, Copy)]
 pub struct Wanted<'a> {
     /// `owner/repo` or `owner/repo:quant`.
@@ -44,34 +48,36 @@ pub struct Wanted<'a> {
     pub offline: bool,
 }
 
-/// Whether the model at a path can be served. It must not depend on the values of weights, since it
-/// is also given files in which they are all zero.
-pub type Check<'a> = &'a dyn Fn(&Path) -> Result<()>;
-
 /// Downloads what the cache lacks, and returns the model's path in it.
 pub fn fetch(wanted: Wanted, check: Check) -> Result<PathBuf> {
     let (repository, quant) = wanted.name.split_once(':').unwrap_or((wanted.name, ""));
-    // What was typed is not repeated, since it may be an address with a password.
+    // The error does not quote the name, which may be a URL with a password.
     ensure!(
         repository.split('/').count() == 2 && inside(Path::new(""), repository).is_ok(),
         "-hf takes owner/repo or owner/repo:quant"
     );
-    // Ollama's tag for the default is accepted too.
+    // `:latest`, Ollama's tag for the default, counts as no quant.
     let quant = Some(quant).filter(|quant| !["", "latest"].contains(quant));
-    let wish = Wish { quant, file: wanted.file };
-    fetch_from(repository, wish, wanted, check).map_err(|error| {
+    let filter = ModelFilter { quant, file: wanted.file };
+    fetch_from(repository, filter, wanted, check).map_err(|error| {
         // The errors of `check` name the model already.
         let is_named = error.to_string() == wanted.name;
         if is_named { error } else { error.context(wanted.name.to_owned()) }
     })
 }
 
-fn fetch_from(repository: &str, wish: Wish, wanted: Wanted, check: Check) -> Result<PathBuf> {
-    let cache = Cache::of(repository)?;
+fn fetch_from(
+    repository: &str,
+    filter: ModelFilter,
+    wanted: Wanted,
+    check: Check,
+) -> Result<PathBuf> {
+    let cache = RepoCache::of(repository)?;
     let snapshots = cache.snapshots();
     let copies =
-        Vec::from_iter(snapshots.iter().filter_map(|snapshot| complete_in(snapshot, wish)));
-    // A lone copy is not checked here. If it has a fault, opening it names that.
+        Vec::from_iter(snapshots.iter().filter_map(|snapshot| complete_in(snapshot, filter)));
+    // A single copy needs no check: there is no other to prefer, and loading it will report any
+    // fault.
     let best_copy = || match &copies[..] {
         [only] => Some(only.clone()),
         several => several.iter().find(|path| check(path).is_ok()).or(several.first()).cloned(),
@@ -85,15 +91,16 @@ fn fetch_from(repository: &str, wish: Wish, wanted: Wanted, check: Check) -> Res
     let current = || -> Result<PathBuf> {
         let _task = progress::announce("asking the hub");
         let transport = Transport::new(environment::endpoint()?, environment::token(wanted.token));
-        let patience = if copies.is_empty() { PATIENCE } else { PATIENCE_WITH_A_CACHED_COPY };
-        let client = Client { transport, repository, patience };
+        let retry_limit =
+            if copies.is_empty() { RETRY_LIMIT } else { RETRY_LIMIT_WITH_A_CACHED_COPY };
+        let client = Client { transport, repository, retry_limit };
         let Listing { commit, files } = client.list()?;
         let snapshot = cache.snapshot(&commit)?;
         let is_cached = |name: &str| {
             snapshots.iter().any(|snapshot| inside(snapshot, name).is_ok_and(|path| path.exists()))
         };
-        let choice = wish.choose(&files, is_cached)?;
-        if let Choice::Gguf(shards) = &choice {
+        let choice = filter.choose(&files, is_cached)?;
+        if let ModelFiles::Gguf(shards) = &choice {
             tracing::info!("using {} from {repository}", shards[0]);
         }
         let download = Download {
@@ -120,9 +127,9 @@ fn fetch_from(repository: &str, wish: Wish, wanted: Wanted, check: Check) -> Res
 }
 
 /// The wanted model's path, if the snapshot has all of its weights.
-fn complete_in(snapshot: &Path, wish: Wish) -> Option<PathBuf> {
+fn complete_in(snapshot: &Path, filter: ModelFilter) -> Option<PathBuf> {
     let files = files_under(snapshot).ok()?;
-    let choice = wish.choose(&files, |_| true).ok()?;
+    let choice = filter.choose(&files, |_| true).ok()?;
     let is_complete = choice.weights_in(snapshot).ok()?.iter().all(|name| files.contains(name));
     choice.path_in(snapshot).ok().filter(|_| is_complete)
 }

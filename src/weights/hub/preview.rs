@@ -1,8 +1,8 @@
-//! A model without its weights, so that one that cannot be served is refused before they are
-//! downloaded.
+//! A preview is a temporary copy of a model without its weights. Checking it refuses a model that
+//! cannot be served before gigabytes are downloaded.
 //!
-//! Each weight file is its real header followed by a hole of the right length. The ordinary readers
-//! open that, so the early verdict cannot differ from the later one.
+//! Each weight file is a sparse file: its real header, and then a hole up to its real length. The
+//! ordinary loaders open it, so the early check is the same as the later one.
 
 use std::{
     fs::{self, File},
@@ -13,10 +13,10 @@ use std::{
 use anyhow::Result;
 use tempfile::TempDir;
 
-use super::{cache::inside, client::RemoteFile};
+use super::{cache::inside, choose::SINGLE_SHARD, client::RemoteFile};
 use crate::weights::{folder, gguf};
 
-/// Far above any vocabulary. It bounds what a damaged header can make us read.
+/// Far above any real header, even with GGUF's vocabulary. It bounds the read of a damaged one.
 const MAX_HEADER_BYTES: u64 = 256 << 20;
 const READ_AHEAD_BYTES: u64 = 64 << 10;
 
@@ -42,7 +42,7 @@ pub fn read_header(name: &str, mut file: impl Read) -> io::Result<Vec<u8>> {
     }
 }
 
-/// A folder with the given `small_files` of `snapshot`, and a stand-in for each weight file.
+/// A folder with the given `small_files` of `snapshot`, and a sparse stand-in for each weight file.
 pub fn with_headers(
     snapshot: &Path,
     small_files: &[String],
@@ -71,12 +71,13 @@ pub fn with_config(snapshot: &Path) -> Result<TempDir> {
     first_that_works(snapshot, |preview| {
         fs::copy(snapshot.join(folder::CONFIG), preview.join(folder::CONFIG))?;
         let no_tensors = [&2u64.to_le_bytes()[..], b"{}"].concat();
-        Ok(fs::write(preview.join(super::choose::SINGLE_SHARD), no_tensors)?)
+        Ok(fs::write(preview.join(SINGLE_SHARD), no_tensors)?)
     })
 }
 
-/// The system's temporary folder is tried first, since the cache may be on a drive without sparse
-/// files. But a container may have none that can be written.
+/// Makes a temporary folder and fills it. The system's temporary directory is tried first, since
+/// the cache may be on a drive without sparse files. The cache is the fallback, since a container's
+/// temporary directory may be read-only.
 fn first_that_works(snapshot: &Path, fill: impl Fn(&Path) -> Result<()>) -> Result<TempDir> {
     let make = |folder: io::Result<TempDir>| {
         let folder = folder?;

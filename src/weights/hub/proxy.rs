@@ -1,5 +1,6 @@
-//! Which proxy serves an address, by the rules of curl and Python. ureq's own rules would prefer
-//! `all_proxy`, disregard the scheme, and go direct if the variable is malformed.
+//! Chooses the proxy for an address from `https_proxy`, `no_proxy` and the like, by the rules of
+//! curl and Python. ureq's own rules would prefer `all_proxy`, disregard the scheme, and connect
+//! directly if the variable is malformed.
 
 use std::net::IpAddr;
 
@@ -18,12 +19,13 @@ pub fn proxy_for(address: &Address) -> Result<Option<Proxy>> {
         let has_variables = setting("http").or_else(|| setting("https")).is_some();
         return Ok(Proxy::try_from_env().filter(|_| !has_variables));
     };
-    // The proxy resolves the host's name, since the local resolver may be what it is there to avoid.
+    // With `socks5h` the proxy resolves the host's name. The local DNS may be what it is meant to
+    // avoid.
     let proxy = Proxy::new(&url.replacen("socks5://", "socks5h://", 1));
     proxy.map(Some).map_err(|_| anyhow!("{name} is not the address of an HTTP or SOCKS proxy"))
 }
 
-/// The variable's name and value. The lower-case spelling wins.
+/// The name and value of the variable `<kind>_proxy`. The lower-case spelling wins.
 fn setting(kind: &str) -> Option<(String, String)> {
     let name = format!("{kind}_proxy");
     [name.clone(), name.to_uppercase()]

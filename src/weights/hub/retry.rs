@@ -1,4 +1,4 @@
-//! Trying again after an error that may pass, at any stage of a download.
+//! Retries with exponential backoff, for every request of a download.
 
 use std::{
     fmt, thread,
@@ -9,10 +9,10 @@ use anyhow::Result;
 
 use crate::progress;
 
-/// Between the attempts, unless the server says how long to wait.
+/// The pauses between attempts, unless the server says how long to wait.
 const PAUSES_MS: [u64; 7] = [250, 500, 1000, 2000, 4000, 8000, 8000];
 
-/// Marks an error that may pass.
+/// An error that is worth retrying, such as a timeout or a 503. Any other error is final.
 #[derive(Debug)]
 pub struct Transient {
     pub message: String,
@@ -33,8 +33,9 @@ impl fmt::Display for Transient {
 
 impl std::error::Error for Transient {}
 
-/// Calls `attempt` until it succeeds, fails for good, or has used up the pauses or the `patience`.
-pub fn retry<T>(patience: Duration, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+/// Calls `attempt` until it succeeds, fails with an error that is not [`Transient`], or has used up
+/// the pauses or the `retry_limit`.
+pub fn retry<T>(retry_limit: Duration, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     let start = Instant::now();
     for usual in PAUSES_MS.map(Duration::from_millis) {
         let error = match attempt() {
@@ -42,7 +43,8 @@ pub fn retry<T>(patience: Duration, mut attempt: impl FnMut() -> Result<T>) -> R
             Err(error) => error,
         };
         let pause = error.downcast_ref().map(|e: &Transient| e.retry_after.unwrap_or(usual));
-        let Some(pause) = pause.filter(|&pause| pause < patience.saturating_sub(start.elapsed()))
+        let Some(pause) =
+            pause.filter(|&pause| pause < retry_limit.saturating_sub(start.elapsed()))
         else {
             return Err(error);
         };

@@ -1,7 +1,8 @@
-//! One HTTP request: its proxy, its credentials and its redirects, and what its failure means.
+//! Sends one HTTP request: picks its proxy and credentials, follows its redirects, and tells
+//! transient failures from final ones.
 //!
-//! Credentials go to the endpoint and to the hub, and to no other host. No message holds more of an
-//! address than its origin.
+//! Credentials go to `HF_ENDPOINT` and to the hub, and to no other host. No message shows more of
+//! an address than its origin.
 
 use std::{
     cell::{Cell, RefCell},
@@ -21,13 +22,14 @@ use ureq::{
 
 use super::{
     address::Address,
-    environment::{self, Token},
+    environment::{self, AccessToken},
     proxy::proxy_for,
     retry::Transient,
 };
 
 const MAX_REDIRECTS: usize = 20;
-/// After one timeout, the server gets this long. A mirror may first have to fetch the file itself.
+/// After one timeout, later requests wait at least this long. A mirror may first have to fetch the
+/// file itself.
 const SLOW_SERVER_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Response {
@@ -48,7 +50,8 @@ impl Response {
         self.header("location").filter(|_| self.http.status().is_redirection())
     }
 
-    /// By the hub's `RateLimit: "api";r=0;t=55`, or by `Retry-After` in seconds or as a date.
+    /// How long the server asks us to wait: by `Retry-After`, in seconds or as a date, or else by
+    /// the hub's `RateLimit: "api";r=0;t=55`.
     fn retry_after(&self) -> Option<Duration> {
         let seconds = |text: &str| Duration::try_from_secs_f64(text.trim().parse().ok()?).ok();
         let until = |date: &str| {
@@ -68,14 +71,14 @@ impl Response {
 pub struct Transport {
     agent: Agent,
     pub endpoint: Address,
-    token: Option<Token>,
-    /// For each origin that has refused a request, whether it then answered with the token or without.
+    token: Option<AccessToken>,
+    /// For each origin that has refused a request, whether to send it the token from now on.
     wants_token: RefCell<HashMap<String, bool>>,
     least_timeout: Cell<Duration>,
 }
 
 impl Transport {
-    pub fn new(endpoint: Address, token: Option<Token>) -> Self {
+    pub fn new(endpoint: Address, token: Option<AccessToken>) -> Self {
         let config = Agent::config_builder()
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .user_agent(concat!("xingserve/", env!("CARGO_PKG_VERSION")))
@@ -92,16 +95,16 @@ impl Transport {
         }
     }
 
-    /// Follows redirects, up to one that `is_enough`.
+    /// Follows redirects, but returns a redirect itself if it `is_enough`.
     pub fn send(
         &self,
-        call: &Call,
+        options: &RequestOptions,
         address: &Address,
         mut is_enough: impl FnMut(&Response) -> bool,
     ) -> Result<Response> {
         let mut address = address.clone();
         for _ in 0..MAX_REDIRECTS {
-            let response = self.send_authorized(call, &address)?;
+            let response = self.send_authorized(options, &address)?;
             match response.redirect() {
                 Some(to) if !is_enough(&response) => address = address.join(to)?,
                 None if !response.http.status().is_success() => return Err(self.refusal(&response)),
@@ -111,15 +114,18 @@ impl Transport {
         bail!("{address} redirects without end")
     }
 
-    fn send_authorized(&self, call: &Call, address: &Address) -> Result<Response> {
+    /// A login in the URL wins over the token. If the endpoint is a mirror, the first attempt goes
+    /// without the token.
+    fn send_authorized(&self, options: &RequestOptions, address: &Address) -> Result<Response> {
         let own_login = self.endpoint.login.as_ref().filter(|_| address.stands_for(&self.endpoint));
         let login = address.login.as_ref().or(own_login);
         let Some(token) = self.token.as_ref().filter(|_| login.is_none() && self.trusts(address))
         else {
-            return self.send_once(call, address, login);
+            return self.send_once(options, address, login);
         };
         let bearer = format!("Bearer {}", token.secret);
-        let send = |with_token: bool| self.send_once(call, address, with_token.then_some(&bearer));
+        let send =
+            |with_token: bool| self.send_once(options, address, with_token.then_some(&bearer));
         let known = self.wants_token.borrow().get(&address.to_string()).copied();
         let with_token = known.unwrap_or(self.endpoint.is_hub());
         let first = send(with_token)?;
@@ -140,13 +146,13 @@ impl Transport {
 
     fn send_once(
         &self,
-        call: &Call,
+        options: &RequestOptions,
         address: &Address,
         login: Option<&String>,
     ) -> Result<Response> {
-        let mut request = Request::builder().method(&call.method).uri(address.url());
-        if call.offset > 0 {
-            request = request.header("Range", format!("bytes={}-", call.offset));
+        let mut request = Request::builder().method(&options.method).uri(address.url());
+        if options.offset > 0 {
+            request = request.header("Range", format!("bytes={}-", options.offset));
         }
         if let Some(login) = login {
             request = request.header("Authorization", login);
@@ -156,13 +162,13 @@ impl Transport {
             .map_err(|_| anyhow!("the token holds a line break or a control character"))?;
         let proxy = proxy_for(address)?;
         let route = if proxy.is_some() { " through the proxy" } else { "" };
-        let timeout = Some(call.timeout.max(self.least_timeout.get()));
+        let timeout = Some(options.timeout.max(self.least_timeout.get()));
         let request = (self.agent.configure_request(request).proxy(proxy))
             .timeout_resolve(timeout)
             .timeout_connect(timeout)
             .timeout_per_write(timeout)
             .timeout_per_read(timeout);
-        // At its finest level, ureq's log would show signed addresses in full.
+        // ureq's logging is muted, because at trace level it would show signed URLs in full.
         let error =
             match dispatcher::with_default(&Dispatch::none(), || self.agent.run(request.build())) {
                 Ok(http) => return Ok(Response { from: address.clone(), http }),
@@ -177,7 +183,7 @@ impl Transport {
             ureq::Error::ConnectProxyFailed(reason) if reason.contains("407") => {
                 bail!("{message}; check the proxy's user and password")
             }
-            // This is how a certificate that is not trusted is reported.
+            // ureq reports an untrusted certificate in this way, and retrying cannot help.
             ureq::Error::Io(error) if error.kind() == io::ErrorKind::InvalidData => bail!(message),
             ureq::Error::Rustls(_) | ureq::Error::Tls(_) => bail!(message),
             _ => {}
@@ -189,7 +195,8 @@ impl Transport {
         let (status, is_trusted) = (response.status(), self.trusts(&response.from));
         let message = format!("{} answered {}", response.from, response.http.status());
         let retry_after = response.retry_after();
-        // A store answers 403 once a signature has expired, and the next attempt brings a new one.
+        // A storage host answers 403 once a signed URL has expired, and the next attempt gets a new
+        // one.
         if matches!(status, 408 | 425 | 429 | 500 | 502..) || status == 403 && !is_trusted {
             return Transient { message, retry_after }.into();
         }
@@ -208,16 +215,16 @@ impl Transport {
     }
 }
 
-/// What stays the same along a request's redirects.
-pub struct Call {
+/// The parts of a request that stay the same across its redirects.
+pub struct RequestOptions {
     method: Method,
     /// Asks for the file from this byte on.
     offset: u64,
-    /// For connecting, and for each read.
+    /// Applies to connecting, and to each read and write.
     timeout: Duration,
 }
 
-impl Call {
+impl RequestOptions {
     pub fn metadata(method: Method) -> Self {
         Self { method, offset: 0, timeout: environment::timeout("HF_HUB_ETAG_TIMEOUT") }
     }
@@ -231,9 +238,12 @@ impl Call {
     }
 }
 
-/// Whether to repeat a refused request with the token if it had none, or the reverse. A token that
-/// has expired must not bar a public model. Some servers hide private models behind 403 or 404, but
-/// so does any mirror for a mistyped name, and that is no reason to give it the login for the hub.
+/// Whether to repeat a refused request with the token if it had none, or without it if it had one,
+/// since an expired token must not block a public model.
+///
+/// Some servers hide private models behind 403 or 404. But any mirror answers a mistyped name in
+/// the same way, and that is no reason to send it the saved login for the hub
+/// (`is_meant_for_another`).
 fn tries_other_way(status: u16, had_token: bool, is_meant_for_another: bool) -> bool {
     status == 401 || matches!(status, 403 | 404) && !had_token && !is_meant_for_another
 }
