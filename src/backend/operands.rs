@@ -1,57 +1,66 @@
-//! The weights and state that ops take, grouped by their role.
+//! The arguments of ops: where a step's rows lie, and the small parameters of norms, RoPE,
+//! hyper-connections and MoE routing. Those that hold matrices are in `ops`.
 
 use std::ops::Range;
 
 use anyhow::Result;
 
-use super::{Backend, Memory};
+use super::memory::Memory;
 
-/// Most hyper-connection streams, and most experts per row, that ops make room for.
+/// Positions in one page of the KV cache.
+pub const PAGE_TOKENS: usize = 16;
+/// Limits on a model, which let ops use fixed arrays.
 pub const MAX_STREAMS: usize = 8;
 pub const MAX_CHOSEN_EXPERTS: usize = 16;
 pub const MAX_EXPERT_GROUPS: usize = 32;
-/// Inputs of a convolution: two earlier ones, and the row's own.
+/// The width of a convolution: two earlier positions, and the row's own.
 pub const TAPS: usize = 3;
 
 /// The sizes of a model that a back end may have limits on.
 #[derive(Clone, Copy)]
 #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "the host back ends have none"))]
-pub struct Needs {
+pub struct KernelNeeds {
     pub streams: usize,
     pub experts: usize,
-    /// Of one cached head. Its columns are fewer than the two together where they overlap.
+    /// The widths of one KV head's key and value.
     pub key_width: usize,
     pub value_width: usize,
+    /// What one KV head takes of a cache row. For MLA that is the key alone, which holds the value.
     pub head_columns: usize,
-    /// Of a row for the indexer, all its heads together.
+    /// The width of a row's indexer queries, all heads together.
     pub index_query_width: usize,
 }
 
-/// Where each row of a step is, in its sequence and in the cache.
+/// Where each row of a step lies, in its sequence and in the KV cache. A sequence's rows are
+/// consecutive. Position `p` of a row's sequence is in page `pages[tables[row] + p / PAGE_TOKENS]`.
 pub struct Batch<M: Memory> {
-    pub tokens: M::Index,
+    /// `[rows]`
     pub positions: M::Index,
-    /// For each row, where its sequence's page table starts in `pages`.
+    /// `[rows]`: where the page table of the row's sequence starts in `pages`.
     pub tables: M::Index,
+    /// The sequences' page tables, end to end.
     pub pages: M::Index,
-    /// A row attends from here up to its own position, and RoPE and convolutions count from here.
+    /// The first position that has a cache row: 0, or more for an MTP head. A row attends from here
+    /// up to its own position, and RoPE and convolutions count from here.
     pub first_position: usize,
     pub selection: Option<Selection<M>>,
 }
 
 impl<M: Memory> Batch<M> {
     pub fn new(memory: &M, selection: Option<Selection<M>>) -> Self {
-        let [tokens, positions, tables, pages] = [(); 4].map(|()| memory.index());
-        Self { tokens, positions, tables, pages, first_position: 0, selection }
+        let [positions, tables, pages] = [(); 3].map(|()| memory.index());
+        Self { positions, tables, pages, first_position: 0, selection }
     }
 }
 
-/// What each row attends to in place of its whole history: the sinks, and some of its positions.
+/// Sparse attention: each row attends to a list of cache rows, in place of its whole context. The
+/// list holds the attention sinks, then a sliding window or the indexer's top k.
 pub struct Selection<M: Memory> {
-    /// Rows of the cache, `[rows, sinks | most]`. A short history leaves the end unused.
+    /// `[rows, sinks | most]`. A row with fewer than `most` positions leaves the end unused.
     pub cache_rows: M::Index,
-    /// The cache rows that every row sees.
+    /// The cache rows of the attention sinks, which every row sees.
     pub sinks: Range<usize>,
+    /// The most positions in a list: the window's size, or k.
     pub most: usize,
 }
 
@@ -60,86 +69,62 @@ impl<M: Memory> Selection<M> {
         self.sinks.len() + self.most
     }
 
-    /// How many cache rows are listed for a history of so many `positions`.
+    /// The length of the list for a row that has so many `positions` to choose from.
     pub fn count(&self, positions: usize) -> usize {
         self.sinks.len() + positions.min(self.most)
     }
 }
 
-/// `weight * x / sqrt(mean(x²) + epsilon)`.
+/// RMSNorm: `weight * x / sqrt(mean(x²) + epsilon)`.
 pub struct Norm<M: Memory> {
     pub weight: M::Vector,
     pub epsilon: f32,
 }
 
+/// Which two values of a head RoPE rotates together.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pairing {
-    /// `(2i, 2i + 1)`
+    /// `(2i, 2i + 1)`, as in GPT-J.
     Adjacent,
-    /// `(i, i + width / 2)`
+    /// `(i, i + width / 2)`, as in GPT-NeoX.
     Halves,
 }
 
-/// Rotary position embedding: pair `i` turns by `position * frequencies[i]`.
+/// RoPE: pair `i` is rotated by the angle `position * frequencies[i]`.
 pub struct Rope<M: Memory> {
     pub frequencies: M::Vector,
     pub pairing: Pairing,
-    /// Scales the sines and cosines.
+    /// Scales the sines and cosines, as YaRN does.
     pub magnitude: f32,
 }
 
+/// The residual, which is several streams under hyper-connections and otherwise one.
 pub struct Residual<M: Memory> {
     /// `[rows, streams, hidden]`
     pub streams: M::Buffer,
-    /// How the running sub-block will be written back: `[rows, post | comb[to][from]]`.
+    /// `[rows, post | comb[to][from]]`: the gates that the next `boundary` uses to mix the current
+    /// sub-block's output into the streams. See `HyperConnection`.
     pub mixing: M::Buffer,
-    /// Its input before the norm, `[rows, hidden]`.
+    /// `[rows, hidden]`: the running sub-block's input, before its norm.
     pub collapsed: M::Buffer,
 }
 
-/// How a sub-block reads the residual: through a hyper-connection, or else as the streams' mean.
-pub struct Entry<B: Backend> {
-    /// Comes first, over all streams as one, and stays in the residual.
-    pub streams_norm: Option<Norm<B>>,
-    pub hyper: Option<HyperConnection<B>>,
-    pub norm: Norm<B>,
-}
-
-impl<B: Backend> Entry<B> {
-    pub fn plain(norm: Norm<B>) -> Self {
-        Self { streams_norm: None, hyper: None, norm }
-    }
-}
-
-pub struct HyperConnection<B: Backend> {
-    /// From all streams to the logits of `[pre | post | comb]`.
-    pub projection: B::Matrix,
-    pub base: B::Vector,
-    /// One for each of the three parts.
-    pub scale: B::Vector,
-    pub rule: HyperRule,
-}
-
+/// How a hyper-connection turns logits into gates. Sinkhorn's iteration normalises the rows and
+/// columns of `comb` in turn, which makes it nearly doubly stochastic.
 #[derive(Clone, Copy)]
 pub struct HyperRule {
     pub streams: usize,
     pub sinkhorn_rounds: usize,
     pub sinkhorn_epsilon: f32,
+    /// Bounds on the logits of `comb`.
     pub clamp: (f32, f32),
-    /// Added to each `pre`, and to `comb` after Sinkhorn's first step.
+    /// Added to each `pre`, and to `comb` after its rows are first normalised.
     pub floor: f32,
-    /// Whether `comb` is projected and balanced as `[from][to]`.
+    /// Whether the projection gives `comb` as `[from][to]`. It is then transposed after Sinkhorn.
     pub is_transposed: bool,
 }
 
-pub struct LatentHeads<B: Backend> {
-    /// `[heads, latent, nope_dim]`: takes a query into the latent space.
-    pub absorb: B::Matrix,
-    /// `[heads, value, latent]`: takes the attended latent out of it.
-    pub expand: B::Matrix,
-    pub scale: f32,
-}
-
+/// The heads of grouped-query attention, each `width` wide, and its softmax scale.
 #[derive(Clone, Copy)]
 pub struct GroupedHeads {
     pub query_heads: usize,
@@ -149,19 +134,19 @@ pub struct GroupedHeads {
 }
 
 impl GroupedHeads {
-    /// Query heads that share one cached head.
+    /// The number of query heads that share one KV head.
     pub fn group(self) -> usize {
         self.query_heads / self.kv_heads
     }
 
-    /// Where a cached head's key and value lie in a cache row.
+    /// Where a KV head's key and value lie in a cache row.
     pub fn columns(self, kv_head: usize) -> (Range<usize>, Range<usize>) {
         let head = |index: usize| index * self.width..(index + 1) * self.width;
         (head(kv_head), head(self.kv_heads + kv_head))
     }
 }
 
-/// `down · (silu(gate · x) * (up · x))`. For routed experts, each is a stack.
+/// SwiGLU: `down · (silu(gate · x) * (up · x))`. For routed experts, each matrix is a stack.
 pub struct Glu<M> {
     pub gate: M,
     pub up: M,
@@ -174,30 +159,25 @@ impl<M> Glu<M> {
     }
 }
 
-pub struct Moe<B: Backend> {
-    pub router: B::Matrix,
-    /// Counts when choosing experts, but not in their weights.
-    pub bias: B::Vector,
-    pub routing: Routing,
-    pub experts: B::Experts,
-    pub shared: Glu<B::Matrix>,
-}
-
+/// How a MoE router's logits become a row's experts and their weights.
 #[derive(Clone, Copy)]
 pub struct Routing {
+    /// Experts for each row: the k of top-k.
     pub chosen: usize,
-    /// Over all experts. Otherwise each one's score is a sigmoid.
+    /// Whether the scores are a softmax over all experts. Otherwise each is a sigmoid.
     pub is_softmax: bool,
     pub groups: Option<Groups>,
+    /// Whether the chosen experts' scores are divided by their sum, before `scale`.
     pub normalize: bool,
     pub scale: f32,
 }
 
-/// Equal runs of experts. Only those of the best runs can be chosen.
+/// Group-limited routing: the experts form `count` equal groups, and a row may choose only from its
+/// best `kept` groups.
 #[derive(Clone, Copy)]
 pub struct Groups {
     pub count: usize,
     pub kept: usize,
-    /// Whether a group is as good as its two best experts together, or as its best.
+    /// Whether a group's score is the sum of its two best experts' scores, and not its best one's.
     pub counts_two: bool,
 }

@@ -1,14 +1,22 @@
-//! Where the time of some passes went.
+//! The times of ops or kernels, as `xingserve bench` prints them.
 
 use std::collections::BTreeMap;
 
-/// Totals for one kind of work.
+/// The sums over all calls of one op or kernel.
 #[derive(Clone, Copy, Default)]
-pub struct Spent {
+pub struct OpTotals {
     pub calls: usize,
     pub seconds: f64,
     pub weight_bytes: usize,
+    /// This and the rest are filled only when the CPU's scaling is predicted. `seconds` is then one
+    /// thread's time.
+    pub regions: usize,
+    pub tasks: usize,
+    /// The part of `seconds` that lies in parallel regions.
+    pub parallel_seconds: f64,
+    /// What the imagined threads would take for that part.
+    pub predicted_parallel_seconds: f64,
 }
 
-/// By the name of the work.
-pub type Profile = BTreeMap<String, Spent>;
+/// The totals under each label, such as `attention` or `gemm 768x3584`.
+pub type Profile = BTreeMap<String, OpTotals>;

@@ -1,15 +1,18 @@
-//! The oracle: every op in plain f32, a row at a time, on dequantised weights and an f32 cache.
-//! It is held to the golden fixtures, and the fast back ends are held to it.
+//! The reference back end: every op in plain f32, a row at a time, on dequantised weights.
+//!
+//! It is the easiest place to read what an op computes. Tests compare it with the golden fixtures,
+//! and the fast back ends with it.
 
-use std::ops::Range;
+use std::{io::Read, ops::Range};
 
 use anyhow::Result;
 
 use super::{
-    Backend, Batch, Entry, Glu, GroupedHeads, LatentHeads, Memory, Moe, Norm, PAGE_TOKENS,
-    Residual, Rope,
-    host::{History, OnHost, Rows},
-    rowwise::{Gates, add_scaled, convolve, mean_of_streams, route, sigmoid, write_back},
+    host::{KvSpan, OnHost, Rows},
+    memory::Memory,
+    operands::{Batch, Glu, GroupedHeads, Norm, PAGE_TOKENS, Residual, Rope},
+    ops::{Backend, LatentHeads, Moe, ResidualEntry},
+    scalar::{HyperGates, add_scaled, convolve, mean_of_streams, route, sigmoid, write_back},
 };
 use crate::{
     quant::{Format, to_q8_0},
@@ -20,14 +23,19 @@ pub struct Reference;
 
 impl OnHost for Reference {}
 
-/// Always in f32, though rounded as Q8_0 would be if that is asked for.
-pub struct Cache {
+/// Always stores f32. If the format is Q8_0, the values are first rounded through it.
+pub struct KvCache {
     rows: Rows,
     format: Format,
 }
 
-impl Cache {
-    fn store(&mut self, history: &History, values: &[f32]) {
+impl KvCache {
+    fn pages_mut(&mut self, pages: Range<usize>) -> &mut [u8] {
+        let page = PAGE_TOKENS * self.rows.width();
+        bytemuck::cast_slice_mut(&mut self.rows.values_mut()[pages.start * page..pages.end * page])
+    }
+
+    fn store(&mut self, history: &KvSpan, values: &[f32]) {
         let row = self.rows.row_mut(history.cache_row(history.position()));
         row.copy_from_slice(values);
         if self.format == Format::Q8_0 {
@@ -58,12 +66,12 @@ fn glu(glu: &Glu<Vec<Rows>>, expert: usize, x: &[f32]) -> Vec<f32> {
     multiply(&glu.down[expert], &product)
 }
 
-/// One head. `key` and `value` are columns of the cache.
+/// Attention for one query head. `key` and `value` are ranges of columns in a cache row.
 pub(super) fn attend(
     query: &[f32],
     scale: f32,
     cache: &Rows,
-    history: &History,
+    history: &KvSpan,
     key: Range<usize>,
     value: Range<usize>,
 ) -> Vec<f32> {
@@ -81,25 +89,40 @@ pub(super) fn attend(
 impl Backend for Reference {
     type Matrix = Vec<Rows>;
     type Sketch = ();
+    type UpProjection = ();
     type Experts = Glu<Vec<Rows>>;
-    type Cache = Cache;
+    type Cache = KvCache;
     const CACHE_FORMAT: Format = Format::F32;
 
     fn load_matrix(&self, stack: &[HostMatrix]) -> Result<Vec<Rows>> {
         Ok(stack.iter().map(|matrix| Rows::new(matrix.to_f32(), matrix.columns)).collect())
     }
 
-    fn load_experts(&self, _layer: usize, stacks: Glu<Vec<HostMatrix>>) -> Result<Self::Experts> {
+    fn load_experts(&self, stacks: Glu<Vec<HostMatrix>>, _on_host: bool) -> Result<Self::Experts> {
         stacks.try_map(|stack| self.load_matrix(&stack))
     }
 
-    fn cache(&self, pages: usize, width: usize, format: Format) -> Result<Cache> {
-        Ok(Cache { rows: self.buffer(pages * PAGE_TOKENS, width), format })
+    fn cache(&self, pages: usize, width: usize, format: Format) -> Result<KvCache> {
+        Ok(KvCache { rows: self.buffer(pages * PAGE_TOKENS, width), format })
     }
 
-    fn copy_pages(&mut self, Cache { rows, .. }: &mut Cache, from: Range<usize>, to: usize) {
+    fn copy_pages(&mut self, KvCache { rows, .. }: &mut KvCache, from: Range<usize>, to: usize) {
         let page = PAGE_TOKENS * rows.width();
         rows.values_mut().copy_within(from.start * page..from.end * page, to * page);
+    }
+
+    fn read_pages(
+        &mut self,
+        cache: &mut KvCache,
+        pages: Range<usize>,
+        out: &mut Vec<u8>,
+    ) -> Result<()> {
+        out.extend_from_slice(cache.pages_mut(pages));
+        Ok(())
+    }
+
+    fn write_pages(&mut self, cache: &mut KvCache, pages: Range<usize>, bytes: &mut &[u8]) {
+        bytes.read_exact(cache.pages_mut(pages)).expect("the length has been checked");
     }
 
     fn norm(&mut self, parts: &[(&Rows, &Norm<Self>)], out: &mut Rows) {
@@ -128,7 +151,7 @@ impl Backend for Reference {
         &mut self,
         residual: &mut Residual<Self>,
         update: Option<&Rows>,
-        entry: &Entry<Self>,
+        entry: &ResidualEntry<Self>,
         out: &mut Rows,
     ) {
         residual.shape_for(entry, out);
@@ -145,7 +168,8 @@ impl Backend for Reference {
             match &entry.hyper {
                 Some(hyper) => {
                     let projected = multiply(&hyper.projection[0], streams);
-                    Gates::of(hyper, &entry.norm).open(streams, &projected, mixing, collapsed);
+                    HyperGates::of(hyper, &entry.norm)
+                        .apply(streams, &projected, mixing, collapsed);
                 }
                 None => mean_of_streams(streams, collapsed),
             }
@@ -159,7 +183,7 @@ impl Backend for Reference {
         beside: Option<(&mut Rows, &Norm<Self>)>,
         rope: &Rope<Self>,
         batch: &Batch<Self>,
-        cache: &mut Cache,
+        cache: &mut KvCache,
     ) {
         if let Some((x, norm)) = beside {
             (0..x.rows()).for_each(|row| norm.apply_in_place(x.row_mut(row)));
@@ -167,12 +191,18 @@ impl Backend for Reference {
         for row in 0..latent.rows() {
             let (latent, history) = (latent.row_mut(row), batch.history(row));
             norm.apply_in_place(&mut latent[..norm.weight.len()]);
-            rope.rotate(latent, latent.len(), batch.age(row));
+            rope.rotate(latent, latent.len(), batch.relative_position(row));
             cache.store(&history, latent);
         }
     }
 
-    fn convolve(&mut self, x: &mut Rows, taps: &Vec<f32>, batch: &Batch<Self>, inputs: &mut Cache) {
+    fn convolve(
+        &mut self,
+        x: &mut Rows,
+        taps: &Vec<f32>,
+        batch: &Batch<Self>,
+        inputs: &mut KvCache,
+    ) {
         for row in 0..x.rows() {
             convolve(x.row_mut(row), taps, inputs.rows.values_mut(), batch.taps(row));
         }
@@ -184,20 +214,20 @@ impl Backend for Reference {
         weights: &Rows,
         rope: &Rope<Self>,
         batch: &mut Batch<Self>,
-        keys: &Cache,
+        keys: &KvCache,
     ) {
         let (width, listed) =
             (keys.rows.width(), batch.selection.as_ref().map_or(1, |s| s.width()));
         let mut cache_rows = vec![0; queries.rows() * listed];
         for (row, out) in cache_rows.chunks_mut(listed).enumerate() {
-            rope.rotate(queries.row_mut(row), width, batch.age(row));
+            rope.rotate(queries.row_mut(row), width, batch.relative_position(row));
             let history = batch.history(row);
             let score = |position| {
                 let key = keys.rows.row(history.cache_row(position));
                 let heads = queries.row(row).chunks_exact(width).zip(weights.row(row));
                 heads.fold(0.0, |sum, (query, weight)| sum + weight * dot(query, key).max(0.0))
             };
-            batch.list_best(row, &Vec::from_iter((0..history.positions.end).map(score)), out);
+            batch.select_top_k(row, &Vec::from_iter((0..history.positions.end).map(score)), out);
         }
         if let Some(selection) = &mut batch.selection {
             selection.cache_rows = cache_rows;
@@ -210,14 +240,14 @@ impl Backend for Reference {
         heads: &LatentHeads<Self>,
         rope: &Rope<Self>,
         batch: &Batch<Self>,
-        Cache { rows: cache, .. }: &Cache,
+        KvCache { rows: cache, .. }: &KvCache,
         out: &mut Rows,
     ) {
         let (latent, nope_dim) = (heads.absorb[0].rows(), heads.absorb[0].width());
         let head_width = nope_dim + rope.width();
         *out = map_rows(queries.rows(), |row| {
-            let (queries, history) = (queries.row_mut(row), batch.seen(row));
-            rope.rotate(queries, head_width, batch.age(row));
+            let (queries, history) = (queries.row_mut(row), batch.visible(row));
+            rope.rotate(queries, head_width, batch.relative_position(row));
             let head = |(head, query): (usize, &[f32])| {
                 let mut absorbed = multiply(&heads.absorb[head], &query[..nope_dim]);
                 absorbed.extend(&query[nope_dim..]);
@@ -235,10 +265,10 @@ impl Backend for Reference {
         values: &Rows,
         rope: &Rope<Self>,
         batch: &Batch<Self>,
-        cache: &mut Cache,
+        cache: &mut KvCache,
     ) {
         for row in 0..keys.rows() {
-            rope.rotate(keys.row_mut(row), rope.width(), batch.age(row));
+            rope.rotate(keys.row_mut(row), rope.width(), batch.relative_position(row));
             cache.store(&batch.history(row), &[keys.row(row), values.row(row)].concat());
         }
     }
@@ -249,12 +279,12 @@ impl Backend for Reference {
         heads: GroupedHeads,
         rope: &Rope<Self>,
         batch: &Batch<Self>,
-        Cache { rows: cache, .. }: &Cache,
+        KvCache { rows: cache, .. }: &KvCache,
         out: &mut Rows,
     ) {
         *out = map_rows(queries.rows(), |row| {
-            let (queries, history) = (queries.row_mut(row), batch.seen(row));
-            rope.rotate(queries, heads.width, batch.age(row));
+            let (queries, history) = (queries.row_mut(row), batch.visible(row));
+            rope.rotate(queries, heads.width, batch.relative_position(row));
             let head = |(head, query): (usize, &[f32])| {
                 let (key, value) = heads.columns(head / heads.group());
                 attend(query, heads.scale, cache, &history, key, value)

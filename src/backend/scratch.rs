@@ -1,7 +1,8 @@
 //! Host memory for weights and activations, in huge pages where the system has them.
 //!
-//! Decoding reads all the weights for every token, and a long prompt first touches hundreds of
-//! megabytes. Small pages would keep missing the TLB in the one, and keep faulting in the other.
+//! With small pages, decode would keep missing the TLB, since it streams the weights for every
+//! token. Prefill would keep taking page faults, since it touches hundreds of megabytes for the
+//! first time.
 
 use std::{
     io,
@@ -28,7 +29,8 @@ pub fn prefer_huge_pages(_bytes: &MmapMut) {
 pub struct Scratch<T>(Option<MmapMut>, PhantomData<T>);
 
 impl<T: Pod> Scratch<T> {
-    /// Growing forgets the values. The threads that first write the new pages also pay for them.
+    /// Growing loses the values. The new memory is not touched here, so its page faults are spread
+    /// over the threads that first write it.
     pub fn reserve(&mut self, len: usize) {
         if self.len() < len {
             self.0 = None;

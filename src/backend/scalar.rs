@@ -1,9 +1,15 @@
-//! The maths that concerns one row and no matrix. It is a small share of the time, so both host
-//! back ends use these same plain definitions.
+//! The ops that work on one row and need no matrix: RMSNorm, RoPE, the convolution,
+//! hyper-connection gates and MoE routing. They take a small share of the time, so the CPU back end
+//! and the reference use this same plain code. Functions marked `#[inline(always)]` are compiled again
+//! for each instruction set.
 
 use super::{
-    Backend, Groups, HyperConnection, HyperRule, MAX_CHOSEN_EXPERTS, MAX_EXPERT_GROUPS,
-    MAX_STREAMS, Memory, Norm, Pairing, Rope, Routing,
+    memory::Memory,
+    operands::{
+        Groups, HyperRule, MAX_CHOSEN_EXPERTS, MAX_EXPERT_GROUPS, MAX_STREAMS, Norm, Pairing, Rope,
+        Routing, TAPS,
+    },
+    ops::{Backend, HyperConnection},
 };
 
 pub fn sigmoid(x: f32) -> f32 {
@@ -11,14 +17,16 @@ pub fn sigmoid(x: f32) -> f32 {
 }
 
 /// `out += weight * x`
+#[inline(always)]
 pub fn add_scaled(out: &mut [f32], weight: f32, x: &[f32]) {
     out.iter_mut().zip(x).for_each(|(out, x)| *out += weight * x);
 }
 
+#[inline(always)]
 pub fn inverse_rms(x: &[f32], epsilon: f32) -> f32 {
     // Separate sums let the compiler use vectors without reordering anything.
-    let mut sums = [0.0; 16];
-    let (chunks, rest) = x.as_chunks::<16>();
+    let mut sums = [0.0; 32];
+    let (chunks, rest) = x.as_chunks::<32>();
     for chunk in chunks {
         sums.iter_mut().zip(chunk).for_each(|(sum, x)| *sum += x * x);
     }
@@ -44,7 +52,7 @@ impl<M: Memory<Vector = Vec<f32>>> Rope<M> {
         2 * self.frequencies.len()
     }
 
-    /// Rotates the last values of each `head_width` of `heads`.
+    /// Applies RoPE to the last `self.width()` values of each head in `heads`.
     pub(super) fn rotate(&self, heads: &mut [f32], head_width: usize, position: usize) {
         let start = head_width - self.width();
         for (i, frequency) in self.frequencies.iter().enumerate() {
@@ -61,39 +69,56 @@ impl<M: Memory<Vector = Vec<f32>>> Rope<M> {
     }
 }
 
-/// `streams[to] = post[to] * update + Σ comb[to][from] * streams[from]`, or a plain add when there
-/// is one stream.
+/// Mixes a sub-block's output into one row's residual: `streams[to] = post[to] * update + Σ
+/// comb[to][from] * streams[from]`. With one stream, it is a plain add.
+#[inline(always)]
 pub fn write_back(streams: &mut [f32], mixing: &[f32], update: &[f32]) {
-    const STRIP: usize = 128;
+    const STRIP: usize = 32;
     let (hidden, count) = (update.len(), streams.len() / update.len());
     if count == 1 {
         return add_scaled(streams, 1.0, update);
     }
     let (post, comb) = mixing.split_at(count);
     let mut before = [[0.0; STRIP]; MAX_STREAMS];
-    for (start, update) in (0..).step_by(STRIP).zip(update.chunks(STRIP)) {
-        let strip = start..start + update.len();
-        for (before, stream) in before.iter_mut().zip(streams.chunks_exact(hidden)) {
-            before[..strip.len()].copy_from_slice(&stream[strip.clone()]);
-        }
-        for (to, stream) in streams.chunks_exact_mut(hidden).enumerate() {
-            let out = &mut stream[strip.clone()];
-            out.iter_mut().zip(update).for_each(|(out, update)| *out = post[to] * update);
-            for from in 0..count {
-                add_scaled(out, comb[to * count + from], &before[from]);
+    // Whole strips have a constant length, so that the compiler keeps them in registers.
+    let whole = hidden / STRIP * STRIP;
+    let mut mix = inlined(
+        #[inline(always)]
+        |start: usize, len: usize| {
+            for (from, before) in before[..count].iter_mut().enumerate() {
+                before[..len].copy_from_slice(&streams[from * hidden + start..][..len]);
             }
-        }
+            for to in 0..count {
+                let mut sum = [0.0; STRIP];
+                add_scaled(&mut sum[..len], post[to], &update[start..][..len]);
+                for from in 0..count {
+                    add_scaled(&mut sum[..len], comb[to * count + from], &before[from]);
+                }
+                streams[to * hidden + start..][..len].copy_from_slice(&sum[..len]);
+            }
+        },
+    );
+    for start in (0..whole).step_by(STRIP) {
+        mix(start, STRIP);
     }
+    mix(whole, hidden - whole);
 }
 
-/// One row of `Backend::convolve`. `inputs` is the cache, and `rows` are as from `Batch::taps`.
+/// Returns its argument. Stable Rust allows `#[inline(always)]` on a closure only in a call.
+#[inline(always)]
+fn inlined<F: FnMut(usize, usize)>(closure: F) -> F {
+    closure
+}
+
+/// One row of `Backend::convolve`. `inputs` is `[cache rows, channels]`, and `rows` comes from
+/// `Batch::taps`.
 pub fn convolve(
     x: &mut [f32],
     taps: &[f32],
     inputs: &mut [f32],
     rows: (Option<[usize; 2]>, usize),
 ) {
-    let (channels, (earlier, own)) = (taps.len() / super::TAPS, rows);
+    let (channels, (earlier, own)) = (taps.len() / TAPS, rows);
     let (x, place) = (&mut x[..channels], |row: usize| row * channels..(row + 1) * channels);
     inputs[place(own)].copy_from_slice(x);
     let Some([first, second]) = earlier else { return };
@@ -111,14 +136,14 @@ pub fn mean_of_streams(streams: &[f32], out: &mut [f32]) {
 }
 
 /// A hyper-connection's parameters, apart from its projection.
-pub struct Gates<'a> {
+pub struct HyperGates<'a> {
     base: &'a [f32],
     scale: &'a [f32],
     rule: HyperRule,
     norm_epsilon: f32,
 }
 
-impl<'a> Gates<'a> {
+impl<'a> HyperGates<'a> {
     pub fn of<B: Backend<Vector = Vec<f32>>>(
         hyper: &'a HyperConnection<B>,
         norm: &Norm<B>,
@@ -131,9 +156,14 @@ impl<'a> Gates<'a> {
         }
     }
 
-    /// From the projection of the raw streams, works out this sub-block's input and how its output
-    /// will be mixed back. The streams' norm is one factor, so it is applied after the projection.
-    pub fn open(
+    /// Computes one row's gates. Writes the sub-block's input to `collapsed`, and `[post | comb]`
+    /// to `mixing` for the later `write_back`.
+    ///
+    /// The gates are defined on the streams after RMSNorm, but `projected` comes from the raw
+    /// streams. That norm has no weights, and only scales the row, so it is applied to `projected`
+    /// here.
+    #[inline(always)]
+    pub fn apply(
         &self,
         streams: &[f32],
         projected: &[f32],
@@ -164,7 +194,8 @@ impl<'a> Gates<'a> {
     }
 }
 
-/// Turns logits into a matrix whose rows and columns each sum to about 1.
+/// Sinkhorn's iteration: turns logits into a positive matrix whose rows and columns each sum to
+/// about 1.
 fn sinkhorn(matrix: &mut [f32], rule: HyperRule) {
     let n = rule.streams;
     for row in matrix.chunks_exact_mut(n) {
@@ -185,18 +216,18 @@ fn sinkhorn(matrix: &mut [f32], rule: HyperRule) {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Choice {
+pub struct ExpertChoice {
     pub expert: usize,
     pub weight: f32,
 }
 
-/// The experts for one row, best first; ties go to the lower number. Overwrites the router's
-/// `logits`.
+/// One row's top-k experts with their weights, best first. Ties go to the lower number. Overwrites
+/// the router's `logits`.
 pub fn route(
     logits: &mut [f32],
     bias: &[f32],
     routing: Routing,
-) -> impl Iterator<Item = Choice> + use<> {
+) -> impl Iterator<Item = ExpertChoice> + use<> {
     if routing.is_softmax {
         let max = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         logits.iter_mut().for_each(|logit| *logit = (*logit - max).exp());
@@ -208,19 +239,23 @@ pub fn route(
     if let Some(groups) = routing.groups {
         rule_out_groups(logits, bias, groups);
     }
-    let mut choices = [Choice::default(); MAX_CHOSEN_EXPERTS];
+    let mut choices = [ExpertChoice::default(); MAX_CHOSEN_EXPERTS];
     for choice in &mut choices[..routing.chosen] {
         let merit = |expert: usize| logits[expert] + bias[expert];
         let best =
             (1..logits.len()).fold(0, |best, e| if merit(e) > merit(best) { e } else { best });
-        *choice = Choice { expert: best, weight: logits[best] };
+        *choice = ExpertChoice { expert: best, weight: logits[best] };
         logits[best] = f32::NEG_INFINITY;
     }
     let total = choices.iter().map(|choice| choice.weight).sum::<f32>() + 1e-20;
     let scale = if routing.normalize { routing.scale / total } else { routing.scale };
-    choices.into_iter().take(routing.chosen).map(move |c| Choice { weight: c.weight * scale, ..c })
+    choices
+        .into_iter()
+        .take(routing.chosen)
+        .map(move |c| ExpertChoice { weight: c.weight * scale, ..c })
 }
 
+/// Sets the scores of all experts outside the best `kept` groups to minus infinity.
 fn rule_out_groups(scores: &mut [f32], bias: &[f32], Groups { count, kept, counts_two }: Groups) {
     let (size, mut merits) = (scores.len() / count, [0.0; MAX_EXPERT_GROUPS]);
     for ((merit, scores), bias) in merits.iter_mut().zip(scores.chunks(size)).zip(bias.chunks(size))

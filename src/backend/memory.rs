@@ -1,0 +1,46 @@
+//! The half of a back end that holds data: buffers, and the ops that only move them.
+
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::rows::Rows;
+use crate::{token::Shortlist, weights::HostMatrix};
+
+/// A device's storage. Its types are opaque to the model.
+pub trait Memory: Sized + Send + 'static {
+    /// A small f32 parameter, such as a norm's weight.
+    type Vector: Send;
+    /// f32 activations, `[rows, width]`.
+    type Buffer: Send;
+    /// A list of u32, such as positions or page tables.
+    type Index: Send;
+
+    fn load_vector(&self, values: Vec<f32>) -> Self::Vector;
+    /// A buffer with unspecified values. It can later be reshaped to this size or less without
+    /// allocating.
+    fn buffer(&self, rows: usize, width: usize) -> Self::Buffer;
+    fn index(&self) -> Self::Index;
+    fn write_index(&self, index: &mut Self::Index, values: &[u32]);
+    fn reshape(&self, buffer: &mut Self::Buffer, rows: usize, width: usize);
+    /// Waits for the ops so far, and brings `rows` to the host.
+    fn read<'a>(&'a mut self, buffer: &'a Self::Buffer, rows: Range<usize>) -> Result<&'a [f32]>;
+
+    /// An approximate top-k of each row of logits: its best hundred or so. `None` for a row where
+    /// ties or NaN prevent that; the caller must then `read` the row.
+    fn shortlists(&mut self, logits: &Self::Buffer) -> Result<Vec<Option<Shortlist>>>;
+
+    /// Waits for all ops so far.
+    fn synchronize(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Fills `out`, `[rows, copies, width]`, with copies of each of `rows`, such as tokens' embeddings.
+    fn upload_rows(&mut self, rows: &HostMatrix, copies: usize, out: &mut Self::Buffer);
+    /// Takes a buffer's values, and leaves it with unspecified ones. On the host, nothing is copied.
+    fn move_to_host(&mut self, buffer: &mut Self::Buffer) -> Result<Rows>;
+    /// The reverse of `move_to_host`. Like `upload_rows`, it starts a pass over these rows.
+    fn move_from_host(&mut self, rows: Rows, out: &mut Self::Buffer);
+    /// `moves` is `[moves, 2]`: a row of `from`, and the row of `to` that it overwrites.
+    fn copy_rows(&self, from: &Self::Buffer, moves: &Self::Index, to: &mut Self::Buffer);
+}
