@@ -1,173 +1,246 @@
-//! Attention over the cache.
+//! Shares attention out among the threads, by queries and, where that is not fine enough, by split-KV.
 //!
-//! A history is cut into fixed *stretches*, each with a softmax of its own, and those are merged in
-//! order. So one task may take them all, or many tasks one each, with the same result to the bit.
+//! A context is cut into *splits*. Each split has its own softmax, and the splits are merged in
+//! order. In prefill, a task usually runs all splits for its queries. In decode, several tasks share
+//! them, so that one context keeps all threads busy. The result is the same to the bit either way.
 
-use std::ops::Range;
+use std::{cell::RefCell, ops::Range};
 
 use super::{
-    Cpu, Machine,
-    cache::Cache,
-    kernels::{CHUNK_TOKENS, Query, Softmax, exp},
-    window::Window,
+    kernels::attention::{HeadShape, Layout, Query, SOFTMAX_VECTORS, clear, finish, splits},
+    kv_cache::KvCache,
+    machine::Machine,
+    view::MatrixView,
 };
 use crate::backend::{
-    Batch,
-    host::{History, Rows},
+    host::{KvSpan, Rows},
+    memory::Memory,
+    operands::Batch,
+    scratch::Scratch,
 };
 
-const STRETCH_TOKENS: usize = 5 * CHUNK_TOKENS;
-const MOST_PARTIAL_VALUES: usize = 1 << 25;
-/// Most queries that share the widening of the cache; they stay in the second-level cache.
-const TASK_QUERIES: usize = 32;
+/// The most values in `AttentionScratch::partials`. Further groups are not shared between tasks.
+const MAX_PARTIAL_VALUES: usize = 1 << 25;
+/// Bounds the queries and results of a group, which must stay in the L2 cache beside a chunk.
+const GROUP_BYTES: usize = 384 << 10;
+const MAX_GROUP_BUNDLES: usize = 16;
+/// With this many tasks for each thread, a slow thread delays the others little.
+const TASKS_PER_THREAD: usize = 8;
+/// The columns of a bundle that one task merges.
+const MERGED_COLUMNS: usize = 64;
 
-/// Which query heads read which columns of the cache.
-pub struct Sharing<F> {
+thread_local! {
+    static MERGED: RefCell<Scratch<f32>> = RefCell::default();
+}
+
+/// Which query heads read which columns of the KV cache. MLA is the case of one KV head.
+pub struct KvSharing<F> {
     pub kv_heads: usize,
-    /// Query heads per cached head.
+    /// Query heads for each KV head.
     pub group: usize,
-    /// The key and value of a cached head.
+    /// Gives a KV head's key columns and value columns.
     pub columns: F,
+    pub shape: HeadShape,
     pub scale: f32,
 }
 
-/// The memory that is reused from layer to layer.
+/// Attention's working memory, which is reused from layer to layer.
 #[derive(Default)]
-pub struct Plan {
-    tasks: Vec<Task>,
-    /// `[rows, parts, heads, value | max | total]`, where a part is one stretch or all of them.
-    partials: Rows,
+pub struct AttentionScratch {
+    groups: Vec<QueryGroup>,
+    /// A group's number, and some of its splits.
+    tasks: Vec<(usize, Range<usize>)>,
+    /// For each group that several tasks share, `[splits, bundles, result]`.
+    partials: Scratch<f32>,
 }
 
-/// Some queries of one sequence that share a cached head.
-struct Task {
+/// Some queries of one sequence that share a KV head, and one rounding of its keys and values.
+struct QueryGroup {
     kv_head: usize,
-    /// Each is `row * group + head in the group`.
+    /// A query is numbered `row * KvSharing::group + head`, counting only this KV head's heads.
     queries: Range<usize>,
+    /// The end of the last query's context.
+    end: usize,
+    splits: usize,
+    /// Its place in `partials`, if several tasks share it.
+    partials: Option<usize>,
 }
 
-impl Machine {
-    /// `queries` is `[rows, heads, key]`, and `out` becomes `[rows, heads, value]`.
+impl AttentionScratch {
+    /// `queries` is `[rows, heads, key]`, and `out` becomes `[rows, heads, value]`. Row `i` of both
+    /// is row `rows[i]` of the batch.
     pub fn attend(
         &mut self,
+        machine: &mut Machine,
         queries: &Rows,
-        sharing: Sharing<impl Fn(usize) -> (Range<usize>, Range<usize>) + Sync>,
-        batch: &Batch<Cpu>,
-        cache: &Cache,
+        sharing: KvSharing<impl Fn(usize) -> (Range<usize>, Range<usize>) + Sync>,
+        (batch, rows): (&Batch<impl Memory<Index = Vec<u32>>>, &[usize]),
+        cache: &KvCache,
         out: &mut Rows,
     ) {
-        let _lap = self.stopwatch.lap("attention");
-        let Self { pool, kernels, attention: Plan { tasks, partials }, .. } = self;
-        let Sharing { kv_heads, group, columns, scale } = sharing;
-        let (key_len, value_len) = (columns(0).0.len(), columns(0).1.len());
-        let (rows, heads) = (queries.rows(), kv_heads * group);
-        out.reshape(rows, heads * value_len);
+        let _lap = machine.profiler.lap("attention");
+        let Machine { pool, kernels, .. } = machine;
+        let KvSharing { kv_heads, group: heads, columns, shape, scale } = sharing;
+        let (layout, key_len) = (Layout::new(shape, kernels.lanes()), columns(0).0.len());
+        let (lanes, result_len) = (layout.lanes, layout.result_values());
+        self.cut_groups(batch, rows, [kv_heads, heads], layout);
+        let all_splits =
+            Vec::from_iter(splits(self.groups.iter().map(|group| group.end).fold(0, usize::max)));
+        self.cut_tasks(&all_splits, layout, pool.threads());
+        let Self { groups, tasks, partials } = self;
 
-        let longest = (0..rows).map(|row| batch.seen(row).positions.end).fold(0, usize::max);
-        let (most_stretches, partial_len) = (longest.div_ceil(STRETCH_TOKENS), value_len + 2);
-        let can_split = rows * heads * most_stretches * partial_len <= MOST_PARTIAL_VALUES;
-        let most_parts = if can_split { most_stretches } else { 1 };
-        // Smaller tasks repeat work, so they are only for threads that would otherwise be idle.
-        for task_queries in [TASK_QUERIES, 2 * kernels.lanes(), kernels.lanes()] {
-            cut_tasks(tasks, batch, kv_heads, group, task_queries);
-            if tasks.len() * most_parts >= pool.threads() {
-                break;
+        out.reshape(rows.len(), kv_heads * heads * shape.value);
+        let (out, partials_view) = (MatrixView::from(out), MatrixView::flat(partials));
+        let place = |group: &QueryGroup, query: usize| {
+            let number = group.queries.start + query;
+            (number / heads, group.kv_head * heads + number % heads)
+        };
+        // Writes some `columns` of the output of one bundle's queries.
+        let write = |group: &QueryGroup, bundle: usize, columns: Range<usize>, result: &[f32]| {
+            for (lane, query) in (bundle * lanes..group.queries.len()).take(lanes).enumerate() {
+                let (row, head) = place(group, query);
+                let columns = head * shape.value + columns.start..head * shape.value + columns.end;
+                // SAFETY: each query has its own place, and each task its own columns of that.
+                finish(result, lanes, lane, unsafe { out.part(row..row + 1, columns) }.row_mut(0));
             }
-        }
-        let parts = if tasks.len() < 4 * pool.threads() { most_parts } else { 1 };
-        partials.reshape(if parts > 1 { rows * parts } else { 0 }, heads * partial_len);
-        let (out_window, partial_window) = (Window::from(&mut *out), Window::from(&mut *partials));
+        };
 
-        pool.run(tasks.len() * parts, |task| {
-            let (Task { kv_head, queries: numbers }, part) = (&tasks[task / parts], task % parts);
-            let place = |number: usize| (number / group, kv_head * group + number % group);
+        pool.run(tasks.len(), |task| {
+            let (group, own_splits) = (&groups[tasks[task].0], tasks[task].1.clone());
             let query = |(row, head): (usize, usize)| Query {
                 values: &queries.row(row)[head * key_len..][..key_len],
-                end: batch.seen(row).positions.end,
+                end: batch.visible(rows[row]).positions.end,
             };
-            let picked = Vec::from_iter(numbers.clone().map(place).map(query));
-            let History { pages, is_listed, positions } = batch.seen(place(numbers.end - 1).0);
-            let over = |stretch: usize| {
-                let start = stretch * STRETCH_TOKENS;
-                let positions =
-                    start.max(positions.start)..positions.end.min(start + STRETCH_TOKENS);
-                cache.head(columns(*kv_head), History { pages, is_listed, positions }, scale)
-            };
-            if parts > 1 {
-                return kernels.attend(&over(part), &picked, &mut |i, softmax, sums| {
-                    let (row, head) = place(numbers.start + i);
-                    let (row, at) = (row * parts + part, head * partial_len);
-                    // SAFETY: each query has its own place in each part.
-                    let mut out =
-                        unsafe { partial_window.part(row..row + 1, at..at + partial_len) };
-                    out.row_mut(0)[..value_len].copy_from_slice(sums);
-                    out.row_mut(0)[value_len..].copy_from_slice(&[softmax.max, softmax.total]);
+            let picked =
+                Vec::from_iter((0..group.queries.len()).map(|index| query(place(group, index))));
+            let history = batch.visible(rows[place(group, picked.len() - 1).0]);
+            let positions =
+                history.positions.start..group.end.min(all_splits[own_splits.end - 1].end);
+            let head = cache.head(columns(group.kv_head), KvSpan { positions, ..history }, scale);
+            let results_len = picked.len().div_ceil(lanes) * result_len;
+            if let Some(start) = group.partials {
+                let mut at = start + own_splits.start * results_len;
+                return kernels.attend(&head, &picked, &all_splits[own_splits], &mut |results| {
+                    // SAFETY: each split of a group has its own place.
+                    unsafe { partials_view.part(0..1, at..at + results_len) }
+                        .row_mut(0)
+                        .copy_from_slice(results);
+                    at += results_len;
                 });
             }
-            let (mut merged, stretches) =
-                ([None; TASK_QUERIES], positions.end.div_ceil(STRETCH_TOKENS));
-            for stretch in 0..stretches {
-                kernels.attend(&over(stretch), &picked, &mut |i, softmax, sums| {
-                    let (row, head) = place(numbers.start + i);
-                    let at = head * value_len;
-                    // SAFETY: each query has its own place.
-                    let mut out = unsafe { out_window.part(row..row + 1, at..at + value_len) };
-                    merge(&mut merged[i], out.row_mut(0), softmax, sums, stretch + 1 == stretches);
+            MERGED.with_borrow_mut(|merged| {
+                merged.reserve(results_len);
+                let merged = &mut merged[..results_len];
+                merged.chunks_exact_mut(result_len).for_each(|result| clear(result, lanes));
+                kernels.attend(&head, &picked, &all_splits[own_splits], &mut |results| {
+                    for (merged, result) in
+                        merged.chunks_exact_mut(result_len).zip(results.chunks_exact(result_len))
+                    {
+                        let (softmax, sums) = result.split_at(SOFTMAX_VECTORS * lanes);
+                        kernels.merge_split(merged, softmax, sums);
+                    }
                 });
-            }
-        });
-
-        if parts > 1 {
-            pool.each_row([Window::new(out.values_mut(), value_len)], |query, [out]| {
-                let (row, head, mut merged) = (query / heads, query % heads, None);
-                for part in 0..parts {
-                    let partial = &partials.row(row * parts + part)[head * partial_len..];
-                    let softmax =
-                        Softmax { max: partial[value_len], total: partial[value_len + 1] };
-                    merge(&mut merged, out, softmax, &partial[..value_len], part + 1 == parts);
+                for (bundle, result) in merged.chunks_exact(result_len).enumerate() {
+                    write(group, bundle, 0..shape.value, result);
                 }
             });
+        });
+
+        let shared = groups.iter().filter_map(|group| Some((group, group.partials?)));
+        let bundles = shared.flat_map(|(group, start)| {
+            (0..group.bundles(lanes)).map(move |bundle| (group, start, bundle))
+        });
+        let (bundles, parts) = (Vec::from_iter(bundles), shape.value.div_ceil(MERGED_COLUMNS));
+        pool.run(bundles.len() * parts, |task| {
+            let ((group, start, bundle), first) =
+                (bundles[task / parts], task % parts * MERGED_COLUMNS);
+            let columns = first..shape.value.min(first + MERGED_COLUMNS);
+            MERGED.with_borrow_mut(|merged| {
+                merged.reserve(result_len);
+                let merged = &mut merged[..(SOFTMAX_VECTORS + columns.len()) * lanes];
+                clear(merged, lanes);
+                for split in 0..group.splits {
+                    let result =
+                        &partials[start + (split * group.bundles(lanes) + bundle) * result_len..];
+                    let (softmax, sums) = result.split_at(SOFTMAX_VECTORS * lanes);
+                    kernels.merge_split(
+                        merged,
+                        softmax,
+                        &sums[columns.start * lanes..columns.end * lanes],
+                    );
+                }
+                write(group, bundle, columns, merged);
+            });
+        });
+    }
+
+    fn cut_groups(
+        &mut self,
+        batch: &Batch<impl Memory<Index = Vec<u32>>>,
+        rows: &[usize],
+        [kv_heads, heads]: [usize; 2],
+        layout: Layout,
+    ) {
+        let bundle_bytes = size_of::<f32>() * (layout.bundle_words() + 2 * layout.result_values());
+        // The kernel takes bundles two at a time.
+        let most = (GROUP_BYTES / bundle_bytes / 2 * 2).clamp(2, MAX_GROUP_BUNDLES) * layout.lanes;
+        self.groups.clear();
+        let mut start = 0;
+        // Rows of a sequence can share a group, unless a selection gives each its own cache rows.
+        for sequence in
+            rows.chunk_by(|&a, &b| batch.tables[a] == batch.tables[b] && batch.selection.is_none())
+        {
+            let all = start..start + sequence.len() * heads;
+            for queries in all.clone().step_by(most).map(|first| first..all.end.min(first + most)) {
+                let end = batch.visible(rows[(queries.end - 1) / heads]).positions.end;
+                let group = |kv_head| QueryGroup {
+                    kv_head,
+                    queries: queries.clone(),
+                    end,
+                    splits: splits(end).count(),
+                    partials: None,
+                };
+                self.groups.extend((0..kv_heads).map(group));
+            }
+            start = all.end;
         }
+    }
+
+    /// The tasks come longest group first, and shrink towards the end, so that the threads finish together.
+    fn cut_tasks(&mut self, all_splits: &[Range<usize>], layout: Layout, threads: usize) {
+        let work = |group: &QueryGroup| group.bundles(layout.lanes) * group.end;
+        self.groups.sort_by_key(|group| std::cmp::Reverse(work(group)));
+        let total: usize = self.groups.iter().map(work).sum();
+        let most_work = if threads == 1 { total } else { total / (TASKS_PER_THREAD * threads) };
+        self.tasks.clear();
+        let mut used = 0;
+        for (index, group) in self.groups.iter_mut().enumerate() {
+            let bundles = group.bundles(layout.lanes);
+            let partials_len = group.splits * bundles * layout.result_values();
+            if work(group) <= most_work
+                || group.splits == 1
+                || used + partials_len > MAX_PARTIAL_VALUES
+            {
+                self.tasks.push((index, 0..group.splits));
+                continue;
+            }
+            (group.partials, used) = (Some(used), used + partials_len);
+            let mut end = group.splits;
+            for first in (0..group.splits).rev() {
+                if first == 0
+                    || bundles * (all_splits[end - 1].end - all_splits[first - 1].start) > most_work
+                {
+                    self.tasks.push((index, first..end));
+                    end = first;
+                }
+            }
+        }
+        self.partials.reserve(used);
     }
 }
 
-fn cut_tasks(
-    tasks: &mut Vec<Task>,
-    batch: &Batch<Cpu>,
-    kv_heads: usize,
-    group: usize,
-    most: usize,
-) {
-    tasks.clear();
-    let mut start = 0;
-    // With a selection, no two rows see the same.
-    for sequence in batch.tables.chunk_by(|a, b| a == b && batch.selection.is_none()) {
-        let end = start + sequence.len() * group;
-        for kv_head in 0..kv_heads {
-            let task = |first: usize| Task { kv_head, queries: first..end.min(first + most) };
-            tasks.extend((start..end).step_by(most).map(task));
-        }
-        start = end;
+impl QueryGroup {
+    fn bundles(&self, lanes: usize) -> usize {
+        self.queries.len().div_ceil(lanes)
     }
-}
-
-/// Takes the next stretch's `sums` into `out`, and after the last one divides by the total. A
-/// stretch in which the query saw nothing changes nothing.
-fn merge(
-    merged: &mut Option<Softmax>,
-    out: &mut [f32],
-    next: Softmax,
-    sums: &[f32],
-    is_last: bool,
-) {
-    let Softmax { max, total } = merged.unwrap_or_else(|| {
-        out.fill(0.0);
-        Softmax::EMPTY
-    });
-    let highest = max.max(next.max);
-    let (old, new) = (exp(max - highest), exp(next.max - highest));
-    let total = total * old + next.total * new;
-    let last = if is_last { 1.0 / total } else { 1.0 };
-    out.iter_mut().zip(sums).for_each(|(out, sum)| *out = (*out * old + sum * new) * last);
-    *merged = Some(Softmax { max: highest, total });
 }

@@ -1,76 +1,88 @@
-//! Reads one head's columns of a paged cache as f32.
+//! Reads one head's columns of the paged KV cache.
 
 use std::ops::Range;
 
-use half::f16;
-
-use super::fields::CACHE_LINE;
+use super::{panel::CACHE_LINE, values::CachedValues};
 use crate::{
-    backend::{cpu::simd::Simd, host::History},
+    backend::{cpu::simd::Simd, host::KvSpan},
     quant::Format,
 };
 
-/// A head is a sliver of each row, which the processor does not prefetch by itself.
-const PREFETCH_TOKENS: usize = 12;
+/// The widths of one head's key and value.
+#[derive(Clone, Copy)]
+pub struct HeadShape {
+    /// The parts of a key have separate scales. In MLA, the second is the part with RoPE, which can
+    /// be a hundred times as large as the rest. Otherwise it is empty.
+    pub key_parts: [usize; 2],
+    pub value: usize,
+}
 
-/// The keys and values of one sequence in one cached head.
+/// One position's key, in its two parts, and its value.
+#[derive(Clone, Copy)]
+pub struct KeyValue<V, R> {
+    pub key: (V, R),
+    pub value: V,
+}
+
+/// The keys and values of one KV head, for some positions of one sequence.
 pub struct KvHead<'a> {
     /// `[pages, PAGE_TOKENS, width]`
     pub cache: &'a [u8],
-    /// Otherwise it is f16.
+    /// Whether the KV cache is Q8_0. Otherwise it is f16.
     pub is_q8_0: bool,
     pub row_bytes: usize,
+    /// The columns of a cache row that hold this head's key, and its value. In MLA, the value is
+    /// the first part of the key.
     pub key: Range<usize>,
     pub value: Range<usize>,
     /// The positions to attend to.
-    pub history: History<'a>,
+    pub history: KvSpan<'a>,
+    /// The softmax scale.
     pub scale: f32,
 }
 
-impl KvHead<'_> {
+impl<'a> KvHead<'a> {
+    #[inline(always)]
+    pub(super) fn is_value_in_key(&self) -> bool {
+        self.value.start == self.key.start
+    }
+
+    #[inline(always)]
+    pub fn shape(&self) -> HeadShape {
+        let first = if self.is_value_in_key() { self.value.len() } else { self.key.len() };
+        HeadShape { key_parts: [first, self.key.len() - first], value: self.value.len() }
+    }
+
+    #[inline(always)]
+    fn row(&self, position: usize) -> &'a [u8] {
+        &self.cache[self.history.cache_row(position) * self.row_bytes..][..self.row_bytes]
+    }
+
+    /// One position's key and value. `V` must be the cache's format.
+    #[inline(always)]
+    pub(super) fn read<V: CachedValues<'a>>(&self, position: usize) -> KeyValue<V, V> {
+        let (row, [first, second]) = (self.row(position), self.shape().key_parts);
+        KeyValue {
+            key: (V::of(row, self.key.start, first), V::of(row, self.key.start + first, second)),
+            value: V::of(row, self.value.start, self.value.len()),
+        }
+    }
+
+    /// A head may be a small part of each cache row, and pages lie anywhere, so the hardware
+    /// prefetcher is of little help.
+    #[inline(always)]
+    pub(super) fn prefetch(&self, s: impl Simd, position: usize) {
+        for columns in &[&self.key, &self.value][..2 - usize::from(self.is_value_in_key())] {
+            self.bytes(position, columns)
+                .chunks(CACHE_LINE)
+                .for_each(|line| s.prefetch(line.as_ptr()));
+        }
+    }
+
     #[inline(always)]
     fn bytes(&self, position: usize, columns: &Range<usize>) -> &[u8] {
         let size =
             |n| if self.is_q8_0 { Format::Q8_0.bytes_for(n) } else { Format::F16.bytes_for(n) };
-        let row = &self.cache[self.history.cache_row(position) * self.row_bytes..];
-        &row[size(columns.start)..size(columns.end)]
-    }
-
-    /// Also asks for the same columns of a later position.
-    #[inline(always)]
-    pub(super) fn widen<S: Simd>(
-        &self,
-        s: S,
-        position: usize,
-        columns: &Range<usize>,
-        out: &mut [f32],
-    ) {
-        let ahead = self.bytes((position + PREFETCH_TOKENS).min(self.history.position()), columns);
-        ahead.chunks(CACHE_LINE).for_each(|line| s.prefetch(line.as_ptr()));
-        assert!(columns.len().is_multiple_of(S::LANES));
-        let bytes = self.bytes(position, columns);
-        if !self.is_q8_0 {
-            for (halves, out) in
-                bytes.chunks_exact(2 * S::LANES).zip(out.chunks_exact_mut(S::LANES))
-            {
-                // SAFETY: each is a whole vector.
-                unsafe { s.store(out.as_mut_ptr(), s.load_f16(halves.as_ptr().cast())) };
-            }
-            return;
-        }
-        for ([low, high, codes @ ..], out) in
-            bytes.as_chunks::<34>().0.iter().zip(out.as_chunks_mut::<32>().0)
-        {
-            let scale = s.splat(f16::from_le_bytes([*low, *high]).to_f32());
-            for (codes, out) in codes.chunks_exact(S::LANES).zip(out.chunks_exact_mut(S::LANES)) {
-                // SAFETY: each is a whole vector.
-                unsafe {
-                    s.store(
-                        out.as_mut_ptr(),
-                        s.mul(scale, s.convert(s.load_i8(codes.as_ptr().cast()))),
-                    )
-                };
-            }
-        }
+        &self.row(position)[size(columns.start)..size(columns.end)]
     }
 }

@@ -6,7 +6,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{ByteProduct, Simd};
+use super::traits::{ByteProduct, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Avx2<const VNNI: bool>(());
@@ -97,6 +97,30 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
+    fn add(self, a: __m256, b: __m256) -> __m256 {
+        unsafe { _mm256_add_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn sub(self, a: __m256, b: __m256) -> __m256 {
+        unsafe { _mm256_sub_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn max(self, a: __m256, b: __m256) -> __m256 {
+        unsafe { _mm256_max_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn sum_lanes(self, x: __m256) -> f32 {
+        unsafe {
+            let four = _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps::<1>(x));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+    }
+
+    #[inline(always)]
     fn mul(self, a: __m256, b: __m256) -> __m256 {
         unsafe { _mm256_mul_ps(a, b) }
     }
@@ -149,6 +173,18 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     #[inline(always)]
     fn interleave(self, a: __m256i, b: __m256i) -> [__m256i; 2] {
         unsafe { [_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)] }
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, sums: __m256i, codes: __m256i, x: u32) -> __m256i {
+        let x = self.splat_word(x);
+        unsafe {
+            if VNNI {
+                _mm256_dpwssd_avx_epi32(sums, codes, x)
+            } else {
+                _mm256_add_epi32(sums, _mm256_madd_epi16(codes, x))
+            }
+        }
     }
 
     #[inline(always)]

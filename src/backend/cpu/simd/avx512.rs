@@ -6,7 +6,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{ByteProduct, Simd};
+use super::traits::{ByteProduct, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Avx512<const VNNI: bool>(());
@@ -95,6 +95,26 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 
     #[inline(always)]
+    fn add(self, a: __m512, b: __m512) -> __m512 {
+        unsafe { _mm512_add_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn sub(self, a: __m512, b: __m512) -> __m512 {
+        unsafe { _mm512_sub_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn max(self, a: __m512, b: __m512) -> __m512 {
+        unsafe { _mm512_max_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn sum_lanes(self, x: __m512) -> f32 {
+        unsafe { _mm512_reduce_add_ps(x) }
+    }
+
+    #[inline(always)]
     fn mul(self, a: __m512, b: __m512) -> __m512 {
         unsafe { _mm512_mul_ps(a, b) }
     }
@@ -147,6 +167,18 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     #[inline(always)]
     fn interleave(self, a: __m512i, b: __m512i) -> [__m512i; 2] {
         unsafe { [_mm512_unpacklo_epi8(a, b), _mm512_unpackhi_epi8(a, b)] }
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, sums: __m512i, codes: __m512i, x: u32) -> __m512i {
+        let x = self.splat_word(x);
+        unsafe {
+            if VNNI {
+                _mm512_dpwssd_epi32(sums, codes, x)
+            } else {
+                _mm512_add_epi32(sums, _mm512_madd_epi16(codes, x))
+            }
+        }
     }
 
     #[inline(always)]

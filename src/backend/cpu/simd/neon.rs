@@ -1,7 +1,7 @@
-//! NEON with dot products: Apple silicon, Graviton 2 and later.
+//! NEON with the dot product extension: Apple silicon, Graviton 2 and later.
 //!
-//! A vector is two registers, so that panels have the same eight rows as with AVX2, and each
-//! activation that is loaded serves both.
+//! A vector here is two registers, so that a panel has eight rows as with AVX2, and each activation
+//! that is loaded serves both registers.
 #![expect(
     clippy::undocumented_unsafe_blocks,
     reason = "all alike: `self` proves that the instructions exist, and callers vouch for pointers"
@@ -11,7 +11,7 @@ use std::arch::{aarch64::*, asm, is_aarch64_feature_detected};
 
 use bytemuck::cast;
 
-use super::{ByteProduct, Simd};
+use super::traits::{ByteProduct, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Neon(());
@@ -25,7 +25,7 @@ impl Neon {
     }
 }
 
-/// The intrinsic is not stable.
+/// `sdot` by element, in assembly because Rust's intrinsic for it is not stable.
 #[inline]
 #[target_feature(enable = "dotprod")]
 fn dot_with_quad<const QUAD: usize>(
@@ -120,6 +120,26 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    fn add(self, a: Floats, b: Floats) -> Floats {
+        unsafe { [vaddq_f32(a[0], b[0]), vaddq_f32(a[1], b[1])] }
+    }
+
+    #[inline(always)]
+    fn sub(self, a: Floats, b: Floats) -> Floats {
+        unsafe { [vsubq_f32(a[0], b[0]), vsubq_f32(a[1], b[1])] }
+    }
+
+    #[inline(always)]
+    fn max(self, a: Floats, b: Floats) -> Floats {
+        unsafe { [vmaxq_f32(a[0], b[0]), vmaxq_f32(a[1], b[1])] }
+    }
+
+    #[inline(always)]
+    fn sum_lanes(self, x: Floats) -> f32 {
+        unsafe { vaddvq_f32(vaddq_f32(x[0], x[1])) }
+    }
+
+    #[inline(always)]
     fn mul(self, a: Floats, b: Floats) -> Floats {
         unsafe { [vmulq_f32(a[0], b[0]), vmulq_f32(a[1], b[1])] }
     }
@@ -152,7 +172,7 @@ impl Simd for Neon {
         }
     }
 
-    /// The instruction takes a signed count.
+    /// NEON shifts right by shifting left with a negative count.
     #[inline(always)]
     fn shift_right(self, x: Words, bits: u32) -> Words {
         self.shift_left(x, bits.wrapping_neg())
@@ -182,7 +202,24 @@ impl Simd for Neon {
         }
     }
 
-    /// Takes the entries in pairs, since one load gives two of `x`.
+    #[inline(always)]
+    fn dot_pairs(self, sums: Words, codes: Words, x: u32) -> Words {
+        let ([low, high], [first, second]) =
+            (cast::<_, [int32x4_t; 2]>(sums), cast::<_, [int16x8_t; 2]>(codes));
+        unsafe {
+            // A tile uses the same `codes` for many `x`, so the compiler unzips them only once.
+            let (even, odd) = (vuzp1q_s16(first, second), vuzp2q_s16(first, second));
+            let x = vreinterpret_s16_u32(vdup_n_u32(x));
+            let low = vmlal_lane_s16::<0>(low, vget_low_s16(even), x);
+            let high = vmlal_high_lane_s16::<0>(high, even, x);
+            cast([
+                vmlal_lane_s16::<1>(low, vget_low_s16(odd), x),
+                vmlal_high_lane_s16::<1>(high, odd, x),
+            ])
+        }
+    }
+
+    /// Takes `codes` in pairs, since one 64-bit load gives two words of `x`.
     #[inline(always)]
     fn dot(self, mut sums: Words, codes: &[Words], x: &[u32]) -> Words {
         assert!(codes.len().is_multiple_of(2));

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::{f16, slice::HalfFloatSliceExt};
 
-use super::{ByteProduct, Simd};
+use super::traits::{ByteProduct, Simd};
 
 const LANES: usize = 8;
 
@@ -78,11 +78,31 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        from_fn(|i| a[i] + b[i])
+    }
+
+    #[inline(always)]
+    fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        from_fn(|i| a[i] - b[i])
+    }
+
+    #[inline(always)]
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        from_fn(|i| if a[i] > b[i] { a[i] } else { b[i] })
+    }
+
+    #[inline(always)]
+    fn sum_lanes(self, x: Self::Floats) -> f32 {
+        x.iter().sum()
+    }
+
+    #[inline(always)]
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
         from_fn(|i| a[i] * b[i])
     }
 
-    /// Not fused: without the instruction, that would be a library call.
+    /// Not fused: on a processor without FMA, that would be a library call.
     #[inline(always)]
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
         from_fn(|i| a[i] * b[i] + c[i])
@@ -135,6 +155,16 @@ impl Simd for Portable {
             from_fn(|i| sides[i % 2][i / 16 * 16 + first + i % 16 / 2])
         };
         bytemuck::cast([half(0), half(8)])
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, sums: Self::Words, codes: Self::Words, x: u32) -> Self::Words {
+        let product = |a: u32, b: u32| (i32::from(a as i16) * i32::from(b as i16)) as u32;
+        from_fn(|i| {
+            sums[i]
+                .wrapping_add(product(codes[i], x))
+                .wrapping_add(product(codes[i] >> 16, x >> 16))
+        })
     }
 
     #[inline(always)]

@@ -1,0 +1,208 @@
+//! A *bundle*: queries that have been rounded to i16, one in each lane of a vector.
+//!
+//! Keys and values are broadcast. So Q · Kᵀ and P · V are both register tiles, the softmax needs no
+//! work across lanes, and a query's result does not depend on the other queries.
+
+use std::ops::Range;
+
+use bytemuck::{cast, cast_slice, cast_slice_mut};
+
+use super::{
+    chunk::{CHUNK_TOKENS, Layout},
+    pairs::{round_pair, scale_for, squares, tile},
+    softmax::{self, SOFTMAX_VECTORS, Weights},
+};
+use crate::backend::cpu::{kernels::values::Values, simd::Simd};
+
+/// A bundle is `[key_words + 3]` vectors: the codes, a scale for each part, and each query's `end`.
+const EXTRA_VECTORS: usize = 3;
+const ENDS: usize = 2;
+
+pub struct Query<'a> {
+    pub values: &'a [f32],
+    /// The causal mask: the first position that the query does not see.
+    pub end: usize,
+}
+
+impl Layout {
+    pub fn bundle_words(self) -> usize {
+        (self.key_words + EXTRA_VECTORS) * self.lanes
+    }
+
+    /// The size of one bundle's running result: its softmax, then a sum for each column of the value.
+    pub fn result_values(self) -> usize {
+        (SOFTMAX_VECTORS + self.value_columns) * self.lanes
+    }
+}
+
+/// Makes a bundle of up to `LANES` queries, times `factor`. Their second parts begin at `split`.
+#[inline(always)]
+pub fn round<S: Simd>(
+    s: S,
+    layout: Layout,
+    split: usize,
+    queries: &[Query],
+    factor: f32,
+    bundle: &mut [u32],
+) {
+    let (codes, extra) = bundle.split_at_mut(layout.key_words * S::LANES);
+    extra.fill(0);
+    extra[ENDS * S::LANES..].fill(queries[0].end as u32);
+    for (lane, query) in queries.iter().enumerate() {
+        extra[ENDS * S::LANES + lane] = query.end as u32;
+        for (part, values) in
+            [&query.values[..split], &query.values[split..]].into_iter().enumerate()
+        {
+            let (scale, words) = (scale_for(squares(s, values)), layout.part(part));
+            extra[part * S::LANES + lane] = (scale * factor).to_bits();
+            let codes = &mut codes[words.start * S::LANES..words.end * S::LANES];
+            for (index, square) in codes.chunks_exact_mut(S::LANES * S::LANES).enumerate() {
+                let vector = [round_pair(s, values.load_two(s, index), [s.splat(1.0 / scale); 2])];
+                for (row, &word) in square.chunks_exact_mut(S::LANES).zip(cast_slice(&vector)) {
+                    row[lane] = word;
+                }
+            }
+        }
+    }
+}
+
+/// The dot products of each bundle's queries with `HEIGHT` of the chunk's keys, from token `first` on.
+#[inline(always)]
+pub fn scores<S: Simd, const BUNDLES: usize, const HEIGHT: usize>(
+    s: S,
+    layout: Layout,
+    bundles: [&[S::Words]; BUNDLES],
+    chunk: &[u32],
+    first: usize,
+    out: &mut [[S::Floats; CHUNK_TOKENS]; BUNDLES],
+) {
+    for part in 0..2 {
+        let (words, mut codes) = (layout.part(part), bundles);
+        if words.is_empty() {
+            continue;
+        }
+        for b in 0..BUNDLES {
+            codes[b] = &bundles[b][words.clone()];
+        }
+        let keys = &layout.keys(chunk)[first * layout.key_words + words.start..];
+        let dots = tile::<S, BUNDLES, HEIGHT>(s, codes, keys, [layout.key_words, 1]);
+        let key_scales = &layout.key_scales(chunk, part)[first..first + HEIGHT];
+        for b in 0..BUNDLES {
+            let (query_scales, out) =
+                (cast(bundles[b][layout.key_words + part]), &mut out[b][first..first + HEIGHT]);
+            for i in 0..HEIGHT {
+                let dot = s.mul(s.convert(dots[i][b]), s.splat(key_scales[i]));
+                out[i] =
+                    s.mul_add(dot, query_scales, if part == 0 { s.splat(0.0) } else { out[i] });
+            }
+        }
+    }
+}
+
+/// Working memory for two bundles.
+pub struct Work<S: Simd> {
+    pub scores: [[S::Floats; CHUNK_TOKENS]; 2],
+    weights: [Weights<S>; 2],
+}
+
+impl<S: Simd> Work<S> {
+    #[inline(always)]
+    pub fn new(s: S) -> Self {
+        Self {
+            scores: [[s.splat(0.0); CHUNK_TOKENS]; 2],
+            weights: [Weights::new(s), Weights::new(s)],
+        }
+    }
+}
+
+/// One chunk, as the bundles take it in.
+pub struct Fold<'a> {
+    pub layout: Layout,
+    pub chunk: &'a [u32],
+    pub positions: Range<usize>,
+}
+
+impl Fold<'_> {
+    /// Adds the chunk to the running `results` of all `bundles`. Between tiles, it calls `prefetch`
+    /// with numbers of tokens that add up to a chunk.
+    #[inline(always)]
+    pub fn add_to<S: Simd>(
+        &self,
+        s: S,
+        bundles: &[u32],
+        results: &mut [f32],
+        work: &mut Work<S>,
+        prefetch: &mut impl FnMut(usize),
+    ) {
+        let (words, values) = (self.layout.bundle_words(), self.layout.result_values());
+        for (bundles, results) in bundles.chunks(2 * words).zip(results.chunks_mut(2 * values)) {
+            let (first, second) = bundles.split_at(words);
+            let (first, second, results) =
+                (cast_slice(first), cast_slice(second), cast_slice_mut(results));
+            match (second.is_empty(), S::REGISTERS > 16) {
+                (true, _) => self.add::<S, 1, 8>(s, [first], results, work, prefetch),
+                (false, true) => self.add::<S, 2, 8>(s, [first, second], results, work, prefetch),
+                (false, false) => self.add::<S, 2, 4>(s, [first, second], results, work, prefetch),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn add<S: Simd, const BUNDLES: usize, const HEIGHT: usize>(
+        &self,
+        s: S,
+        bundles: [&[S::Words]; BUNDLES],
+        results: &mut [S::Floats],
+        Work { scores: all_scores, weights }: &mut Work<S>,
+        prefetch: &mut impl FnMut(usize),
+    ) {
+        let (&Self { layout, chunk, .. }, Range { start, end }) = (self, self.positions.clone());
+        // For each query, how many of the chunk's tokens it sees.
+        let mut seen = [s.splat_word(0); BUNDLES];
+        for b in 0..BUNDLES {
+            seen[b] = bundles[b][layout.key_words + ENDS];
+        }
+        let mut tokens = 0;
+        for seen in cast_slice_mut::<_, u32>(&mut seen) {
+            *seen = (*seen).min(end as u32).saturating_sub(start as u32);
+            tokens = tokens.max(*seen as usize);
+        }
+        if tokens == 0 {
+            return;
+        }
+
+        let all_scores = all_scores.first_chunk_mut().expect("there is room for two bundles");
+        for first in (0..tokens).step_by(HEIGHT) {
+            prefetch(HEIGHT / 2);
+            scores::<S, BUNDLES, HEIGHT>(s, layout, bundles, chunk, first, all_scores);
+        }
+
+        let (result_len, mut codes) = (results.len() / BUNDLES, bundles);
+        let mut factors = [[s.splat(0.0); 2]; BUNDLES];
+        for b in 0..BUNDLES {
+            weights[b].set(s, &mut all_scores[b][..tokens], seen[b], layout.value_scales(chunk));
+            factors[b] = softmax::merge(s, &mut results[b * result_len..], weights[b].softmax);
+            factors[b][1] = s.mul(factors[b][1], weights[b].scale);
+        }
+        for b in 0..BUNDLES {
+            codes[b] = &weights[b].codes[..tokens.div_ceil(2)];
+        }
+
+        let tokens_per_tile = (CHUNK_TOKENS / 2 * HEIGHT).div_ceil(layout.value_columns);
+        for column in (0..layout.value_columns).step_by(HEIGHT) {
+            prefetch(tokens_per_tile);
+            let values = &layout.values(chunk)[column..];
+            let dots = tile::<S, BUNDLES, HEIGHT>(s, codes, values, [1, layout.value_stride]);
+            for b in 0..BUNDLES {
+                let sums = &mut results[b * result_len + SOFTMAX_VECTORS + column..][..HEIGHT];
+                for i in 0..HEIGHT {
+                    sums[i] = s.mul_add(
+                        s.convert(dots[i][b]),
+                        factors[b][1],
+                        s.mul(sums[i], factors[b][0]),
+                    );
+                }
+            }
+        }
+    }
+}

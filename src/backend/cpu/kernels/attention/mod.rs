@@ -1,0 +1,213 @@
+//! The attention kernels, for queries that share a KV head.
+//!
+//! As in FlashAttention, the context streams through an online softmax, a chunk of positions at a
+//! time. Both products are computed on 16-bit integers. Read `pairs` first, then `chunk`, `bundle`
+//! and `softmax`.
+
+mod bundle;
+mod chunk;
+mod expand;
+mod pairs;
+mod scratch;
+mod softmax;
+mod splits;
+
+use std::{f32::consts::LOG2_E, ops::Range};
+
+use bytemuck::{cast_slice, cast_slice_mut};
+
+pub use self::{
+    bundle::Query,
+    chunk::{CHUNK_TOKENS, Layout},
+    softmax::{SOFTMAX_VECTORS, clear, finish},
+    splits::splits,
+};
+use self::{
+    bundle::{Fold, Work},
+    expand::expand,
+    scratch::with_scratch,
+};
+pub use super::kv_head::HeadShape;
+use super::{
+    kv_head::KvHead,
+    values::{CachedValues, F16Values, Q8Values},
+};
+use crate::backend::cpu::simd::Simd;
+
+/// Slices of words and of results must start at a multiple of a vector's size.
+pub trait AttentionKernels {
+    /// Attention of `queries` over each of the `splits` of `head`. For each split, `emit` gets the
+    /// results of all bundles, one after another.
+    fn attend(
+        &self,
+        head: &KvHead,
+        queries: &[Query],
+        splits: &[Range<usize>],
+        emit: &mut dyn FnMut(&[f32]),
+    );
+
+    /// Adds a split to one bundle's `result`. The split's `sums` may be for only some columns, and
+    /// `result` then holds those.
+    fn merge_split(&self, result: &mut [f32], softmax: &[f32], sums: &[f32]);
+
+    /// Rounds `queries`, times `factor`, into as many bundles as they need.
+    fn round_queries(&self, shape: HeadShape, queries: &[Query], factor: f32, bundles: &mut [u32]);
+
+    /// For MLA's expanded form: makes one head's `chunk` from the `latents` at up to `CHUNK_TOKENS`
+    /// positions. `weights` are the rows of the key's and the value's up-projections, as bundles.
+    fn expand(&self, latents: &KvHead, weights: &[u32], shape: HeadShape, chunk: &mut [u32]);
+
+    /// Adds a `chunk` that holds `positions` to the `results` of `bundles`.
+    fn fold(
+        &self,
+        shape: HeadShape,
+        chunk: &[u32],
+        positions: Range<usize>,
+        bundles: &[u32],
+        results: &mut [f32],
+    );
+}
+
+impl<S: Simd> AttentionKernels for S {
+    fn attend(
+        &self,
+        head: &KvHead,
+        queries: &[Query],
+        splits: &[Range<usize>],
+        emit: &mut dyn FnMut(&[f32]),
+    ) {
+        let (s, layout) = (*self, Layout::new(head.shape(), S::LANES));
+        let (count, visible) = (queries.len().div_ceil(S::LANES), &head.history.positions);
+        let lens =
+            [count * layout.bundle_words(), count * layout.result_values(), layout.chunk_words()];
+        with_scratch(lens, |[bundles, results, chunk]| {
+            let (results, mut work) = (cast_slice_mut(results), Work::new(s));
+            s.round_queries(head.shape(), queries, head.scale * LOG2_E, bundles);
+            for split in splits {
+                results
+                    .chunks_exact_mut(layout.result_values())
+                    .for_each(|result| clear(result, S::LANES));
+                for first in (split.start..split.end.min(visible.end)).step_by(CHUNK_TOKENS) {
+                    let positions = first.max(visible.start)..visible.end.min(first + CHUNK_TOKENS);
+                    match head.is_q8_0 {
+                        true => {
+                            fill_from_cache::<_, Q8Values>(s.base(), head, positions.clone(), chunk)
+                        }
+                        false => fill_from_cache::<_, F16Values>(
+                            s.base(),
+                            head,
+                            positions.clone(),
+                            chunk,
+                        ),
+                    }
+                    fold(
+                        s,
+                        Fold { layout, chunk, positions },
+                        bundles,
+                        results,
+                        &mut work,
+                        Some(head),
+                    );
+                }
+                emit(results);
+            }
+        });
+    }
+
+    fn merge_split(&self, result: &mut [f32], softmax: &[f32], sums: &[f32]) {
+        let (s, result) = (*self, cast_slice_mut::<_, S::Floats>(result));
+        s.vectorize(
+            #[inline(always)]
+            || {
+                let [old, new] = softmax::merge(s, result, cast_slice(softmax)[0]);
+                for (out, &sum) in result[SOFTMAX_VECTORS..].iter_mut().zip(cast_slice(sums)) {
+                    *out = s.mul_add(sum, new, s.mul(*out, old));
+                }
+            },
+        );
+    }
+
+    fn round_queries(&self, shape: HeadShape, queries: &[Query], factor: f32, bundles: &mut [u32]) {
+        let layout = Layout::new(shape, S::LANES);
+        for (queries, out) in
+            queries.chunks(S::LANES).zip(bundles.chunks_exact_mut(layout.bundle_words()))
+        {
+            self.vectorize(
+                #[inline(always)]
+                || bundle::round(*self, layout, shape.key_parts[0], queries, factor, out),
+            );
+        }
+    }
+
+    fn expand(&self, latents: &KvHead, weights: &[u32], shape: HeadShape, chunk: &mut [u32]) {
+        match latents.is_q8_0 {
+            true => expand::<S, Q8Values>(*self, latents, weights, shape, chunk),
+            false => expand::<S, F16Values>(*self, latents, weights, shape, chunk),
+        }
+    }
+
+    fn fold(
+        &self,
+        shape: HeadShape,
+        chunk: &[u32],
+        positions: Range<usize>,
+        bundles: &[u32],
+        results: &mut [f32],
+    ) {
+        let layout = Layout::new(shape, S::LANES);
+        fold(
+            *self,
+            Fold { layout, chunk, positions },
+            bundles,
+            results,
+            &mut Work::new(*self),
+            None,
+        );
+    }
+}
+
+fn fill_from_cache<'a, S: Simd, V: CachedValues<'a>>(
+    s: S,
+    head: &KvHead<'a>,
+    positions: Range<usize>,
+    chunk: &mut [u32],
+) {
+    s.vectorize(
+        #[inline(always)]
+        || {
+            Layout::new(head.shape(), S::LANES).fill(
+                s,
+                chunk,
+                positions.len(),
+                head.is_value_in_key(),
+                #[inline(always)]
+                |token| head.read::<V>(positions.start + token),
+            )
+        },
+    );
+}
+
+/// With a `source`, its next chunk is prefetched meanwhile, so that memory and arithmetic overlap.
+fn fold<S: Simd>(
+    s: S,
+    fold: Fold,
+    bundles: &[u32],
+    results: &mut [f32],
+    work: &mut Work<S>,
+    source: Option<&KvHead>,
+) {
+    let next = fold.positions.end;
+    let mut ahead =
+        next..source.map_or(0, |head| head.history.positions.end.min(next + CHUNK_TOKENS));
+    s.vectorize(
+        #[inline(always)]
+        || {
+            let mut prefetch = |tokens: usize| {
+                if let Some(head) = source {
+                    ahead.by_ref().take(tokens).for_each(|position| head.prefetch(s, position));
+                }
+            };
+            fold.add_to(s, bundles, results, work, &mut prefetch);
+        },
+    );
+}
