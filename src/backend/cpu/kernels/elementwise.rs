@@ -1,6 +1,6 @@
-//! Kernels with no cross-lane work, in plain Rust that the compiler vectorises.
+//! Elementwise kernels, in plain Rust that the compiler vectorises.
 
-/// Adding this rounds a small float to an integer, which then sits in the low bits.
+/// Adding this to a small float rounds it to an integer, which is then the low bits of the sum.
 pub const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 
 /// `e^x` to about 2e-7, as `2^n * e^r` with `|r| <= ln(2) / 2`. Zero below -87.

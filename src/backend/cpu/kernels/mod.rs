@@ -1,35 +1,53 @@
-//! The vector kernels, written once over [`Simd`] and chosen at run time.
+//! The CPU's kernels. Each is written once over [`Simd`], and does one task on one thread. The
+//! instruction set is chosen at run time.
+//!
+//! For matrix products, start with `panel`, which explains how weights are repacked, and then
+//! `gemm`.
 
-mod attention;
-mod coded;
+mod activations;
+pub mod attention;
+#[cfg(target_arch = "x86_64")]
+mod bf16_gemm;
 mod elementwise;
-mod fields;
-mod float;
+mod float_gemm;
+mod float_layouts;
+mod gemm;
+mod index_scores;
 mod kv_head;
-mod layouts;
-mod multiplier;
+mod lanes;
 mod packed;
-mod quantized;
-mod rounding;
+mod panel;
+mod quantized_gemm;
+mod quantized_layouts;
+mod read_order;
 mod sketch;
-mod slim;
+mod slim_bf16;
 #[cfg(test)]
 mod tests;
-mod walk;
+mod values;
 
 use anyhow::{Result, anyhow};
 
-use self::{attention::Sink, fields::CACHE_LINE, walk::Walk};
+use self::{
+    attention::AttentionKernels,
+    float_gemm::FloatGemm,
+    panel::CACHE_LINE,
+    quantized_gemm::QuantizedGemm,
+    quantized_layouts::{BlockLayout, LayoutVisitor, with_layout},
+    read_order::ReadOrder,
+};
 pub use self::{
-    attention::{CHUNK_TOKENS, Query, Softmax},
-    coded::packed_bytes,
-    elementwise::exp,
+    gemm::{Gemm, MAX_TILE_ROWS, even_runs},
     kv_head::KvHead,
-    multiplier::{MAX_TILE_ROWS, Multiplier, even_runs},
-    packed::{Packed, Packing, Panels},
+    packed::{Packed, Packing},
+    quantized_layouts::packed_bytes,
 };
 use super::simd::{self, Simd};
-use crate::weights::HostMatrix;
+use crate::{
+    backend::scalar::{HyperGates, write_back},
+    quant::Format,
+    weights::HostMatrix,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InstructionSet {
@@ -42,7 +60,7 @@ pub enum InstructionSet {
 }
 
 impl InstructionSet {
-    /// Those that this processor has, fastest first.
+    /// The instruction sets that this processor has, fastest first.
     pub fn available() -> impl Iterator<Item = Self> {
         [Self::Avx512Vnni, Self::Avx512, Self::AvxVnni, Self::Avx2, Self::Neon, Self::Portable]
             .into_iter()
@@ -71,20 +89,33 @@ impl InstructionSet {
     }
 }
 
-/// The kernels for one processor. Each call is a task's worth of work on one thread.
-pub trait Kernels: Send + Sync {
+/// The kernels for one instruction set.
+pub trait Kernels: AttentionKernels + Send + Sync {
     fn name(&self) -> &'static str;
-    /// Outputs in one panel of a packed matrix, and queries in one vector of attention.
+    /// The f32 lanes of a vector, and so the matrix rows in a panel.
     fn lanes(&self) -> usize;
+    /// Repacks weights for these kernels.
     fn pack(&self, stack: &[HostMatrix]) -> Result<Packed>;
-    fn multiplier(&self, packing: Packing) -> Box<dyn Multiplier>;
-    fn attend(&self, head: &KvHead, queries: &[Query], sink: Sink);
-    /// For each position, `Σ weights[i] * max(0, queries[i] · key)`.
-    fn index(&self, head: &KvHead, queries: &[Query], weights: &[f32], out: &mut [f32]);
+    fn gemm(&self, packing: Packing) -> Box<dyn Gemm>;
+    /// A kernel for bulk rows that is faster than `gemm` and rounds more, if there is one.
+    fn bulk_gemm(&self, packing: Packing) -> Option<Box<dyn Gemm>>;
+    /// `scalar::write_back`, compiled for this instruction set.
+    fn write_back(&self, streams: &mut [f32], mixing: &[f32], update: &[f32]);
+    /// `HyperGates::apply`, compiled for this instruction set.
+    fn apply_gates(
+        &self,
+        gates: &HyperGates,
+        streams: &[f32],
+        projected: &[f32],
+        mixing: &mut [f32],
+        collapsed: &mut [f32],
+    );
+    /// The indexer's score for each position of `head`: `Σ weights[i] * max(0, queries[i] · key)`.
+    fn index_scores(&self, head: &KvHead, queries: &[f32], weights: &[f32], out: &mut [f32]);
     /// `gate = silu(gate) * up`
     fn swiglu(&self, gate: &mut [f32], up: &[f32]);
-    /// Reads a byte of each cache line, in streams as a product does, and does nothing else.
-    fn touch(&self, bytes: &[u8]) -> u8;
+    /// Reads one byte of each cache line, in the order that a GEMV would, to measure bandwidth.
+    fn read_lines(&self, bytes: &[u8]) -> u8;
 }
 
 impl<S: Simd> Kernels for S {
@@ -104,16 +135,41 @@ impl<S: Simd> Kernels for S {
         }
     }
 
-    fn multiplier(&self, packing: Packing) -> Box<dyn Multiplier> {
-        multiplier::multiplier(*self, packing)
+    fn gemm(&self, packing: Packing) -> Box<dyn Gemm> {
+        gemm(*self, packing)
     }
 
-    fn attend(&self, head: &KvHead, queries: &[Query], sink: Sink) {
-        attention::attend(self.base(), head, queries, sink);
+    fn bulk_gemm(&self, _packing: Packing) -> Option<Box<dyn Gemm>> {
+        #[cfg(target_arch = "x86_64")]
+        if S::NAME == simd::Avx512::<true>::NAME && bf16_gemm::Bf16Gemm::takes(_packing) {
+            return Some(Box::new(bf16_gemm::Bf16Gemm::detect()?));
+        }
+        None
     }
 
-    fn index(&self, head: &KvHead, queries: &[Query], weights: &[f32], out: &mut [f32]) {
-        attention::index(self.base(), head, queries, weights, out);
+    fn write_back(&self, streams: &mut [f32], mixing: &[f32], update: &[f32]) {
+        self.base().vectorize(
+            #[inline(always)]
+            || write_back(streams, mixing, update),
+        );
+    }
+
+    fn apply_gates(
+        &self,
+        gates: &HyperGates,
+        streams: &[f32],
+        projected: &[f32],
+        mixing: &mut [f32],
+        collapsed: &mut [f32],
+    ) {
+        self.base().vectorize(
+            #[inline(always)]
+            || gates.apply(streams, projected, mixing, collapsed),
+        );
+    }
+
+    fn index_scores(&self, head: &KvHead, queries: &[f32], weights: &[f32], out: &mut [f32]) {
+        index_scores::index_scores(self.base(), head, queries, weights, out);
     }
 
     fn swiglu(&self, gate: &mut [f32], up: &[f32]) {
@@ -123,16 +179,39 @@ impl<S: Simd> Kernels for S {
         );
     }
 
-    fn touch(&self, bytes: &[u8]) -> u8 {
-        let walk = Walk::best();
-        let streams = if walk == Walk::Abreast { 8 } else { 1 };
+    fn read_lines(&self, bytes: &[u8]) -> u8 {
+        let read_order = ReadOrder::best();
+        let streams = if read_order == ReadOrder::MultiStream { 8 } else { 1 };
         let (stream_bytes, mut sum) = (bytes.len() / streams, 0);
         for at in (0..stream_bytes).step_by(CACHE_LINE) {
             for byte in (0..streams).map(|stream| &bytes[stream * stream_bytes + at]) {
-                self.prefetch(std::ptr::from_ref(byte).wrapping_add(walk.prefetch_bytes(1)));
+                self.prefetch(std::ptr::from_ref(byte).wrapping_add(read_order.prefetch_bytes(1)));
                 sum |= byte;
             }
         }
         sum
+    }
+}
+
+/// The kernel for weights of this `packing`. Kernels are zero-sized, so the box allocates nothing.
+fn gemm<S: Simd>(simd: S, packing: Packing) -> Box<dyn Gemm> {
+    match packing {
+        Packing::Plain(Format::F32) => Box::new(FloatGemm(simd.base(), float_layouts::F32)),
+        Packing::Plain(Format::F16) => Box::new(FloatGemm(simd.base(), float_layouts::F16)),
+        Packing::Plain(Format::Bf16) => Box::new(FloatGemm(simd.base(), float_layouts::Bf16)),
+        Packing::SlimBf16 => Box::new(FloatGemm(simd.base(), slim_bf16::SlimBf16)),
+        Packing::Plain(Format::Fp8) => Box::new(FloatGemm(simd.base(), float_layouts::Fp8)),
+        Packing::Plain(format) => with_layout(format, GemmOn(simd)),
+        Packing::Sketch => Box::new(QuantizedGemm(simd, sketch::SketchLayout)),
+    }
+}
+
+struct GemmOn<S>(S);
+
+impl<S: Simd> LayoutVisitor for GemmOn<S> {
+    type Output = Box<dyn Gemm>;
+
+    fn with<L: BlockLayout>(self, layout: L) -> Self::Output {
+        Box::new(QuantizedGemm(self.0, layout))
     }
 }

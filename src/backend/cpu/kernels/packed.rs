@@ -1,4 +1,5 @@
-//! Matrices repacked into panels at load.
+//! Repacks matrices into panels at load, and hands runs of panels to the kernels. `panel` explains
+//! the layout. Once a matrix is repacked, its pages of the mapped file are released.
 
 use std::{array::from_fn, fmt, ops::Range};
 
@@ -7,22 +8,22 @@ use memmap2::MmapMut;
 use rayon::prelude::*;
 
 use super::{
-    coded::{BlockLayout, LayoutUser, with_layout},
-    fields::LaneWriter,
-    layouts::{self, FileLayout, Layout},
-    sketch::Sketch,
-    slim::{MOST_STRAYS, Palette, SlimBf16, Slimmer, Stray},
-    walk::Walk,
+    float_layouts::{self, FileLayout},
+    panel::{LaneWriter, Palette, PanelLayout},
+    quantized_layouts::{BlockLayout, LayoutVisitor, with_layout},
+    read_order::ReadOrder,
+    sketch::SketchLayout,
+    slim_bf16::{MAX_OUTLIER_SHARE, Outlier, SlimBf16, SlimEncoder},
 };
 use crate::{
     backend::{cpu::simd::Simd, scratch::huge_pages},
-    quant::{Block, Format, Levels},
+    quant::{Format, Levels, UnpackedBlock},
     weights::HostMatrix,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Packing {
-    /// The file's bits in another order.
+    /// The layout of the file's format, in `float_layouts` or `quantized_layouts`.
     Plain(Format),
     SlimBf16,
     Sketch,
@@ -37,19 +38,20 @@ pub struct Packed {
     pub inputs: usize,
     pub panel_bytes: usize,
     pub lanes: usize,
-    pub(super) walk: Walk,
+    pub read_order: ReadOrder,
     bytes: MmapMut,
-    /// The levels of quantised weights, or the high bytes of `SlimBf16`. The rest is for the latter.
+    /// The levels of a quantised format with a table, or the high bytes of `SlimBf16`.
     pub palette: Palette,
-    strays: Vec<Stray>,
-    /// For each panel and one more, where its strays start.
-    stray_starts: Vec<u32>,
+    /// The weights that `SlimBf16` could not hold, in order of output.
+    outliers: Vec<Outlier>,
+    /// `[panels + 1]`: where each panel's outliers start. Empty for other packings.
+    outlier_starts: Vec<u32>,
 }
 
-/// One row of a matrix, and its lane of its panel.
+/// One row of a matrix in the file, and the panel that it goes into.
 struct Lane<'a> {
     source: &'a [u8],
-    /// As in `Stray`.
+    /// The row's number, counted through the whole stack with its panels' padding.
     output: usize,
     panel: &'a mut [u8],
     lanes: usize,
@@ -57,7 +59,7 @@ struct Lane<'a> {
 
 impl Lane<'_> {
     /// Pairs each block's bytes in a file of `format` with its place in the panel.
-    fn blocks<L: Layout>(
+    fn blocks<L: PanelLayout>(
         &mut self,
         format: Format,
     ) -> impl Iterator<Item = (&[u8], LaneWriter<'_>)> {
@@ -68,19 +70,19 @@ impl Lane<'_> {
     }
 }
 
-struct Recoder<'a> {
+struct Repacker<'a> {
     stack: &'a [HostMatrix],
     lanes: usize,
 }
 
-impl LayoutUser for Recoder<'_> {
+impl LayoutVisitor for Repacker<'_> {
     type Output = Result<Packed>;
 
     fn with<L: BlockLayout>(self, _: L) -> Result<Packed> {
         let format = self.stack[0].format;
         let packed =
             Packed::pack::<L>(self.stack, self.lanes, Packing::Plain(format), |mut lane, _| {
-                let mut block = Block::default();
+                let mut block = UnpackedBlock::default();
                 for (source, mut out) in lane.blocks::<L>(format) {
                     block.read(format, source);
                     L::pack(&block, &mut out);
@@ -96,11 +98,11 @@ impl LayoutUser for Recoder<'_> {
 impl Packed {
     pub fn plain(stack: &[HostMatrix], lanes: usize) -> Result<Self> {
         match stack[0].format {
-            Format::F32 => Self::reorder::<layouts::F32>(stack, lanes),
-            Format::F16 => Self::reorder::<layouts::F16>(stack, lanes),
-            Format::Bf16 => Self::reorder::<layouts::Bf16>(stack, lanes),
-            Format::Fp8 => Self::reorder::<layouts::Fp8>(stack, lanes),
-            format => with_layout(format, Recoder { stack, lanes }),
+            Format::F32 => Self::reorder::<float_layouts::F32>(stack, lanes),
+            Format::F16 => Self::reorder::<float_layouts::F16>(stack, lanes),
+            Format::Bf16 => Self::reorder::<float_layouts::Bf16>(stack, lanes),
+            Format::Fp8 => Self::reorder::<float_layouts::Fp8>(stack, lanes),
+            format => with_layout(format, Repacker { stack, lanes }),
         }
     }
 
@@ -111,53 +113,57 @@ impl Packed {
         })
     }
 
-    /// Slim where the weights allow it, and otherwise plain.
+    /// Packs BF16 as `SlimBf16` if its values allow that, and everything else as `plain` does.
     pub fn smallest(stack: &[HostMatrix], lanes: usize) -> Result<Self> {
-        let slimmer = (stack[0].format == Format::Bf16).then(|| Slimmer::fit(stack));
-        let Some(slimmer) = slimmer.flatten() else { return Self::plain(stack, lanes) };
+        let encoder = (stack[0].format == Format::Bf16).then(|| SlimEncoder::fit(stack));
+        let Some(encoder) = encoder.flatten() else { return Self::plain(stack, lanes) };
         let packed =
-            Self::pack::<SlimBf16>(stack, lanes, Packing::SlimBf16, |mut lane, strays| {
+            Self::pack::<SlimBf16>(stack, lanes, Packing::SlimBf16, |mut lane, outliers| {
                 let output = lane.output as u32;
                 for (block, (source, mut out)) in lane.blocks::<SlimBf16>(Format::Bf16).enumerate()
                 {
-                    slimmer.pack(source, &mut out, |column, weight| {
+                    encoder.pack(source, &mut out, |column, weight| {
                         let column = (block * SlimBf16::COLUMNS + column) as u32;
-                        strays.push(Stray { output, column, weight });
+                        outliers.push(Outlier { output, column, weight });
                     });
                 }
             })?;
-        // The sample may have missed an odd matrix of the stack.
+        // The palette came from a sample, which may have missed an unusual matrix of the stack.
         let weights = packed.count * packed.outputs * packed.inputs;
-        if packed.strays.len() as f64 > 2.0 * MOST_STRAYS * weights as f64 {
+        if packed.outliers.len() as f64 > 2.0 * MAX_OUTLIER_SHARE * weights as f64 {
             drop(packed);
             return Self::plain(stack, lanes);
         }
         let start =
-            |panel| packed.strays.partition_point(|s| (s.output as usize) < panel * lanes) as u32;
-        let stray_starts = (0..=packed.bytes.len() / packed.panel_bytes).map(start).collect();
-        Ok(Self { palette: slimmer.palette, stray_starts, ..packed })
+            |panel| packed.outliers.partition_point(|s| (s.output as usize) < panel * lanes) as u32;
+        let outlier_starts = (0..=packed.bytes.len() / packed.panel_bytes).map(start).collect();
+        Ok(Self { palette: encoder.palette, outlier_starts, ..packed })
     }
 
-    /// `None` for a width that it cannot have.
+    /// A 2-bit copy of `matrix`. `None` if its width is not a whole number of the sketch's blocks.
     pub fn sketch(matrix: &HostMatrix, lanes: usize) -> Result<Option<Self>> {
-        let sketch_row = |lane: Lane, _: &mut Vec<Stray>| {
+        let sketch_row = |lane: Lane, _: &mut Vec<Outlier>| {
             let mut weights = vec![0.0; matrix.columns];
             matrix.format.dequantize(lane.source, &mut weights);
-            let blocks = lane.panel.chunks_exact_mut(Sketch::BYTES * lanes);
+            let blocks = lane.panel.chunks_exact_mut(SketchLayout::BYTES * lanes);
             for (weights, block) in weights.as_chunks().0.iter().zip(blocks) {
-                Sketch::pack(weights, &mut LaneWriter { block, lane: lane.output % lanes, lanes });
+                SketchLayout::pack(
+                    weights,
+                    &mut LaneWriter { block, lane: lane.output % lanes, lanes },
+                );
             }
         };
         let stack = std::slice::from_ref(matrix);
-        let pack = || Self::pack::<Sketch>(stack, lanes, Packing::Sketch, sketch_row);
-        matrix.columns.is_multiple_of(Sketch::COLUMNS).then(pack).transpose()
+        let pack = || Self::pack::<SketchLayout>(stack, lanes, Packing::Sketch, sketch_row);
+        matrix.columns.is_multiple_of(SketchLayout::COLUMNS).then(pack).transpose()
     }
 
-    fn pack<L: Layout>(
+    /// Calls `pack_row` for every row of the stack, with panels in parallel.
+    fn pack<L: PanelLayout>(
         stack: &[HostMatrix],
         lanes: usize,
         packing: Packing,
-        pack_row: impl Fn(Lane, &mut Vec<Stray>) + Sync,
+        pack_row: impl Fn(Lane, &mut Vec<Outlier>) + Sync,
     ) -> Result<Self> {
         let HostMatrix { rows: outputs, columns: inputs, .. } = stack[0];
         ensure!(
@@ -171,17 +177,17 @@ impl Packed {
             .context("no memory is left for the weights")?;
         let pack_panel = |(index, panel): (usize, &mut [u8])| {
             let (matrix, first_row) = (&stack[index / panels], index % panels * lanes);
-            let mut strays = Vec::new();
+            let mut outliers = Vec::new();
             for (lane, row) in (first_row..outputs).take(lanes).enumerate() {
                 let (source, output) = (matrix.row(row), index * lanes + lane);
-                pack_row(Lane { source, output, panel, lanes }, &mut strays);
+                pack_row(Lane { source, output, panel, lanes }, &mut outliers);
             }
-            strays
+            outliers
         };
-        let strays =
+        let outliers =
             bytes.par_chunks_mut(panel_bytes).enumerate().flat_map_iter(pack_panel).collect();
         stack.iter().for_each(|matrix| matrix.bytes.release());
-        let (count, palette, stray_starts) = (stack.len(), Palette::default(), Vec::new());
+        let (count, palette, outlier_starts) = (stack.len(), Palette::default(), Vec::new());
         Ok(Self {
             packing,
             count,
@@ -189,11 +195,11 @@ impl Packed {
             inputs,
             panel_bytes,
             lanes,
-            walk: Walk::best(),
+            read_order: ReadOrder::best(),
             bytes,
             palette,
-            strays,
-            stray_starts,
+            outliers,
+            outlier_starts,
         })
     }
 
@@ -213,7 +219,7 @@ impl Packed {
         outputs.div_ceil(self.lanes) * self.panel_bytes
     }
 
-    /// The panels of matrix `index` that give `outputs`, which must start a panel.
+    /// The panels of matrix `index` that give `outputs`, whose start must be a multiple of `lanes`.
     pub fn panels(&self, index: usize, outputs: Range<usize>) -> Panels<'_> {
         assert!(outputs.start.is_multiple_of(self.lanes) && outputs.end <= self.outputs);
         let first = index * self.outputs.div_ceil(self.lanes) + outputs.start / self.lanes;
@@ -252,28 +258,29 @@ impl<'a> Panels<'a> {
         index.min(self.count - 1)
     }
 
-    /// All panels' indices, `N` at a time, the last one repeated to fill up. Each of the `N` walks
-    /// its own stretch, so that each is one long stream.
-    pub(super) fn abreast<const N: usize>(self) -> impl Iterator<Item = [usize; N]> {
-        let stretch = self.count.div_ceil(N);
-        (0..stretch).map(move |i| from_fn(|stream| self.clamp(stream * stretch + i)))
+    /// The panels' indices, `N` at a time, as `N` long sequential streams. Six panels in two
+    /// streams give `[0, 3]`, `[1, 4]` and `[2, 5]`. The last panel is repeated to fill any gap.
+    pub(super) fn in_streams<const N: usize>(self) -> impl Iterator<Item = [usize; N]> {
+        let per_stream = self.count.div_ceil(N);
+        (0..per_stream).map(move |i| from_fn(|stream| self.clamp(stream * per_stream + i)))
     }
 
-    /// All panels' indices as neighbours, the last one repeated to fill up.
+    /// The panels' indices in adjacent pairs. An odd last panel is paired with itself.
     pub(super) fn in_pairs(self) -> impl Iterator<Item = [usize; 2]> {
         (0..self.count).step_by(2).map(move |first| [first, self.clamp(first + 1)])
     }
 
-    /// Each one's output among these panels', its column and its weight. They are prefetched.
-    pub(super) fn strays(
+    /// The outliers of these panels: each one's output, counted from the first panel, its column
+    /// and its weight. Also starts to prefetch the list.
+    pub(super) fn outliers(
         self,
         simd: impl Simd,
     ) -> impl Iterator<Item = (usize, usize, f32)> + Clone {
-        let Packed { strays, stray_starts, lanes, .. } = self.matrix;
+        let Packed { outliers, outlier_starts, lanes, .. } = self.matrix;
         let [start, end] = [self.first, self.first + self.count]
-            .map(|panel| stray_starts.get(panel).map_or(0, |&start| start as usize));
-        let (strays, first) = (&strays[start..end], self.first * lanes);
-        simd.prefetch(strays.as_ptr().cast());
-        strays.iter().map(move |s| (s.output as usize - first, s.column as usize, s.weight))
+            .map(|panel| outlier_starts.get(panel).map_or(0, |&start| start as usize));
+        let (outliers, first) = (&outliers[start..end], self.first * lanes);
+        simd.prefetch(outliers.as_ptr().cast());
+        outliers.iter().map(move |s| (s.output as usize - first, s.column as usize, s.weight))
     }
 }

@@ -1,25 +1,27 @@
-//! A two-bit likeness of a matrix: enough to tell which few outputs may be the largest.
+//! The panel layout of a sketch: a 2-bit copy of a matrix, good enough to tell which few outputs
+//! may be the largest. `cpu/sketch.rs` uses it.
 
 use half::f16;
 
 use super::{
-    coded::{Codes, Factors, LOW_BITS, QuantizedLayout},
-    fields::{Fields, LaneWriter},
-    layouts::Layout,
+    panel::{BlockReader, LaneWriter, PanelLayout},
+    quantized_layouts::{Codes, Factors, LOW_BITS, QuantizedLayout},
 };
 use crate::backend::cpu::simd::Simd;
 
-/// Four words of four quads each, then the scale. A weight is `scale * (code - 1.5)`.
-pub struct Sketch;
+/// A block of 64 weights is four words of four quads each, then an f16 scale. A weight is
+/// `scale * (code - 1.5)`.
+pub struct SketchLayout;
 
-impl Layout for Sketch {
+impl PanelLayout for SketchLayout {
     const COLUMNS: usize = 64;
     const BYTES: usize = 18;
 }
 
-impl Sketch {
+impl SketchLayout {
     pub fn pack(weights: &[f32; Self::COLUMNS], out: &mut LaneWriter) {
-        // For normal values, the best four even levels lie one deviation apart.
+        // For normally distributed weights, the best four evenly spaced levels are about one
+        // standard deviation apart.
         let mut squares = [0.0; 16];
         for weights in weights.as_chunks::<16>().0 {
             squares.iter_mut().zip(weights).for_each(|(sum, weight)| *sum += weight * weight);
@@ -34,17 +36,17 @@ impl Sketch {
     }
 }
 
-impl QuantizedLayout for Sketch {
+impl QuantizedLayout for SketchLayout {
     const CODES: Codes = Codes::Small { largest: 3, zero: 0 };
 
     #[inline(always)]
-    fn quad<S: Simd>(block: Fields<S>, group: usize, index: usize) -> S::Words {
+    fn quad<S: Simd>(block: BlockReader<S>, group: usize, index: usize) -> S::Words {
         let (s, step) = (block.simd, block.words(4 * (2 * group + index / 4)));
         s.mask(s.shift_right(step, index as u32 % 4 * 2), 3 * LOW_BITS)
     }
 
     #[inline(always)]
-    fn factors<S: Simd>(block: Fields<S>, _: usize) -> Factors<S::Floats> {
+    fn factors<S: Simd>(block: BlockReader<S>, _: usize) -> Factors<S::Floats> {
         let (s, scale) = (block.simd, block.halves(16));
         Factors { offset: Some(s.mul(scale, s.splat(1.5))), ..Factors::of(scale) }
     }

@@ -1,20 +1,22 @@
-//! Each kernel against its scalar twin, at awkward sizes, on every processor layer that can run here.
+//! Each kernel against a scalar definition, at awkward sizes, on every instruction set that this
+//! processor has.
 
 use fastrand::Rng;
 use half::{bf16, f16};
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::{
-    rounding::{HEADROOM_SUM, Q8Block, Rounding},
+    activations::{HEADROOM_SUM, Q8Block, Rounding},
+    attention::{Layout, Query, finish, splits},
     *,
 };
 use crate::{
     backend::{
         PAGE_TOKENS,
-        cpu::window::Window,
-        host::{History, Rows},
+        cpu::view::MatrixView,
+        host::{KvSpan, Rows},
         reference,
-        rowwise::sigmoid,
+        scalar::sigmoid,
     },
     fixtures::assert_close,
     quant::{
@@ -32,14 +34,14 @@ fn codes(block: &Q8Block) -> [i8; 32] {
     bytemuck::cast(block.quads)
 }
 
-/// The products, and the activations as the kernel saw them.
+/// Returns the products, and the activations after any quantisation by the kernel.
 fn multiply(kernels: &dyn Kernels, packed: &Packed, x: &Rows) -> (Rows, Rows) {
-    let (multiplier, mut prepared, mut seen) = (kernels.multiplier(packed.packing), vec![], vec![]);
-    for rows in even_runs(0..x.rows(), multiplier.tile_rows(x.rows())) {
+    let (gemm, mut prepared, mut seen) = (kernels.gemm(packed.packing), vec![], vec![]);
+    for rows in even_runs(0..x.rows(), gemm.tile_rows(x.rows())) {
         let rows = Vec::from_iter(rows.map(|row| x.row(row)));
-        let mut tile = vec![0; rows.len() * multiplier.row_words(x.width())];
-        multiplier.prepare(&rows, &mut tile);
-        if multiplier.row_words(x.width()) == x.width() {
+        let mut tile = vec![0; rows.len() * gemm.row_words(x.width())];
+        gemm.prepare(&rows, &mut tile);
+        if gemm.row_words(x.width()) == x.width() {
             seen.extend(rows.concat());
         } else {
             let blocks: &[Q8Block] = bytemuck::cast_slice(&tile);
@@ -51,7 +53,7 @@ fn multiply(kernels: &dyn Kernels, packed: &Packed, x: &Rows) -> (Rows, Rows) {
         prepared.extend(tile);
     }
     let mut out = Rows::new(vec![f32::NAN; x.rows() * packed.outputs], packed.outputs);
-    multiplier.multiply(packed.panels(0, 0..packed.outputs), &prepared, Window::from(&mut out));
+    gemm.multiply(packed.panels(0, 0..packed.outputs), &prepared, MatrixView::from(&mut out));
     (out, Rows::new(seen, x.width()))
 }
 
@@ -62,13 +64,15 @@ fn check_multiply(matrix: &HostMatrix, x: &[f32]) {
             [Packed::plain(stack, kernels.lanes()), Packed::smallest(stack, kernels.lanes())]
         {
             let (mut packed, rows) = (packed.unwrap(), Rows::new(x.into(), matrix.columns));
-            let [(out, seen), (straight, _)] =
-                [Walk::Abreast, Walk::Straight { prefetches_lone_rows: true }].map(|walk| {
-                    packed.walk = walk;
-                    multiply(&*kernels, &packed, &rows)
-                });
+            let [(out, seen), (sequential, _)] =
+                [ReadOrder::MultiStream, ReadOrder::Sequential { prefetches_lone_rows: true }].map(
+                    |read_order| {
+                        packed.read_order = read_order;
+                        multiply(&*kernels, &packed, &rows)
+                    },
+                );
             let context = (kernels.name(), packed.packing);
-            assert_eq!(out.values(), straight.values(), "{context:?}");
+            assert_eq!(out.values(), sequential.values(), "{context:?}");
             for (x, seen) in x.chunks(32).zip(seen.values().chunks(32)) {
                 let largest = x.iter().fold(0.0, |max: f32, x| max.max(x.abs()));
                 assert_close(seen, x, largest / 66.0, context);
@@ -128,7 +132,7 @@ fn a_sketch_follows_its_matrix() {
         let pairs = exact.values().iter().zip(rough.values());
         let (error, size) =
             pairs.fold((0.0, 0.0), |(e, s), (a, b)| (e + (a - b).powi(2), s + a * a));
-        // Four even levels leave 0.119 of a normal value's variance.
+        // The best uniform 2-bit quantiser of a Gaussian has a relative squared error of 0.119.
         assert!(error / size < 0.14, "{}: {}", kernels.name(), error / size);
     }
 }
@@ -144,6 +148,58 @@ fn the_largest_codes_do_not_overflow() {
             let matrix =
                 HostMatrix { format, rows: 1, columns: format.block_len(), bytes: block.into() };
             check_multiply(&matrix, &vec![sign * 127.0; matrix.columns]);
+        }
+    }
+}
+
+#[test]
+fn splits_cover_a_context_with_whole_chunks_and_grow_with_it() {
+    let all = Vec::from_iter(splits(100_000));
+    assert!(
+        all[0].start == 0
+            && all.array_windows().all(|[a, b]| a.end == b.start && a.len() <= b.len())
+    );
+    assert!(all.iter().all(|split| split.len().is_multiple_of(attention::CHUNK_TOKENS)));
+    assert!(all[all.len() - 1].contains(&99_999) && all.len() < 70);
+}
+
+#[test]
+fn the_bulk_kernel_multiplies_by_activations_rounded_to_bf16() {
+    let rng = &mut Rng::with_seed(1);
+    for (rows, outputs, inputs) in [(1, 5, 4), (3, 33, 384), (8, 16, 388), (21, 70, 1000)] {
+        let mut weights =
+            Vec::from_iter(random_values(rng, outputs * inputs).into_iter().map(bf16::from_f32));
+        weights[inputs - 1] = bf16::from_f32(70_000.0);
+        let bytes = bytemuck::cast_slice(&weights).to_vec().into();
+        let stack = [HostMatrix { format: Format::Bf16, rows: outputs, columns: inputs, bytes }];
+        let x = Rows::new(random_values(rng, rows * inputs), inputs);
+        for kernels in all_kernels() {
+            for packed in
+                [Packed::plain(&stack, kernels.lanes()), Packed::smallest(&stack, kernels.lanes())]
+            {
+                let packed = packed.unwrap();
+                let Some(gemm) = kernels.bulk_gemm(packed.packing) else { continue };
+                let (mut prepared, mut out) =
+                    (Vec::new(), Rows::new(vec![f32::NAN; rows * outputs], outputs));
+                for tile in even_runs(0..rows, gemm.tile_rows(rows)) {
+                    let mut words = vec![0; tile.len() * gemm.row_words(inputs)];
+                    gemm.prepare(&Vec::from_iter(tile.map(|row| x.row(row))), &mut words);
+                    prepared.extend(words);
+                }
+                gemm.multiply(packed.panels(0, 0..outputs), &prepared, MatrixView::from(&mut out));
+                for (i, &actual) in out.values().iter().enumerate() {
+                    let terms = weights[i % outputs * inputs..].iter().zip(x.row(i / outputs));
+                    let terms = terms.map(|(w, &x)| w.to_f64() * bf16::from_f32(x).to_f64());
+                    let (sum, size) =
+                        terms.fold((0.0, 0.0), |(sum, size), term| (sum + term, size + term.abs()));
+                    assert_close(
+                        &[actual],
+                        &[sum as f32],
+                        4e-6 * size as f32,
+                        (packed.packing, rows),
+                    );
+                }
+            }
         }
     }
 }
@@ -194,33 +250,39 @@ proptest! {
 
     #[test]
     fn attend_equals_the_reference_whatever_lies_in_unused_rows(
-        seed: u64, count in 1..40usize, key in 1..8usize, value in 1..8usize, value_start in 1..3usize, first in 0..2usize, len in 1..220usize, scale in 0.05..2.0f32,
+        seed: u64, count in 1..40usize, key in 1..5usize, value in 1..5usize, is_latent: bool, first in 0..2usize, len in 1..220usize, scale in 0.05..2.0f32,
     ) {
         let (rng, width) = (&mut Rng::with_seed(seed), 160);
-        let (key, value) = (16..16 + 16 * key, 16 * value_start..16 * (value_start + value));
+        let (key, value) = (16..16 + 16 * key, if is_latent { 16..16 + 8 * value.min(2 * key) } else { 96..96 + 16 * value });
         let mut pages = Vec::from_iter(0..14);
         rng.shuffle(&mut pages);
-        let history = History { pages: &pages, is_listed: false, positions: first..first + len + 1 };
+        let history = KvSpan { pages: &pages, is_listed: false, positions: first..first + len + 1 };
         let mut cache = vec![f16::NAN; pages.len() * PAGE_TOKENS * width];
         for position in first..first + len {
             let row = &mut cache[history.cache_row(position) * width..][..width];
             row.iter_mut().zip(random_values(rng, width)).for_each(|(cached, x)| *cached = f16::from_f32(x));
         }
-        // The last position is broken, and only a last query sees it.
+        // The last position holds NaN, and only the extra query that is pushed below sees it.
         let values = random_values(rng, count * key.len());
         let mut queries = Vec::from_iter(values.chunks(key.len()).map(|values| Query { values, end: first + rng.usize(1..=len) }));
         let wide = Rows::new(cache.iter().map(|x| x.to_f32()).collect(), width);
         let twin = |query: &Query| {
-            let history = History { pages: &pages, is_listed: false, positions: first..query.end };
+            let history = KvSpan { pages: &pages, is_listed: false, positions: first..query.end };
             reference::attend(query.values, scale, &wide, &history, key.clone(), value.clone())
         };
         let expected: Vec<f32> = queries.iter().flat_map(twin).collect();
         queries.push(Query { values: queries[0].values, end: first + len + 1 });
         let head = KvHead { cache: bytemuck::cast_slice(&cache), is_q8_0: false, row_bytes: 2 * width, key, value, history, scale };
         for kernels in all_kernels() {
-            let mut out = Vec::new();
-            kernels.attend(&head, &queries, &mut |_, softmax, sums| out.extend(sums.iter().map(|sum| sum / softmax.total)));
-            assert_close(&out[..expected.len()], &expected, 1e-4, kernels.name());
+            let (layout, value_len) = (Layout::new(head.shape(), kernels.lanes()), head.value.len());
+            let (mut out, whole) = (vec![0.0; queries.len() * value_len], 0..first + len + 1);
+            kernels.attend(&head, &queries, &[whole], &mut |results| {
+                for (i, out) in out.chunks_mut(value_len).enumerate() {
+                    finish(&results[i / layout.lanes * layout.result_values()..], layout.lanes, i % layout.lanes, out);
+                }
+            });
+            // The reference reads the same f16 cache. Rounding to i16 may cost about what that cache does.
+            assert_close(&out[..expected.len()], &expected, 5e-3, kernels.name());
             assert!(out[expected.len()..].iter().all(|x| x.is_nan()));
         }
     }

@@ -1,46 +1,53 @@
-//! Products of floating-point weights with f32 activations, in tiles of `[blocks, rows, 4]`.
+//! The product of float weights with f32 activations. A prepared tile is `[columns / 4, rows, 4]`.
 //!
-//! One fused multiply-add per weight vector and row, with the activation broadcast and the sums in
-//! registers. From about four rows on, it is bound by those; below that, by memory. A few rows
-//! unpack the weights as they go. For many, a strip of them is first widened to f32, and stays in
-//! the first-level cache while all tiles pass by.
+//! The inner loop is one FMA for each vector of weights and each row, with the activation broadcast
+//! and the sums in registers. Below about four rows it is bound by memory bandwidth, and above by
+//! the FMAs.
+//!
+//! With few rows, weights are converted to f32 in that loop. With many, a *strip* of weights is
+//! converted first, and stays in the L1 cache while all tiles use it.
 #![expect(clippy::needless_range_loop, reason = "the indices name registers")]
 
 use std::{array::from_fn, ops::Range};
 
 use super::{
-    Panels,
-    fields::{CACHE_LINE, Fields},
-    layouts::{F32, FLOAT_BLOCK, FloatLayout},
-    multiplier::{Multiplier, even_runs, load, store},
-    slim::Palette,
-    walk::Walk,
+    float_layouts::{F32, FLOAT_BLOCK, FloatLayout},
+    gemm::{Gemm, even_runs},
+    lanes::{load, store},
+    packed::Panels,
+    panel::{BlockReader, CACHE_LINE, Palette},
+    read_order::ReadOrder,
 };
 use crate::backend::cpu::{
     simd::{MAX_LANES, Simd},
-    window::Window,
+    view::MatrixView,
 };
 
-const MOST_DIRECT_ROWS: usize = 16;
-/// A strip is two panels wide.
+/// With more rows than this, weights are converted in strips.
+const MAX_DIRECT_ROWS: usize = 16;
+/// A strip is this many columns of two panels.
 const STRIP_COLUMNS: usize = 256;
 
 #[repr(align(64))]
 struct Strip([f32; 2 * STRIP_COLUMNS * MAX_LANES]);
 
-pub struct Float<S, L>(pub S, pub L);
+pub struct FloatGemm<S, L>(pub S, pub L);
 
-impl<S: Simd, L: FloatLayout> Multiplier for Float<S, L> {
+impl<S: Simd, L: FloatLayout> Gemm for FloatGemm<S, L> {
     fn tile_rows(&self, rows: usize) -> usize {
         match S::REGISTERS {
             ..16 => 4,
-            16 if rows > MOST_DIRECT_ROWS => 6,
+            16 if rows > MAX_DIRECT_ROWS => 6,
             _ => 8,
         }
     }
 
     fn row_words(&self, columns: usize) -> usize {
         columns
+    }
+
+    fn panels_at_once(&self, rows: usize, read_order: ReadOrder) -> usize {
+        if rows == 1 && read_order == ReadOrder::MultiStream && S::REGISTERS <= 16 { 4 } else { 2 }
     }
 
     fn prepare(&self, rows: &[&[f32]], tile: &mut [u32]) {
@@ -53,11 +60,11 @@ impl<S: Simd, L: FloatLayout> Multiplier for Float<S, L> {
         }
     }
 
-    fn multiply(&self, weights: Panels, prepared: &[u32], mut out: Window) {
+    fn multiply(&self, weights: Panels, prepared: &[u32], mut out: MatrixView) {
         let (x, inputs) = (bytemuck::cast_slice::<_, f32>(prepared), weights.matrix.inputs);
         let tiles = Vec::from_iter(even_runs(0..out.rows(), self.tile_rows(out.rows())));
-        let strays = weights.strays(self.0);
-        if out.rows() > MOST_DIRECT_ROWS {
+        let outliers = weights.outliers(self.0);
+        if out.rows() > MAX_DIRECT_ROWS {
             self.multiply_widened(weights, x, &tiles, &mut out);
         } else {
             for rows in &tiles {
@@ -65,8 +72,9 @@ impl<S: Simd, L: FloatLayout> Multiplier for Float<S, L> {
                 self.multiply_tile(weights, x, &mut out.rows_mut(rows.clone()));
             }
         }
+        // Only `SlimBf16` has outliers: the weights that it stored as zero.
         for rows in tiles {
-            for (output, column, weight) in strays.clone() {
+            for (output, column, weight) in outliers.clone() {
                 let block = rows.start * inputs + column / FLOAT_BLOCK * rows.len() * FLOAT_BLOCK;
                 let x = x[block + column % FLOAT_BLOCK..].iter().step_by(FLOAT_BLOCK);
                 rows.clone().zip(x).for_each(|(row, x)| out.row_mut(row)[output] += weight * x);
@@ -75,14 +83,15 @@ impl<S: Simd, L: FloatLayout> Multiplier for Float<S, L> {
     }
 }
 
-impl<S: Simd, L: FloatLayout> Float<S, L> {
-    /// As many panels abreast as leave registers for unpacking. Even a straight walk takes two, since
-    /// one panel's multiply-adds wait for each other. With four panels of AVX-512, the compiler
-    /// would not unroll the tile.
-    fn multiply_tile(&self, weights: Panels, x: &[f32], out: &mut Window) {
-        let is_abreast = weights.matrix.walk == Walk::Abreast;
+impl<S: Simd, L: FloatLayout> FloatGemm<S, L> {
+    /// The path for few rows. It multiplies as many panels at once as it can, while keeping
+    /// registers free to convert weights to f32. Even `ReadOrder::Sequential` gets two panels, to
+    /// hide FMA latency. AVX-512 gets no more than two, since with four the compiler does not
+    /// unroll the inner loop.
+    fn multiply_tile(&self, weights: Panels, x: &[f32], out: &mut MatrixView) {
+        let is_multi_stream = weights.matrix.read_order == ReadOrder::MultiStream;
         match (out.rows(), S::REGISTERS > 16) {
-            (1, false) if is_abreast => self.sweep::<4, 1>(weights, x, out),
+            (1, false) if is_multi_stream => self.sweep::<4, 1>(weights, x, out),
             (1, _) => self.sweep::<2, 1>(weights, x, out),
             (2, _) => self.sweep::<2, 2>(weights, x, out),
             (3, _) => self.sweep::<2, 3>(weights, x, out),
@@ -102,23 +111,24 @@ impl<S: Simd, L: FloatLayout> Float<S, L> {
         &self,
         weights: Panels,
         x: &[f32],
-        out: &mut Window,
+        out: &mut MatrixView,
     ) {
         let (palette, prefetch_bytes) =
-            (&weights.matrix.palette, weights.matrix.walk.prefetch_bytes(ROWS));
-        for indices in weights.abreast::<PANELS>() {
+            (&weights.matrix.palette, weights.matrix.read_order.prefetch_bytes(ROWS));
+        for indices in weights.in_streams::<PANELS>() {
             let panels = indices.map(|index| weights.panel(index));
             let tile = Tile { panels, indices, palette, prefetch_bytes, x, is_first: true };
             tile.add::<S, L, ROWS>(self.0, out);
         }
     }
 
+    /// The path for many rows. While the tiles use one strip, each prefetches a share of the next.
     fn multiply_widened(
         &self,
         weights: Panels,
         x: &[f32],
         tiles: &[Range<usize>],
-        out: &mut Window,
+        out: &mut MatrixView,
     ) {
         let (inputs, mut strip) = (weights.matrix.inputs, Strip([0.0; _]));
         for start in (0..inputs).step_by(STRIP_COLUMNS) {
@@ -154,6 +164,7 @@ impl<S: Simd, L: FloatLayout> Float<S, L> {
         }
     }
 
+    /// Converts a panel's columns from `first_column` on, until `out`, `[columns, lanes]`, is full.
     fn widen(&self, panel: &[u8], palette: &Palette, first_column: usize, out: &mut [f32]) {
         let (s, block_bytes) = (self.0, L::BYTES * S::LANES);
         let blocks = panel[first_column / L::COLUMNS * block_bytes..].chunks_exact(block_bytes);
@@ -161,9 +172,9 @@ impl<S: Simd, L: FloatLayout> Float<S, L> {
             #[inline(always)]
             || {
                 for (block, out) in blocks.zip(out.chunks_exact_mut(L::COLUMNS * S::LANES)) {
-                    let fields = Fields::of(s, block);
+                    let reader = BlockReader::of(s, block);
                     for column in 0..L::COLUMNS {
-                        store(s, L::weights(fields, column, palette), column, out);
+                        store(s, L::weights(reader, column, palette), column, out);
                     }
                 }
             },
@@ -171,20 +182,20 @@ impl<S: Simd, L: FloatLayout> Float<S, L> {
     }
 }
 
-/// Some columns of a few panels, and of a few rows.
+/// The micro-kernel's operands: a run of columns of a few panels, and of a few rows in `x`.
 struct Tile<'a, const PANELS: usize> {
     panels: [&'a [u8]; PANELS],
-    /// Where their outputs go.
+    /// Each panel's number, which says where in a row its outputs go.
     indices: [usize; PANELS],
     palette: &'a Palette,
     prefetch_bytes: usize,
     x: &'a [f32],
-    /// Otherwise the sums go on from the output.
+    /// Whether the sums start from zero. Otherwise they continue from what is in the output.
     is_first: bool,
 }
 
 impl Tile<'_, 2> {
-    fn add_widened<S: Simd>(&self, s: S, out: &mut Window) {
+    fn add_widened<S: Simd>(&self, s: S, out: &mut MatrixView) {
         match out.rows() {
             3 => self.add::<S, F32, 3>(s, out),
             4 => self.add::<S, F32, 4>(s, out),
@@ -197,7 +208,7 @@ impl Tile<'_, 2> {
 }
 
 impl<const PANELS: usize> Tile<'_, PANELS> {
-    fn add<S: Simd, L: FloatLayout, const ROWS: usize>(&self, s: S, out: &mut Window) {
+    fn add<S: Simd, L: FloatLayout, const ROWS: usize>(&self, s: S, out: &mut MatrixView) {
         s.vectorize(
             #[inline(always)]
             || {
@@ -214,11 +225,11 @@ impl<const PANELS: usize> Tile<'_, PANELS> {
                 }
                 for (block, x) in blocks.enumerate() {
                     // SAFETY: the panels' lengths were checked above.
-                    let fields = self
-                        .panels
-                        .map(|panel| unsafe { Fields::of_block(s, panel, block, block_bytes) });
+                    let readers = self.panels.map(|panel| unsafe {
+                        BlockReader::of_block(s, panel, block, block_bytes)
+                    });
                     for part in 0..L::COLUMNS / FLOAT_BLOCK {
-                        self.add_columns::<S, L, ROWS>(fields, part, &x[part], &mut sums);
+                        self.add_columns::<S, L, ROWS>(readers, part, &x[part], &mut sums);
                     }
                 }
                 for r in 0..ROWS {
@@ -233,19 +244,19 @@ impl<const PANELS: usize> Tile<'_, PANELS> {
     #[inline(always)]
     fn add_columns<S: Simd, L: FloatLayout, const ROWS: usize>(
         &self,
-        fields: [Fields<S>; PANELS],
+        readers: [BlockReader<S>; PANELS],
         part: usize,
         x: &[[f32; FLOAT_BLOCK]; ROWS],
         sums: &mut [[S::Floats; ROWS]; PANELS],
     ) {
-        let s = fields[0].simd;
+        let s = readers[0].simd;
         for column in 0..FLOAT_BLOCK {
             let mut weights = [s.splat(0.0); PANELS];
             for p in 0..PANELS {
                 if column == 0 {
-                    fields[p].prefetch_beyond(part, L::COLUMNS / FLOAT_BLOCK, self.prefetch_bytes);
+                    readers[p].prefetch_beyond(part, L::COLUMNS / FLOAT_BLOCK, self.prefetch_bytes);
                 }
-                weights[p] = L::weights(fields[p], part * FLOAT_BLOCK + column, self.palette);
+                weights[p] = L::weights(readers[p], part * FLOAT_BLOCK + column, self.palette);
             }
             for r in 0..ROWS {
                 for p in 0..PANELS {

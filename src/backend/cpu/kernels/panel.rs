@@ -1,17 +1,30 @@
-//! The interleaving of a panel.
+//! Panels: the layout that weights are repacked into.
 //!
-//! A panel is `LANES` rows of a matrix, one to each lane of a vector. A row's block is a series of
-//! fields of 1, 2 or 4 bytes, and the panel stores each field of all its rows together. So a
-//! kernel loads a field of every row at once and needs no horizontal sum; it unpacks a weight once
-//! for all tokens; and it sums in the same order for one token as for many.
+//! A *panel* is `LANES` rows of a matrix, one for each lane of a vector. A row is a series of
+//! blocks, and a block is a series of *fields* of 1, 2 or 4 bytes, such as a scale or a word of
+//! codes. A panel stores each field for all its rows together, as `[blocks, fields, lanes]`.
 //!
-//! Writer and reader both name a field by its offset in one row's block.
+//! So one vector load gets a field of every row, and each lane accumulates one output. A kernel
+//! needs no horizontal sum, unpacks a weight once for a whole tile of tokens, and sums in the same
+//! order for one token as for many.
+//!
+//! Both the writer and the reader name a field by its byte offset in one row's block.
 
 use crate::backend::cpu::simd::Simd;
 
 pub const CACHE_LINE: usize = 64;
 
-/// Writes one row's block into a panel's.
+/// A matrix's table for 4-bit look-ups: the levels of a quantised format, or the high bytes of
+/// `SlimBf16`.
+pub type Palette = [i8; 16];
+
+/// The size of one row's block in a panel.
+pub trait PanelLayout: Sync + 'static {
+    const COLUMNS: usize;
+    const BYTES: usize;
+}
+
+/// Writes one row's block into its lane of a panel's block.
 pub struct LaneWriter<'a> {
     pub block: &'a mut [u8],
     pub lane: usize,
@@ -29,7 +42,8 @@ impl LaneWriter<'_> {
         self.field(offset, word.to_le_bytes());
     }
 
-    /// Places four bytes so that `Simd::interleave` brings them to this lane, two in each result.
+    /// Stores four bytes of this lane's row in the order that `Simd::interleave` undoes. This lane
+    /// then gets `a` and `b` in the first vector that it returns, and `c` and `d` in the second.
     #[inline(always)]
     pub fn bytes_to_interleave(&mut self, offset: usize, [a, b, c, d]: [u8; 4]) {
         let bytes = &mut self.block[offset * self.lanes + before_interleave(self.lane)..][..10];
@@ -37,7 +51,8 @@ impl LaneWriter<'_> {
         bytes[8..].copy_from_slice(&[c, d]);
     }
 
-    /// The same for what `Fields::nibbles` reads. The field must start as zero.
+    /// Like `bytes_to_interleave`, for nibbles that `BlockReader::nibbles` will widen to bytes. The
+    /// field must start as zero.
     #[inline(always)]
     pub fn nibbles_to_interleave(&mut self, offset: usize, nibbles: [u8; 4]) {
         let half = self.lanes / 2;
@@ -49,19 +64,21 @@ impl LaneWriter<'_> {
     }
 }
 
+/// Where two bytes must lie in an input of `Simd::interleave`, to end up in `lane` of its first
+/// result.
 #[inline(always)]
 fn before_interleave(lane: usize) -> usize {
     lane / 4 * 16 + lane % 4 * 2
 }
 
-/// Reads a panel's block.
+/// Loads the fields of a panel's block as vectors.
 #[derive(Clone, Copy)]
-pub struct Fields<'a, S> {
+pub struct BlockReader<'a, S> {
     pub simd: S,
     block: &'a [u8],
 }
 
-impl<'a, S: Simd> Fields<'a, S> {
+impl<'a, S: Simd> BlockReader<'a, S> {
     #[inline(always)]
     pub fn of(simd: S, block: &'a [u8]) -> Self {
         Self { simd, block }
@@ -108,8 +125,8 @@ impl<'a, S: Simd> Fields<'a, S> {
         unsafe { self.simd.load_i8(self.field(offset)) }
     }
 
-    /// Asks for what lies `distance` bytes beyond this one of the block's equal `parts`. Asking for
-    /// more at a time only gets in the way of the processor's own prefetching.
+    /// Prefetches `distance` bytes ahead of one of the block's equal `parts`. A kernel calls this
+    /// for each part as it gets there: a burst of prefetches would hinder the hardware prefetcher.
     #[inline(always)]
     pub fn prefetch_beyond(self, part: usize, parts: usize, distance: usize) {
         let part_bytes = self.block.len() / parts;

@@ -1,28 +1,20 @@
-//! How blocks of floats are packed into fields, and unpacked into vectors. Quantised blocks are in
-//! `coded`. Packing moves bits and changes no value.
+//! The panel layouts of F32, F16, BF16 and FP8 weights: how a block is written into fields, and
+//! read back as vectors of f32. Repacking changes no weight.
 
-use super::{
-    fields::{Fields, LaneWriter},
-    slim::Palette,
-};
+use super::panel::{BlockReader, LaneWriter, Palette, PanelLayout};
 use crate::{backend::cpu::simd::Simd, quant::FP8_BITS_TO_VALUE};
 
-pub trait Layout: Sync + 'static {
-    /// Columns in a block, and its size once packed.
-    const COLUMNS: usize;
-    const BYTES: usize;
-}
-
-/// Holds a block of a file's format.
-pub trait FileLayout: Layout {
+/// A layout that is repacked straight from a block of the file's bytes.
+pub trait FileLayout: PanelLayout {
     fn pack(source: &[u8], out: &mut LaneWriter);
 }
 
-pub trait FloatLayout: Layout {
-    fn weights<S: Simd>(block: Fields<S>, column: usize, palette: &Palette) -> S::Floats;
+pub trait FloatLayout: PanelLayout {
+    /// One column of the block, for all rows of the panel.
+    fn weights<S: Simd>(block: BlockReader<S>, column: usize, palette: &Palette) -> S::Floats;
 }
 
-/// Every block of floats is a whole number of these.
+/// The columns of every float layout's block are a multiple of this.
 pub const FLOAT_BLOCK: usize = 4;
 
 #[inline(always)]
@@ -37,7 +29,7 @@ fn copy_words(source: &[u8], out: &mut LaneWriter) {
 
 pub struct F32;
 
-impl Layout for F32 {
+impl PanelLayout for F32 {
     const COLUMNS: usize = FLOAT_BLOCK;
     const BYTES: usize = 4 * FLOAT_BLOCK;
 }
@@ -50,14 +42,14 @@ impl FileLayout for F32 {
 
 impl FloatLayout for F32 {
     #[inline(always)]
-    fn weights<S: Simd>(block: Fields<S>, column: usize, _: &Palette) -> S::Floats {
+    fn weights<S: Simd>(block: BlockReader<S>, column: usize, _: &Palette) -> S::Floats {
         block.simd.reinterpret(block.words(4 * column))
     }
 }
 
 pub struct F16;
 
-impl Layout for F16 {
+impl PanelLayout for F16 {
     const COLUMNS: usize = FLOAT_BLOCK;
     const BYTES: usize = 2 * FLOAT_BLOCK;
 }
@@ -70,7 +62,7 @@ impl FileLayout for F16 {
 
 impl FloatLayout for F16 {
     #[inline(always)]
-    fn weights<S: Simd>(block: Fields<S>, column: usize, _: &Palette) -> S::Floats {
+    fn weights<S: Simd>(block: BlockReader<S>, column: usize, _: &Palette) -> S::Floats {
         block.halves(2 * column)
     }
 }
@@ -78,7 +70,7 @@ impl FloatLayout for F16 {
 /// Two columns to a word; each becomes an f32 with one shift or one mask.
 pub struct Bf16;
 
-impl Layout for Bf16 {
+impl PanelLayout for Bf16 {
     const COLUMNS: usize = FLOAT_BLOCK;
     const BYTES: usize = 2 * FLOAT_BLOCK;
 }
@@ -91,7 +83,7 @@ impl FileLayout for Bf16 {
 
 impl FloatLayout for Bf16 {
     #[inline(always)]
-    fn weights<S: Simd>(block: Fields<S>, column: usize, _: &Palette) -> S::Floats {
+    fn weights<S: Simd>(block: BlockReader<S>, column: usize, _: &Palette) -> S::Floats {
         widen_bf16(block.simd, block.words(column / 2 * 4), column % 2)
     }
 }
@@ -101,10 +93,11 @@ pub fn widen_bf16<S: Simd>(s: S, pair: S::Words, which: usize) -> S::Floats {
     s.reinterpret(if which == 0 { s.shift_left(pair, 16) } else { s.mask(pair, !0xffff) })
 }
 
-/// The scale, which also makes up for the exponents' bias, then a byte for each column.
+/// An f32 scale, then a byte for each column. The scale includes `FP8_BITS_TO_VALUE`, so a byte's
+/// bits need only be moved to their places in an f32.
 pub struct Fp8;
 
-impl Layout for Fp8 {
+impl PanelLayout for Fp8 {
     const COLUMNS: usize = 32;
     const BYTES: usize = 36;
 }
@@ -118,7 +111,7 @@ impl FileLayout for Fp8 {
 
 impl FloatLayout for Fp8 {
     #[inline(always)]
-    fn weights<S: Simd>(block: Fields<S>, column: usize, _: &Palette) -> S::Floats {
+    fn weights<S: Simd>(block: BlockReader<S>, column: usize, _: &Palette) -> S::Floats {
         let s = block.simd;
         let bits = s.mask(s.shift_left(block.signed_bytes(4 + column), 20), 0x87f0_0000);
         s.mul(s.reinterpret(bits), s.reinterpret(block.words(0)))

@@ -1,4 +1,5 @@
-//! Activations as int8, for quantised weights.
+//! Quantises activations to int8 in blocks of 32, for products with quantised weights. Like ggml's
+//! Q8_1, a block carries the sums that a weight's offset and zero point need.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -11,28 +12,31 @@ pub struct Q8Block {
     /// Four codes to a word.
     pub quads: [u32; 8],
     pub scale: f32,
-    /// Minus the sum of the rounded values, which a weight's offset multiplies.
+    /// `-scale * Σ codes`. A weight group's offset is multiplied by this.
     pub minus_sum: f32,
-    /// The same for the second half alone.
+    /// The same, over the last 16 codes alone.
     pub minus_second_sum: f32,
-    /// Where the integer sums of the whole block and of its halves start, so that a weight's zero
-    /// drops out of them.
+    /// `-zero * Σ codes`. An integer dot product that starts from this needs no subtraction of the
+    /// zero point from each weight.
     pub start: i32,
+    /// The same for each half of the block.
     pub half_starts: [i32; 2],
 }
 
-/// What the weights ask of their activations.
+/// How activations must be quantised for one layout of weights on one instruction set.
 #[derive(Clone, Copy, Debug)]
 pub struct Rounding {
-    /// The code of a weight of zero.
+    /// The weights' zero point.
     pub zero: u8,
-    /// Keeps the sums of two quads' products with any unsigned bytes up to 241 within 16 bits.
-    /// That saves half of the multiplies on x86 without VNNI, and costs up to two bits
-    /// where all values are large and of one sign, but usually less than one.
+    /// Whether to shrink the codes where needed, so that a sum of four code-times-weight products
+    /// fits in an i16. The weights are unsigned, and at most 241: IQ4_NL's highest level plus 128.
+    /// On x86 without VNNI, that halves the multiply instructions. It costs the activations up to
+    /// two bits of precision, if all are large and of one sign, but usually less than one bit.
     pub has_headroom: bool,
 }
 
-/// With headroom: the most that the positive or the negative codes of one sum may add up to.
+/// With `has_headroom`: of the four codes that feed one i16 sum, the positive ones may add up to at
+/// most this, and so may the magnitudes of the negative ones.
 pub const HEADROOM_SUM: i32 = i16::MAX as i32 / 241;
 
 impl Q8Block {
@@ -42,7 +46,8 @@ impl Q8Block {
     pub fn of(x: &[f32; Self::LEN], rounding: Rounding) -> Self {
         let mut scale = largest(x) / 127.0;
         if rounding.has_headroom {
-            // Rounding adds at most 2 to four codes, and their sum is a whole number.
+            // Rounding four codes adds at most 2 to their sum. With a margin of 1.25, the sum is at
+            // most `HEADROOM_SUM + 0.75`, and so, as an integer, at most `HEADROOM_SUM`.
             scale = scale.max(largest(&one_sided_sums(x)) / (HEADROOM_SUM as f32 - 1.25));
         }
         let inverse = if scale > 1e-32 { 1.0 / scale } else { 0.0 };
@@ -64,13 +69,15 @@ impl Q8Block {
     }
 }
 
-/// Magnitudes order like their bits, and an integer maximum vectorises. It also keeps a NaN.
+/// The largest magnitude. Magnitudes sort like their bits, and an integer maximum vectorises.
+/// Unlike `f32::max`, it also propagates NaN.
 #[inline(always)]
 fn largest(x: &[f32]) -> f32 {
     f32::from_bits(x.iter().fold(0, |max, x| max.max(x.abs().to_bits())))
 }
 
-/// A 16-bit sum takes the same two bytes of quad `i` and of quad `i + 4`.
+/// For each of a block's eight 16-bit sums, the larger of its positive and its negative total. Sum
+/// `i` takes the values `2i`, `2i + 1`, `2i + 16` and `2i + 17`.
 #[inline(always)]
 fn one_sided_sums(x: &[f32; Q8Block::LEN]) -> [f32; 8] {
     let (mut sums, mut sizes, mut out) = ([0.0; 16], [0.0; 16], [0.0; 8]);

@@ -1,32 +1,42 @@
-//! Products of quantised weights with int8 activations, prepared as `[groups, rows]`.
+//! The product of quantised weights with int8 activations. A prepared tile is `[groups, rows]` of
+//! [`Q8Block`].
 //!
-//! A group of 32 columns is an exact integer dot product, which is then scaled into an f32 sum. Its
-//! codes are unpacked into registers once, and the tile's rows pass by. One or two rows are bound by
-//! memory, more by the byte multiplies.
+//! Each group of 32 columns is an exact integer dot product, which is then scaled into an f32 sum.
+//! A group's codes are unpacked into registers once, and used for all rows of the tile. With one or
+//! two rows, the kernel is bound by memory bandwidth. With more rows, it is bound by the int8
+//! multiplies.
 
 use super::{
-    Panels,
-    coded::{Codes, Factors, LOW_BITS, QuantizedLayout, bias},
-    fields::Fields,
-    multiplier::{MAX_TILE_ROWS, Multiplier, even_runs, store},
-    rounding::{Q8Block, Rounding},
-    slim::Palette,
-    walk::Walk,
+    activations::{Q8Block, Rounding},
+    gemm::{Gemm, MAX_TILE_ROWS, even_runs},
+    lanes::store,
+    packed::Panels,
+    panel::{BlockReader, Palette},
+    quantized_layouts::{Codes, Factors, LOW_BITS, QuantizedLayout, bias},
+    read_order::ReadOrder,
 };
 use crate::backend::cpu::{
     simd::{ByteProduct, Simd},
-    window::Window,
+    view::MatrixView,
 };
 
-pub struct Quantized<S, L>(pub S, pub L);
+pub struct QuantizedGemm<S, L>(pub S, pub L);
 
-impl<S: Simd, L: QuantizedLayout> Multiplier for Quantized<S, L> {
+impl<S: Simd, L: QuantizedLayout> Gemm for QuantizedGemm<S, L> {
     fn tile_rows(&self, _: usize) -> usize {
         MAX_TILE_ROWS
     }
 
     fn row_words(&self, columns: usize) -> usize {
         columns / Q8Block::LEN * size_of::<Q8Block>() / size_of::<u32>()
+    }
+
+    fn panels_at_once(&self, rows: usize, read_order: ReadOrder) -> usize {
+        match (read_order, rows) {
+            (ReadOrder::MultiStream, 1) => 8,
+            (ReadOrder::MultiStream, _) => 4,
+            (ReadOrder::Sequential { .. }, _) => 1,
+        }
     }
 
     fn prepare(&self, rows: &[&[f32]], tile: &mut [u32]) {
@@ -43,48 +53,51 @@ impl<S: Simd, L: QuantizedLayout> Multiplier for Quantized<S, L> {
         );
     }
 
-    fn multiply(&self, weights: Panels, prepared: &[u32], mut out: Window) {
+    fn multiply(&self, weights: Panels, prepared: &[u32], mut out: MatrixView) {
         let (x, groups) = (bytemuck::cast_slice(prepared), weights.matrix.inputs / Q8Block::LEN);
         for rows in even_runs(0..out.rows(), MAX_TILE_ROWS) {
             let (x, out) = (&x[rows.start * groups..rows.end * groups], out.rows_mut(rows));
-            match (weights.matrix.walk, out.rows()) {
-                // Plain loops are slow in any order, and slower to compile.
+            match (weights.matrix.read_order, out.rows()) {
+                // The portable kernel is slow in any order, and more variants would slow the build.
                 _ if const { !S::SHUFFLES_BYTES } => {
                     self.sweep::<1, MAX_TILE_ROWS>(weights, x, out)
                 }
-                // One row is bound by memory alone, and gains by more streams.
-                (Walk::Abreast, 1) => self.sweep::<8, 1>(weights, x, out),
-                (Walk::Abreast, _) => self.sweep::<4, MAX_TILE_ROWS>(weights, x, out),
-                (Walk::Straight { .. }, 1) => self.sweep::<1, 1>(weights, x, out),
-                (Walk::Straight { .. }, _) => self.sweep::<1, MAX_TILE_ROWS>(weights, x, out),
+                // One row is bound by memory alone, and gains from more streams.
+                (ReadOrder::MultiStream, 1) => self.sweep::<8, 1>(weights, x, out),
+                (ReadOrder::MultiStream, _) => self.sweep::<4, MAX_TILE_ROWS>(weights, x, out),
+                (ReadOrder::Sequential { .. }, 1) => self.sweep::<1, 1>(weights, x, out),
+                (ReadOrder::Sequential { .. }, _) => {
+                    self.sweep::<1, MAX_TILE_ROWS>(weights, x, out)
+                }
             }
         }
     }
 }
 
-impl<S: Simd, L: QuantizedLayout> Quantized<S, L> {
-    fn sweep<const PANELS: usize, const MOST_ROWS: usize>(
+impl<S: Simd, L: QuantizedLayout> QuantizedGemm<S, L> {
+    /// Multiplies one tile by all of `weights`, `PANELS` panels at a time.
+    fn sweep<const PANELS: usize, const MAX_ROWS: usize>(
         &self,
         weights: Panels,
         x: &[Q8Block],
-        mut out: Window,
+        mut out: MatrixView,
     ) {
         let s = self.0;
         s.vectorize(
             #[inline(always)]
             || {
-                let rows = out.rows().clamp(1, MOST_ROWS);
+                let rows = out.rows().clamp(1, MAX_ROWS);
                 let levels = weights
                     .matrix
                     .palette
                     .map(|level| level.wrapping_add_unsigned(Self::rounding().zero));
-                let mut sums = [[s.splat(0.0); PANELS]; MOST_ROWS];
-                for indices in weights.abreast::<PANELS>() {
+                let mut sums = [[s.splat(0.0); PANELS]; MAX_ROWS];
+                for indices in weights.in_streams::<PANELS>() {
                     let panels = indices.map(|index| weights.panel(index));
                     self.add_panels(
                         panels,
                         &levels,
-                        weights.matrix.walk.prefetch_bytes(rows),
+                        weights.matrix.read_order.prefetch_bytes(rows),
                         x,
                         &mut sums[..rows],
                     );
@@ -110,6 +123,7 @@ impl<S: Simd, L: QuantizedLayout> Quantized<S, L> {
         Rounding { zero, has_headroom }
     }
 
+    /// Runs through all columns of `panels`, adding into `sums`, `[rows, PANELS]`.
     #[inline(always)]
     fn add_panels<const PANELS: usize>(
         &self,
@@ -127,10 +141,10 @@ impl<S: Simd, L: QuantizedLayout> Quantized<S, L> {
                 let x = &x[group * rows..][..rows];
                 for (p, panel) in panels.iter().enumerate() {
                     // SAFETY: the panels' lengths were checked above.
-                    let fields = unsafe { Fields::of_block(s, panel, block, block_bytes) };
-                    fields.prefetch_beyond(group, groups, prefetch_bytes);
+                    let reader = unsafe { BlockReader::of_block(s, panel, block, block_bytes) };
+                    reader.prefetch_beyond(group, groups, prefetch_bytes);
                     let (codes, factors) =
-                        (self.codes(fields, group, levels), L::factors(fields, group));
+                        (self.codes(reader, group, levels), L::factors(reader, group));
                     for (sums, x) in sums.iter_mut().zip(x) {
                         sums[p] = self.add_group(sums[p], &codes, factors, x);
                     }
@@ -139,11 +153,12 @@ impl<S: Simd, L: QuantizedLayout> Quantized<S, L> {
         }
     }
 
+    /// A group's eight quads, as the bytes that the instruction set multiplies.
     #[inline(always)]
-    fn codes(&self, fields: Fields<S>, group: usize, levels: &Palette) -> [S::Words; 8] {
+    fn codes(&self, reader: BlockReader<S>, group: usize, levels: &Palette) -> [S::Words; 8] {
         let (s, mut codes) = (self.0, [self.0.splat_word(0); 8]);
         for (index, out) in codes.iter_mut().enumerate() {
-            let quad = L::quad(fields, group, index);
+            let quad = L::quad(reader, group, index);
             *out = match (L::CODES, S::PRODUCT) {
                 _ if L::HAS_TABLE => s.look_up(levels, quad),
                 (Codes::Bytes, ByteProduct::Unsigned) => s.xor(quad, s.splat_word(128 * LOW_BITS)),
@@ -183,7 +198,8 @@ impl<S: Simd, L: QuantizedLayout> Quantized<S, L> {
         )
     }
 
-    /// Gives `Simd::dot` as many quads at a time as its sums can hold.
+    /// The integer dot product, as a float. Without VNNI, x86 sums products in 16 bits, so the
+    /// quads are passed to `Simd::dot` in runs that are too short to overflow.
     #[inline(always)]
     fn dot(&self, start: i32, codes: &[S::Words], x: &[u32]) -> S::Floats {
         let s = self.0;

@@ -1,23 +1,31 @@
-//! The one layout of quantised blocks, with five parameters. The CUDA kernels read it too
-//! (`kernels/formats.cuh`).
+//! The panel layout of quantised weights. All formats are repacked into [`PackedQuant`], under five
+//! parameters, so that one kernel serves them all. The CUDA kernels read the same layout
+//! (`kernels/formats.cuh`). `quant/blocks.rs` explains codes, levels, scales and factors.
 //!
-//! A *quad* is four consecutive codes, a byte each, in one word; a *step* is four quads, and a *group*
-//! two steps. A block is its scales, minima and factors, and then for each group a word for each bit
-//! of a code. Quads share words: two, four or eight bits of each in order, and an odd top bit of all
-//! eight in the last word. With six bits, a step's last quad lies in the top bits of the other three.
+//! A *quad* is the codes of four consecutive weights, a byte each, in one u32: one lane's operand
+//! for `vpdpbusd` or `sdot`. A *group* is eight quads: the 32 weights that are multiplied with one
+//! block of int8 activations. In this file, a *step* is half a group, 16 weights.
+//!
+//! A row's block is `[scales | minima | factor | minima's factor | codes]`, less what its format
+//! lacks. A group's codes take `BITS` words, and a shift and a mask give a quad:
+//! - With 2, 4 or 8 bits, each word holds 4, 2 or 1 quads, the first in the low bits of each byte.
+//! - With 3 or 5 bits, the low 2 or 4 are stored so, and the last word has all eight quads' top
+//!   bits.
+//! - With 6 bits, each step has three words. They hold a quad each, and the fourth quad is spread
+//!   over the top two bits of their bytes.
 
-use super::{
-    fields::{Fields, LaneWriter},
-    layouts::Layout,
-};
+use super::panel::{BlockReader, LaneWriter, PanelLayout};
 use crate::{
     backend::cpu::simd::{ByteProduct, Simd},
-    quant::{Block, Format},
+    quant::{Format, UnpackedBlock},
 };
 
-/// `ZERO` is the code of a weight of zero, perhaps after `TABLE`. A block has 32 columns and no `SCALES`, or 256
-/// and 8 or 16 of them. With 16, a scale shares its byte with its minimum.
-pub struct Coded<
+/// - `BITS`: the width of a code.
+/// - `ZERO`: the code of a zero weight; but see `TABLE`.
+/// - `SCALES`: 0 for a block of 32 columns; 8 or 16 sub-block scales for one of 256.
+/// - `MINS`: whether there are minima. With 16 scales, each shares a byte with its minimum.
+/// - `FACTOR`: how the block's factor is stored.
+pub struct PackedQuant<
     const BITS: usize,
     const ZERO: u8,
     const SCALES: usize,
@@ -25,49 +33,57 @@ pub struct Coded<
     const FACTOR: usize,
 >;
 
-/// A code picks its level from the matrix's palette, so formats that differ only in that share a
-/// kernel. Levels that are all smaller than some power of two add it to `TABLE`, as their zero.
+/// A `ZERO` of `TABLE` or more says that a code indexes the matrix's palette of levels, so formats
+/// that differ only in their levels share a kernel. `TABLE + n` also promises that the levels are
+/// smaller than `n` in magnitude, so the kernel can add `n` to get small unsigned bytes. MXFP4's
+/// levels are -12 to 12, so it has `TABLE + 16`, and the kernel multiplies bytes of 4 to 28.
 const TABLE: u8 = 128;
-/// The kinds of factor, by their bytes.
+/// The type of a block's factor (ggml's `d`): an 8-bit exponent, an f16 or an f32. Each constant is
+/// also that type's size in bytes.
 const EXPONENT: usize = 1;
 const HALF: usize = 2;
 const SINGLE: usize = 4;
 
+/// The lowest bit of each byte of a word.
 pub const LOW_BITS: u32 = 0x0101_0101;
 
-pub trait LayoutUser {
+/// A closure that is generic over the layout's type, for `with_layout`.
+pub trait LayoutVisitor {
     type Output;
     fn with<L: BlockLayout>(self, layout: L) -> Self::Output;
 }
 
-/// The IQ2 and IQ3 formats grow, since their points are spelled out.
-pub fn with_layout<U: LayoutUser>(format: Format, user: U) -> U::Output {
+/// Calls `visitor` with the layout of a quantised `format`. The IQ2 and IQ3 formats grow, since
+/// each grid index is expanded into a code for every weight.
+pub fn with_layout<U: LayoutVisitor>(format: Format, visitor: U) -> U::Output {
     match format {
-        Format::Q8_0 => user.with(Coded::<8, 0, 0, false, HALF>),
-        Format::Q4_0 => user.with(Coded::<4, 8, 0, false, HALF>),
-        Format::Q4_1 => user.with(Coded::<4, 0, 0, true, HALF>),
-        Format::Q5_0 => user.with(Coded::<5, 16, 0, false, HALF>),
-        Format::Q5_1 => user.with(Coded::<5, 0, 0, true, HALF>),
-        Format::Iq4Nl => user.with(Coded::<4, TABLE, 0, false, HALF>),
-        Format::Mxfp4 => user.with(Coded::<4, { TABLE + 16 }, 0, false, EXPONENT>),
-        Format::Q2K => user.with(Coded::<2, 0, 16, true, HALF>),
-        Format::Q3K => user.with(Coded::<3, 4, 16, false, HALF>),
-        Format::Q4K => user.with(Coded::<4, 0, 8, true, HALF>),
-        Format::Q5K => user.with(Coded::<5, 0, 8, true, HALF>),
-        Format::Q6K => user.with(Coded::<6, 32, 16, false, HALF>),
-        Format::Iq4Xs => user.with(Coded::<4, TABLE, 8, false, SINGLE>),
-        Format::Iq3Xxs | Format::Iq3S => user.with(Coded::<4, { TABLE + 64 }, 8, false, SINGLE>),
+        Format::Q8_0 => visitor.with(PackedQuant::<8, 0, 0, false, HALF>),
+        Format::Q4_0 => visitor.with(PackedQuant::<4, 8, 0, false, HALF>),
+        Format::Q4_1 => visitor.with(PackedQuant::<4, 0, 0, true, HALF>),
+        Format::Q5_0 => visitor.with(PackedQuant::<5, 16, 0, false, HALF>),
+        Format::Q5_1 => visitor.with(PackedQuant::<5, 0, 0, true, HALF>),
+        Format::Iq4Nl => visitor.with(PackedQuant::<4, TABLE, 0, false, HALF>),
+        Format::Mxfp4 => visitor.with(PackedQuant::<4, { TABLE + 16 }, 0, false, EXPONENT>),
+        Format::Q2K => visitor.with(PackedQuant::<2, 0, 16, true, HALF>),
+        Format::Q3K => visitor.with(PackedQuant::<3, 4, 16, false, HALF>),
+        Format::Q4K => visitor.with(PackedQuant::<4, 0, 8, true, HALF>),
+        Format::Q5K => visitor.with(PackedQuant::<5, 0, 8, true, HALF>),
+        Format::Q6K => visitor.with(PackedQuant::<6, 32, 16, false, HALF>),
+        Format::Iq4Xs => visitor.with(PackedQuant::<4, TABLE, 8, false, SINGLE>),
+        Format::Iq3Xxs | Format::Iq3S => {
+            visitor.with(PackedQuant::<4, { TABLE + 64 }, 8, false, SINGLE>)
+        }
         Format::Iq2Xxs | Format::Iq2Xs | Format::Iq2S => {
-            user.with(Coded::<3, { TABLE + 64 }, 16, false, SINGLE>)
+            visitor.with(PackedQuant::<3, { TABLE + 64 }, 16, false, SINGLE>)
         }
         Format::F32 | Format::F16 | Format::Bf16 | Format::Fp8 => unreachable!("not quantised"),
     }
 }
 
-/// The most that so many `weights` take on any back end but the reference.
+/// The most memory that so many `weights` take once loaded, on the CPU or on a GPU.
 pub fn packed_bytes(format: Format, weights: usize) -> usize {
-    struct Size(usize);
-    impl LayoutUser for Size {
+    struct PackedSize(usize);
+    impl LayoutVisitor for PackedSize {
         type Output = usize;
 
         fn with<L: BlockLayout>(self, _: L) -> usize {
@@ -75,23 +91,26 @@ pub fn packed_bytes(format: Format, weights: usize) -> usize {
         }
     }
     if format.is_quantized() {
-        with_layout(format, Size(weights))
+        with_layout(format, PackedSize(weights))
     } else {
         format.bytes_for(weights)
     }
 }
 
+/// The range of the bytes that the kernel multiplies, after any look-up in the palette. It decides
+/// how the kernel keeps 16-bit sums from overflowing.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Codes {
     /// From 0 to `largest`, which is below 128. The weight's level is `code - zero`.
     Small { largest: u8, zero: u8 },
-    /// Signed bytes, moved up by [`bias`].
+    /// Any signed bytes from the palette, plus [`bias`]: IQ4_NL and IQ4_XS.
     Levels,
-    /// Signed bytes of weights so fine that their activations must keep all eight bits.
+    /// Any signed bytes: Q8_0. Its activations never get the coarser scale of
+    /// `Rounding::has_headroom`, which would waste the precision of 8-bit weights.
     Bytes,
 }
 
-/// Makes a signed byte the kind that the processor multiplies.
+/// What is added to a signed level, for an instruction set that multiplies unsigned weights.
 pub fn bias<S: Simd>() -> u8 {
     if S::PRODUCT == ByteProduct::Signed { 0 } else { 128 }
 }
@@ -100,10 +119,10 @@ pub fn bias<S: Simd>() -> u8 {
 #[derive(Clone, Copy)]
 pub struct Factors<F> {
     pub scale: F,
-    /// Where the second step has a scale of its own.
+    /// The second step's scale, if it has its own.
     pub second_scale: Option<F>,
     pub offset: Option<F>,
-    /// By how much the second step's offset is greater.
+    /// The second step's offset minus the first's, if it has its own.
     pub extra_offset: Option<F>,
 }
 
@@ -114,46 +133,48 @@ impl<F> Factors<F> {
     }
 }
 
-pub trait QuantizedLayout: Layout {
+/// What the kernel needs to read a layout.
+pub trait QuantizedLayout: PanelLayout {
     const CODES: Codes;
-    /// Whether a quad has yet to be looked up in the palette to give those.
+    /// Whether `quad` gives indices into the palette, which the kernel must look up.
     const HAS_TABLE: bool = false;
-    fn quad<S: Simd>(block: Fields<S>, group: usize, index: usize) -> S::Words;
-    fn factors<S: Simd>(block: Fields<S>, group: usize) -> Factors<S::Floats>;
+    fn quad<S: Simd>(block: BlockReader<S>, group: usize, index: usize) -> S::Words;
+    fn factors<S: Simd>(block: BlockReader<S>, group: usize) -> Factors<S::Floats>;
 }
 
+/// A layout that a file's quantised blocks are repacked into.
 pub trait BlockLayout: QuantizedLayout {
-    fn pack(block: &Block, out: &mut LaneWriter);
+    fn pack(block: &UnpackedBlock, out: &mut LaneWriter);
 }
 
 impl<const BITS: usize, const ZERO: u8, const SCALES: usize, const MINS: bool, const FACTOR: usize>
-    Coded<BITS, ZERO, SCALES, MINS, FACTOR>
+    PackedQuant<BITS, ZERO, SCALES, MINS, FACTOR>
 {
     const FACTOR_AT: usize = if SCALES == 8 && MINS { 16 } else { SCALES };
     const CODES_AT: usize = Self::FACTOR_AT + FACTOR + if MINS { HALF } else { 0 };
-    /// Bits of a code that lie together.
+    /// The bits of a code without its top one, if `BITS` is odd.
     const LOW: usize = BITS & !1;
     const LOW_MASK: u32 = ((1 << Self::LOW) - 1) * LOW_BITS;
 
-    /// The word and the shift of a quad's low bits.
+    /// Which of a group's words holds a quad's low bits, and at what shift.
     #[inline(always)]
-    const fn place(quad: usize) -> (usize, usize) {
+    const fn word_and_shift(quad: usize) -> (usize, usize) {
         if BITS == 6 { (quad - quad / 4, 0) } else { (quad * Self::LOW / 8, quad * Self::LOW % 8) }
     }
 }
 
 impl<const BITS: usize, const ZERO: u8, const SCALES: usize, const MINS: bool, const FACTOR: usize>
-    Layout for Coded<BITS, ZERO, SCALES, MINS, FACTOR>
+    PanelLayout for PackedQuant<BITS, ZERO, SCALES, MINS, FACTOR>
 {
     const COLUMNS: usize = if SCALES == 0 { 32 } else { 256 };
     const BYTES: usize = Self::CODES_AT + Self::COLUMNS * BITS / 8;
 }
 
 impl<const BITS: usize, const ZERO: u8, const SCALES: usize, const MINS: bool, const FACTOR: usize>
-    BlockLayout for Coded<BITS, ZERO, SCALES, MINS, FACTOR>
+    BlockLayout for PackedQuant<BITS, ZERO, SCALES, MINS, FACTOR>
 {
     #[inline(always)]
-    fn pack(block: &Block, out: &mut LaneWriter) {
+    fn pack(block: &UnpackedBlock, out: &mut LaneWriter) {
         for i in 0..SCALES {
             let step = if SCALES == 8 { 2 * i } else { i };
             let (scale, min) = (block.scales[step] as u8, block.mins[step]);
@@ -173,7 +194,7 @@ impl<const BITS: usize, const ZERO: u8, const SCALES: usize, const MINS: bool, c
         for (group, codes) in block.codes[..Self::COLUMNS].as_chunks::<32>().0.iter().enumerate() {
             let mut words = [0; BITS];
             for (i, quad) in bytemuck::cast::<_, [u32; 8]>(*codes).into_iter().enumerate() {
-                let (word, shift) = Self::place(i);
+                let (word, shift) = Self::word_and_shift(i);
                 if BITS == 6 && i % 4 == 3 {
                     (0..3).for_each(|j| {
                         words[word - 3 + j] |= (quad >> (2 * j) & (3 * LOW_BITS)) << 6
@@ -193,7 +214,7 @@ impl<const BITS: usize, const ZERO: u8, const SCALES: usize, const MINS: bool, c
 }
 
 impl<const BITS: usize, const ZERO: u8, const SCALES: usize, const MINS: bool, const FACTOR: usize>
-    QuantizedLayout for Coded<BITS, ZERO, SCALES, MINS, FACTOR>
+    QuantizedLayout for PackedQuant<BITS, ZERO, SCALES, MINS, FACTOR>
 {
     const HAS_TABLE: bool = ZERO >= TABLE;
     const CODES: Codes = match (BITS, ZERO) {
@@ -206,8 +227,8 @@ impl<const BITS: usize, const ZERO: u8, const SCALES: usize, const MINS: bool, c
     };
 
     #[inline(always)]
-    fn quad<S: Simd>(block: Fields<S>, group: usize, index: usize) -> S::Words {
-        let (s, (word, shift)) = (block.simd, Self::place(index));
+    fn quad<S: Simd>(block: BlockReader<S>, group: usize, index: usize) -> S::Words {
+        let (s, (word, shift)) = (block.simd, Self::word_and_shift(index));
         let at = Self::CODES_AT + 4 * BITS * group;
         if BITS == 6 && index % 4 == 3 {
             let mut quad = s.splat_word(0);
@@ -231,7 +252,7 @@ impl<const BITS: usize, const ZERO: u8, const SCALES: usize, const MINS: bool, c
     }
 
     #[inline(always)]
-    fn factors<S: Simd>(block: Fields<S>, group: usize) -> Factors<S::Floats> {
+    fn factors<S: Simd>(block: BlockReader<S>, group: usize) -> Factors<S::Floats> {
         let (s, at) = (block.simd, Self::FACTOR_AT);
         let factor = match FACTOR {
             EXPONENT => s.reinterpret(s.mask(s.shift_left(block.signed_bytes(at), 23), 255 << 23)),

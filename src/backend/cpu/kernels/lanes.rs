@@ -1,0 +1,31 @@
+//! Loads and stores of vectors that may overhang the end of a row.
+
+use crate::backend::cpu::simd::{MAX_LANES, Simd};
+
+/// Loads vector number `panel` of `row`. Lanes beyond the row's end are zero.
+#[inline(always)]
+pub fn load<S: Simd>(simd: S, panel: usize, row: &[f32]) -> S::Floats {
+    let sums = &row[panel * S::LANES..];
+    if sums.len() >= S::LANES {
+        // SAFETY: `sums` holds a whole vector.
+        return unsafe { simd.load(sums.as_ptr()) };
+    }
+    let mut lanes = [0.0; MAX_LANES];
+    lanes[..sums.len()].copy_from_slice(sums);
+    // SAFETY: `lanes` holds a whole vector.
+    unsafe { simd.load(lanes.as_ptr()) }
+}
+
+/// Stores `sums` as vector number `panel` of `row`. Lanes beyond the row's end are dropped.
+#[inline(always)]
+pub fn store<S: Simd>(simd: S, sums: S::Floats, panel: usize, row: &mut [f32]) {
+    let out = &mut row[panel * S::LANES..];
+    if out.len() >= S::LANES {
+        // SAFETY: `out` holds a whole vector.
+        return unsafe { simd.store(out.as_mut_ptr(), sums) };
+    }
+    let mut lanes = [0.0; MAX_LANES];
+    // SAFETY: `lanes` holds a whole vector.
+    unsafe { simd.store(lanes.as_mut_ptr(), sums) };
+    out.copy_from_slice(&lanes[..out.len()]);
+}
