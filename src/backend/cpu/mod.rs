@@ -1,85 +1,105 @@
-//! The CPU back end: vector kernels on a pool of threads, over repacked weights.
+//! The CPU back end: SIMD kernels on a pool of threads, over weights that are repacked at load.
 //!
-//! Quantised weights meet int8 activations; 16- and 32-bit weights meet f32 ones. Scratch memory
-//! grows to fit the largest step and is then reused.
+//! From the bottom up:
+//! - `simd` wraps each instruction set, and `kernels` does one thread's share of an op with it.
+//! - `machine` joins the kernels with the thread `pool`.
+//! - `matmul`, `attention`, `latent`, `indexer`, `feed_forward` and `sketch` cut ops into tasks.
+//!   `expanded` is MLA for bulk rows, and `gate` the products of routers and hyper-connections.
+//! - This file implements [`Backend`] with those.
+//!
+//! Quantised weights are multiplied with int8 activations, and float weights with f32 ones. Bulk
+//! rows use BF16 ones for BF16 weights, where that is faster. Scratch memory grows to fit the
+//! largest step, and is then reused.
 
 mod attention;
 mod bandwidth;
-mod cache;
+mod expanded;
 mod feed_forward;
+mod gate;
+mod hadamard;
+mod indexer;
 mod kernels;
+mod kv_cache;
+mod latent;
+mod machine;
 mod matmul;
-mod peaks;
+mod matmul_plan;
 mod pool;
-mod select;
+mod profiler;
+mod scaling;
 mod simd;
-mod stopwatch;
+mod sketch;
 #[cfg(test)]
 mod tests;
-mod window;
+mod view;
 
-use std::ops::Range;
+use std::{
+    hint::black_box,
+    io::Read,
+    ops::Range,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use self::{
-    attention::Sharing, cache::Cache, feed_forward::FeedForward, kernels::Kernels, peaks::Sketch,
-    pool::Pool,
+    attention::{AttentionScratch, KvSharing},
+    expanded::UpProjection,
+    feed_forward::FeedForward,
+    gate::sum_parts,
+    hadamard::rotate_blocks,
+    kernels::{Packing, attention::HeadShape},
+    kv_cache::KvCache,
+    latent::LatentAttention,
+    machine::Machine,
+    sketch::Sketch,
 };
 pub use self::{
     kernels::{InstructionSet, Packed, packed_bytes},
-    stopwatch::Stopwatch,
+    profiler::Profiler,
 };
 use super::{
-    Backend, Batch, Entry, Glu, GroupedHeads, LatentHeads, Moe, Norm, Residual, Rope,
     host::{OnHost, Rows},
-    rowwise::{Gates, convolve, mean_of_streams, write_back},
+    operands::{Batch, Glu, GroupedHeads, Norm, Residual, Rope},
+    ops::{Backend, LatentHeads, Moe, ResidualEntry},
+    scalar::{HyperGates, mean_of_streams},
 };
 use crate::{quant::Format, weights::HostMatrix};
 
-/// The threads and kernels, with the memory that they reuse from op to op.
-struct Machine {
-    pool: Pool,
-    kernels: Box<dyn Kernels>,
-    stopwatch: Stopwatch,
-    plan: matmul::Plan,
-    attention: attention::Plan,
-    /// The indexer's, `[rows, positions]`.
-    scores: Rows,
-}
-
 pub struct Cpu {
     machine: Machine,
+    attention: AttentionScratch,
+    latent_attention: LatentAttention,
+    /// `[rows, positions]`
+    indexer_scores: Rows,
     feed_forward: FeedForward,
-    /// `[rows, pre | post | comb]`
+    /// `[rows, parts, pre | post | comb]`
     gate_logits: Rows,
-    /// `[rows, heads, latent | position]`
-    absorbed: Rows,
-    /// `[rows, heads, latent]`
-    attended: Rows,
+    /// GQA's values on their way into a Q8_0 cache.
+    rotated_values: Rows,
+    /// For each row, or else empty if no row is bulk.
+    is_bulk: Vec<bool>,
+    /// Set by loading weights that have a faster path for bulk rows.
+    uses_bulk_rows: AtomicBool,
 }
 
 impl OnHost for Cpu {}
 
 impl Cpu {
-    /// Without `instructions`, the fastest that the processor has.
+    /// Without `instructions`, uses the fastest instruction set that the processor has.
     pub fn new(threads: usize, instructions: Option<InstructionSet>) -> Result<Self> {
         let instructions = instructions.or(InstructionSet::available().next());
         let kernels = instructions.unwrap_or(InstructionSet::Portable).kernels()?;
-        let pool = Pool::new(threads).with_context(|| format!("cannot start {threads} threads"))?;
         Ok(Self {
-            machine: Machine {
-                pool,
-                kernels,
-                stopwatch: Stopwatch::default(),
-                plan: matmul::Plan::default(),
-                attention: attention::Plan::default(),
-                scores: Rows::default(),
-            },
+            machine: Machine::new(threads, kernels)?,
+            attention: AttentionScratch::default(),
+            indexer_scores: Rows::default(),
             feed_forward: FeedForward::default(),
             gate_logits: Rows::default(),
-            absorbed: Rows::default(),
-            attended: Rows::default(),
+            latent_attention: LatentAttention::default(),
+            rotated_values: Rows::default(),
+            is_bulk: Vec::new(),
+            uses_bulk_rows: AtomicBool::new(false),
         })
     }
 
@@ -91,28 +111,47 @@ impl Cpu {
         )
     }
 
-    pub fn stopwatch(&self) -> Stopwatch {
-        self.machine.stopwatch.clone()
+    /// All that determines how it rounds, apart from the executable. That includes a checksum of
+    /// some results of the system's maths library.
+    pub fn arithmetic(&self) -> String {
+        let kernels = &self.machine.kernels;
+        let has_bf16 = kernels.bulk_gemm(Packing::SlimBf16).is_some();
+        let arguments = (0..100_000).map(|i| black_box(i as f32 * 0.37));
+        let results =
+            arguments.flat_map(|x| [x.sin(), x.cos(), (x / -1e3).exp(), x.ln(), x.powf(0.3)]);
+        let maths =
+            results.fold(0, |sum: u64, result| sum.rotate_left(1) ^ u64::from(result.to_bits()));
+        format!("{}, BF16 {has_bf16}, {maths:x}", kernels.name())
     }
 
-    /// Adds each row's weighted `choices` of experts to the end of its row of `out`.
+    /// How fast the threads can read memory, in bytes per second.
+    pub fn measure_bandwidth(&mut self) -> Result<f64> {
+        self.machine.measure_bandwidth()
+    }
+
+    pub fn profiler(&self) -> Profiler {
+        self.machine.profiler.clone()
+    }
+
+    /// Runs the routed experts that a GPU leaves in host memory. `choices` is `[rows, chosen]`. The
+    /// weighted outputs are added to the last `x.width()` columns of `out`.
     #[cfg(feature = "cuda")]
     pub(super) fn add_experts(
         &mut self,
         x: &Rows,
         experts: &Glu<Packed>,
-        choices: impl Iterator<Item = super::rowwise::Choice>,
+        choices: impl Iterator<Item = super::scalar::ExpertChoice>,
         out: &mut Rows,
     ) {
         self.feed_forward.choices.clear();
         self.feed_forward.choices.extend(choices);
-        self.feed_forward.add_chosen(&mut self.machine, x, experts, out);
+        self.feed_forward.add_chosen(&mut self.machine, x, &[], experts, out);
     }
 
     fn rotate(&mut self, x: &mut Rows, head_width: usize, rope: &Rope<Self>, batch: &Batch<Self>) {
-        let _lap = self.machine.stopwatch.lap("rope");
+        let _lap = self.machine.profiler.lap("rope");
         self.machine.pool.each_row([x.into()], |row, [heads]| {
-            rope.rotate(heads, head_width, batch.age(row));
+            rope.rotate(heads, head_width, batch.relative_position(row));
         });
     }
 }
@@ -120,28 +159,67 @@ impl Cpu {
 impl Backend for Cpu {
     type Matrix = Packed;
     type Sketch = Sketch;
+    type UpProjection = UpProjection;
     type Experts = Glu<Packed>;
-    type Cache = Cache;
+    type Cache = KvCache;
     const CACHE_FORMAT: Format = Format::F16;
 
     fn load_matrix(&self, stack: &[HostMatrix]) -> Result<Packed> {
-        self.machine.kernels.pack(stack)
+        let packed = self.machine.kernels.pack(stack)?;
+        self.uses_bulk_rows
+            .fetch_or(self.machine.kernels.bulk_gemm(packed.packing).is_some(), Relaxed);
+        Ok(packed)
+    }
+
+    fn load_gate(&self, matrix: HostMatrix) -> Result<Packed> {
+        self.machine.pack_gate(matrix)
     }
 
     fn load_sketch(&self, matrix: &HostMatrix) -> Result<Option<Sketch>> {
         Ok(Packed::sketch(matrix, self.machine.kernels.lanes())?.map(Sketch::new))
     }
 
-    fn load_experts(&self, _layer: usize, stacks: Glu<Vec<HostMatrix>>) -> Result<Self::Experts> {
+    fn load_up_projection(
+        &self,
+        absorb: &[HostMatrix],
+        expand: &[HostMatrix],
+    ) -> Result<Option<UpProjection>> {
+        self.uses_bulk_rows.store(true, Relaxed);
+        UpProjection::new(&*self.machine.kernels, absorb, expand).map(Some)
+    }
+
+    fn load_experts(&self, stacks: Glu<Vec<HostMatrix>>, _on_host: bool) -> Result<Self::Experts> {
         stacks.try_map(|stack| self.load_matrix(&stack))
     }
 
-    fn cache(&self, pages: usize, width: usize, format: Format) -> Result<Cache> {
-        Cache::new(pages, width, format)
+    fn cache(&self, pages: usize, width: usize, format: Format) -> Result<KvCache> {
+        KvCache::new(pages, width, format)
     }
 
-    fn copy_pages(&mut self, cache: &mut Cache, from: Range<usize>, to: usize) {
+    fn copy_pages(&mut self, cache: &mut KvCache, from: Range<usize>, to: usize) {
         cache.copy_pages(from, to);
+    }
+
+    fn read_pages(
+        &mut self,
+        cache: &mut KvCache,
+        pages: Range<usize>,
+        out: &mut Vec<u8>,
+    ) -> Result<()> {
+        out.extend_from_slice(cache.pages_mut(pages));
+        Ok(())
+    }
+
+    fn write_pages(&mut self, cache: &mut KvCache, pages: Range<usize>, bytes: &mut &[u8]) {
+        bytes.read_exact(cache.pages_mut(pages)).expect("the length has been checked");
+    }
+
+    fn mark_bulk_rows(&mut self, is_bulk: &[bool]) {
+        is_bulk.clone_into(&mut self.is_bulk);
+    }
+
+    fn uses_bulk_rows(&self) -> bool {
+        self.uses_bulk_rows.load(Relaxed)
     }
 
     fn norm(&mut self, parts: &[(&Rows, &Norm<Self>)], out: &mut Rows) {
@@ -156,26 +234,33 @@ impl Backend for Cpu {
     }
 
     fn project<const N: usize>(&mut self, x: &Rows, matrices: [&Packed; N], outs: [&mut Rows; N]) {
-        self.machine.project(x, matrices, outs);
+        self.machine.project(x, &self.is_bulk, matrices, outs);
     }
 
-    fn project_peaks(&mut self, x: &Rows, matrix: &Packed, sketch: &mut Sketch, out: &mut Rows) {
-        self.machine.project_peaks(x, matrix, sketch, out);
+    fn project_for_argmax(
+        &mut self,
+        x: &Rows,
+        matrix: &Packed,
+        sketch: &mut Sketch,
+        out: &mut Rows,
+    ) {
+        self.machine.project_for_argmax(x, matrix, sketch, out);
     }
 
     fn boundary(
         &mut self,
         residual: &mut Residual<Self>,
         update: Option<&Rows>,
-        entry: &Entry<Self>,
+        entry: &ResidualEntry<Self>,
         out: &mut Rows,
     ) {
         residual.shape_for(entry, out);
         let Residual { streams, mixing, collapsed } = residual;
         if let Some(update) = update {
-            let _lap = self.machine.stopwatch.lap("write back");
-            self.machine.pool.each_row([streams.into()], |row, [streams]| {
-                write_back(streams, mixing.row(row), update.row(row));
+            let _lap = self.machine.profiler.lap("write back");
+            let Machine { pool, kernels, .. } = &mut self.machine;
+            pool.each_row([streams.into()], |row, [streams]| {
+                kernels.write_back(streams, mixing.row(row), update.row(row));
             });
         }
         if let Some(norm) = &entry.streams_norm {
@@ -184,18 +269,21 @@ impl Backend for Cpu {
                 .each_row([streams.into()], |_, [streams]| norm.apply_in_place(streams));
         }
         if let Some(hyper) = &entry.hyper {
-            self.machine.project(streams, [&hyper.projection], [&mut self.gate_logits]);
+            self.machine.project_gate(streams, &hyper.projection, &mut self.gate_logits);
         }
-        let _lap = self.machine.stopwatch.lap("mix and norm");
-        let gates = entry.hyper.as_ref().map(|hyper| Gates::of(hyper, &entry.norm));
-        let outs = [mixing.into(), collapsed.into(), out.into()];
-        self.machine.pool.each_row(outs, |row, [mixing, collapsed, out]| {
-            match &gates {
-                Some(gates) => {
-                    gates.open(streams.row(row), self.gate_logits.row(row), mixing, collapsed)
-                }
-                None => mean_of_streams(streams.row(row), collapsed),
-            }
+        let _lap = self.machine.profiler.lap("mix and norm");
+        let Machine { pool, kernels, .. } = &mut self.machine;
+        let Some(hyper) = &entry.hyper else {
+            return pool.each_row([collapsed.into(), out.into()], |row, [collapsed, out]| {
+                mean_of_streams(streams.row(row), collapsed);
+                entry.norm.apply(collapsed, out);
+            });
+        };
+        let gates = HyperGates::of(hyper, &entry.norm);
+        let outs = [(&mut self.gate_logits).into(), mixing.into(), collapsed.into(), out.into()];
+        pool.each_row(outs, |row, [parts, mixing, collapsed, out]| {
+            let logits = sum_parts(parts, hyper.projection.outputs);
+            kernels.apply_gates(&gates, streams.row(row), logits, mixing, collapsed);
             entry.norm.apply(collapsed, out);
         });
     }
@@ -206,23 +294,28 @@ impl Backend for Cpu {
         beside: Option<(&mut Rows, &Norm<Self>)>,
         rope: &Rope<Self>,
         batch: &Batch<Self>,
-        cache: &mut Cache,
+        cache: &mut KvCache,
     ) {
-        let _lap = self.machine.stopwatch.lap("store");
+        let _lap = self.machine.profiler.lap("store");
         self.machine.pool.each_row([latent.into()], |row, [latent]| {
             norm.apply_in_place(&mut latent[..norm.weight.len()]);
-            rope.rotate(latent, latent.len(), batch.age(row));
+            rope.rotate(latent, latent.len(), batch.relative_position(row));
         });
-        cache.store(&[latent], batch);
+        cache.store(&mut self.machine.pool, &[latent], batch);
         if let Some((x, norm)) = beside {
             self.machine.pool.each_row([x.into()], |_, [x]| norm.apply_in_place(x));
         }
     }
 
-    fn convolve(&mut self, x: &mut Rows, taps: &Vec<f32>, batch: &Batch<Self>, inputs: &mut Cache) {
-        let _lap = self.machine.stopwatch.lap("convolve");
-        (0..x.rows())
-            .for_each(|row| convolve(x.row_mut(row), taps, inputs.singles(), batch.taps(row)));
+    fn convolve(
+        &mut self,
+        x: &mut Rows,
+        taps: &Vec<f32>,
+        batch: &Batch<Self>,
+        inputs: &mut KvCache,
+    ) {
+        let _lap = self.machine.profiler.lap("convolve");
+        inputs.convolve(&mut self.machine.pool, x, taps, batch);
     }
 
     fn select(
@@ -231,10 +324,10 @@ impl Backend for Cpu {
         weights: &Rows,
         rope: &Rope<Self>,
         batch: &mut Batch<Self>,
-        keys: &Cache,
+        keys: &KvCache,
     ) {
         self.rotate(queries, keys.width, rope, batch);
-        self.machine.select(queries, weights, batch, keys);
+        self.machine.select(queries, weights, batch, keys, &mut self.indexer_scores);
     }
 
     fn attend_latent(
@@ -243,25 +336,18 @@ impl Backend for Cpu {
         heads: &LatentHeads<Self>,
         rope: &Rope<Self>,
         batch: &Batch<Self>,
-        cache: &Cache,
+        cache: &KvCache,
         out: &mut Rows,
     ) {
-        let (latent, content) = (heads.absorb.outputs, heads.absorb.inputs);
-        let (query_width, key_width) = (content + rope.width(), cache.width);
-        self.rotate(queries, query_width, rope, batch);
-        let Self { machine, absorbed, attended, .. } = self;
-        machine.project_heads(queries, &heads.absorb, key_width, absorbed);
-        machine.pool.each_row([absorbed.into()], |row, [absorbed]| {
-            let queries = queries.row(row).chunks_exact(query_width);
-            for (absorbed, query) in absorbed.chunks_exact_mut(key_width).zip(queries) {
-                absorbed[latent..].copy_from_slice(&query[content..]);
-            }
-        });
-        let columns = |_| (0..key_width, 0..latent);
-        let sharing =
-            Sharing { kv_heads: 1, group: heads.absorb.count, columns, scale: heads.scale };
-        machine.attend(absorbed, sharing, batch, cache, attended);
-        machine.project_heads(attended, &heads.expand, heads.expand.outputs, out);
+        self.rotate(queries, heads.absorb.inputs + rope.width(), rope, batch);
+        self.latent_attention.attend(
+            &mut self.machine,
+            queries,
+            heads,
+            (batch, &self.is_bulk),
+            cache,
+            out,
+        );
     }
 
     fn store_grouped(
@@ -270,10 +356,18 @@ impl Backend for Cpu {
         values: &Rows,
         rope: &Rope<Self>,
         batch: &Batch<Self>,
-        cache: &mut Cache,
+        cache: &mut KvCache,
     ) {
         self.rotate(keys, rope.width(), rope, batch);
-        cache.store(&[keys, values], batch);
+        let Self { machine: Machine { pool, .. }, rotated_values, .. } = self;
+        if !cache.is_q8_0() {
+            return cache.store(pool, &[keys, values], batch);
+        }
+        rotated_values.reshape(values.rows(), values.width());
+        rotated_values.values_mut().copy_from_slice(values.values());
+        rotate_blocks(pool, keys);
+        rotate_blocks(pool, rotated_values);
+        cache.store(pool, &[keys, rotated_values], batch);
     }
 
     fn attend_grouped(
@@ -282,21 +376,34 @@ impl Backend for Cpu {
         heads: GroupedHeads,
         rope: &Rope<Self>,
         batch: &Batch<Self>,
-        cache: &Cache,
+        cache: &KvCache,
         out: &mut Rows,
     ) {
         self.rotate(queries, heads.width, rope, batch);
         let GroupedHeads { kv_heads, scale, .. } = heads;
-        let sharing =
-            Sharing { kv_heads, group: heads.group(), columns: |h| heads.columns(h), scale };
-        self.machine.attend(queries, sharing, batch, cache, out);
+        let shape = HeadShape { key_parts: [heads.width, 0], value: heads.width };
+        let sharing = KvSharing {
+            kv_heads,
+            group: heads.group(),
+            columns: |h| heads.columns(h),
+            shape,
+            scale,
+        };
+        let rows = Vec::from_iter(0..queries.rows());
+        if cache.is_q8_0() {
+            rotate_blocks(&mut self.machine.pool, queries);
+        }
+        self.attention.attend(&mut self.machine, queries, sharing, (batch, &rows), cache, out);
+        if cache.is_q8_0() {
+            rotate_blocks(&mut self.machine.pool, out);
+        }
     }
 
     fn glu(&mut self, x: &Rows, glu: &Glu<Packed>, out: &mut Rows) {
-        self.feed_forward.dense(&mut self.machine, x, glu, out);
+        self.feed_forward.dense(&mut self.machine, x, &self.is_bulk, glu, out);
     }
 
     fn moe(&mut self, x: &Rows, moe: &Moe<Self>, out: &mut Rows) {
-        self.feed_forward.routed(&mut self.machine, x, moe, out);
+        self.feed_forward.routed(&mut self.machine, x, &self.is_bulk, moe, out);
     }
 }

@@ -1,8 +1,9 @@
-//! Persistent threads for the forward pass.
+//! A pool of persistent threads for the forward pass.
 //!
-//! A token has hundreds of short parallel regions, so hand-over must cost about a microsecond:
-//! helpers spin between regions and park only when the model has gone quiet. The caller works too,
-//! and waits for tasks rather than for threads, so a helper that is asleep delays nobody.
+//! A decode step has hundreds of short parallel regions, so starting one must cost about a
+//! microsecond. Workers therefore spin between regions, and park only when the model has gone idle.
+//! They claim tasks from an atomic counter. The calling thread claims tasks too, and waits for the
+//! tasks and not for the workers, so a worker that is slow to wake delays nothing.
 
 use std::{
     hint, mem,
@@ -16,11 +17,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Long enough to bridge the sampling between two steps.
+use super::profiler::Profiler;
+
+/// How long a worker spins before it parks: long enough to span the sampling between two steps.
 const SPIN_TIME: Duration = Duration::from_millis(2);
 const SPINS_PER_YIELD: usize = 256;
 
-struct Job<'a> {
+/// One call of `Pool::run`.
+struct Region<'a> {
     tasks: usize,
     run: &'a (dyn Fn(usize) + Sync),
 }
@@ -32,8 +36,8 @@ struct Counter(AtomicUsize);
 
 #[derive(Default)]
 struct Shared {
-    /// Valid while any task is unfinished.
-    job: AtomicPtr<Job<'static>>,
+    /// Points into the caller's stack, and is valid while any task is unfinished.
+    region: AtomicPtr<Region<'static>>,
     unclaimed: Counter,
     unfinished: Counter,
     sleepers: Counter,
@@ -43,36 +47,52 @@ struct Shared {
 
 pub struct Pool {
     shared: Arc<Shared>,
-    helpers: Vec<JoinHandle<()>>,
+    workers: Vec<JoinHandle<()>>,
+    profiler: Profiler,
 }
 
 impl Pool {
-    pub fn new(threads: usize) -> std::io::Result<Self> {
-        let mut pool = Self { shared: Arc::default(), helpers: Vec::new() };
+    pub fn new(threads: usize, profiler: Profiler) -> std::io::Result<Self> {
+        let mut pool = Self { shared: Arc::default(), workers: Vec::new(), profiler };
         for i in 1..threads {
             let shared = Arc::clone(&pool.shared);
-            pool.helpers.push(
+            pool.workers.push(
                 thread::Builder::new().name(format!("cpu-{i}")).spawn(move || shared.serve())?,
             );
         }
         Ok(pool)
     }
 
+    /// How many threads to cut work for. While scaling is being predicted, those are imagined.
     pub fn threads(&self) -> usize {
-        self.helpers.len() + 1
+        self.profiler.imagined_threads().unwrap_or(self.workers.len() + 1)
     }
 
     /// Calls `run` once for each of `0..tasks`, and returns when all are done.
     pub fn run(&mut self, tasks: usize, run: impl Fn(usize) + Sync) {
-        if tasks <= 1 || self.helpers.is_empty() {
+        if tasks <= 1 || self.profiler.imagined_threads().is_none() {
+            return self.share_out(tasks, run);
+        }
+        // The tasks are timed on one thread, so that they do not compete for memory bandwidth.
+        let start = Instant::now();
+        let time = |task| {
+            let start = Instant::now();
+            run(task);
+            start.elapsed()
+        };
+        self.profiler.add_region(&Vec::from_iter((0..tasks).map(time)), start);
+    }
+
+    fn share_out(&mut self, tasks: usize, run: impl Fn(usize) + Sync) {
+        if tasks <= 1 || self.workers.is_empty() {
             return (0..tasks).for_each(run);
         }
-        let (shared, job) = (&*self.shared, Job { tasks, run: &run });
-        shared.job.store(ptr::from_ref(&job).cast_mut().cast(), Relaxed);
+        let (shared, region) = (&*self.shared, Region { tasks, run: &run });
+        shared.region.store(ptr::from_ref(&region).cast_mut().cast(), Relaxed);
         shared.unfinished.0.store(tasks, Relaxed);
         shared.unclaimed.0.store(tasks, SeqCst);
         if shared.sleepers.0.load(SeqCst) > 0 {
-            self.helpers.iter().for_each(|helper| helper.thread().unpark());
+            self.workers.iter().for_each(|worker| worker.thread().unpark());
         }
         shared.work();
         while !spin_until(|| shared.unfinished.0.load(Acquire) == 0) {}
@@ -83,9 +103,9 @@ impl Pool {
 impl Drop for Pool {
     fn drop(&mut self) {
         self.shared.closing.store(true, SeqCst);
-        for helper in mem::take(&mut self.helpers) {
-            helper.thread().unpark();
-            let _ = helper.join();
+        for worker in mem::take(&mut self.workers) {
+            worker.thread().unpark();
+            let _ = worker.join();
         }
     }
 }
@@ -93,10 +113,10 @@ impl Drop for Pool {
 impl Shared {
     fn work(&self) {
         while let Ok(left) = self.unclaimed.0.fetch_update(Acquire, Relaxed, |n| n.checked_sub(1)) {
-            // SAFETY: we hold an unfinished task, so `Pool::run` has not returned, and its job and
-            // all that the job borrows are alive.
-            let job = unsafe { &*self.job.load(Relaxed) };
-            if catch_unwind(AssertUnwindSafe(|| (job.run)(job.tasks - left))).is_err() {
+            // SAFETY: we hold an unfinished task, so `Pool::run` has not returned, and its region and
+            // all that it borrows are alive.
+            let region = unsafe { &*self.region.load(Relaxed) };
+            if catch_unwind(AssertUnwindSafe(|| (region.run)(region.tasks - left))).is_err() {
                 self.panicked.store(true, Relaxed);
             }
             self.unfinished.0.fetch_sub(1, Release);
@@ -108,7 +128,8 @@ impl Shared {
         while !self.closing.load(SeqCst) {
             self.work();
             if !spin_until(is_wanted) {
-                // Announce first, then look again: either we see the job or its author sees us.
+                // Announce the sleep, then look again. Either this thread sees a new region, or
+                // `Pool::run` sees the sleeper and unparks it.
                 self.sleepers.0.fetch_add(1, SeqCst);
                 if !is_wanted() {
                     thread::park();
@@ -141,8 +162,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_task_runs_once_whether_helpers_spin_or_sleep() {
-        let mut pool = Pool::new(3).unwrap();
+    fn every_task_runs_once_whether_workers_spin_or_sleep() {
+        let mut pool = Pool::new(3, Profiler::default()).unwrap();
         for round in 0..300 {
             let counts: Vec<_> = (0..round % 40).map(|_| AtomicUsize::new(0)).collect();
             pool.run(counts.len(), |task| _ = counts[task].fetch_add(1, Relaxed));
@@ -154,8 +175,22 @@ mod tests {
     }
 
     #[test]
+    fn a_stuck_thread_holds_up_only_its_own_task() {
+        let (done, is_stuck) = (AtomicUsize::new(0), AtomicBool::new(false));
+        Pool::new(3, Profiler::default()).unwrap().run(100, |_| {
+            if !is_stuck.swap(true, Relaxed) {
+                while done.load(Relaxed) < 99 {
+                    thread::yield_now();
+                }
+            }
+            done.fetch_add(1, Relaxed);
+        });
+        assert_eq!(done.into_inner(), 100);
+    }
+
+    #[test]
     #[should_panic(expected = "a CPU task panicked")]
     fn a_panic_in_a_task_reaches_the_caller() {
-        Pool::new(2).unwrap().run(64, |task| assert_ne!(task, 17));
+        Pool::new(2, Profiler::default()).unwrap().run(64, |task| assert_ne!(task, 17));
     }
 }

@@ -1,4 +1,4 @@
-//! Ops at the sizes where their work is cut up in more ways than a small model shows.
+//! CPU ops at sizes large enough to be cut into many tasks, which the tiny test models never are.
 
 use fastrand::Rng;
 
@@ -13,7 +13,7 @@ use crate::{
     sampling::best_token,
 };
 
-/// Attention of the last 80 of 1,008 positions, in steps of `rows`.
+/// The attention outputs of the last 80 of 1,008 positions, computed in steps of `rows`.
 fn attend_deep<B>(mut backend: B, cache_format: Format, rows: usize) -> Vec<f32>
 where
     B: Backend<Buffer = Rows, Index = Vec<u32>, Vector = Vec<f32>>,
@@ -22,7 +22,6 @@ where
     let heads = GroupedHeads { query_heads: 6, kv_heads: 2, width: 32, scale: 0.5 };
     let rope = Rope { frequencies: vec![0.01; 16], pairing: Pairing::Halves, magnitude: 1.0 };
     let batch = |start: usize, rows: usize| Batch {
-        tokens: vec![0; rows],
         positions: (start as u32..).take(rows).collect(),
         tables: vec![0; rows],
         pages: (0..(len / PAGE_TOKENS) as u32).rev().collect(),
@@ -46,16 +45,102 @@ where
 
 #[test]
 fn deep_attention_is_the_same_however_it_is_shared_out() {
-    for (format, exact_format) in
-        [(Cpu::CACHE_FORMAT, Reference::CACHE_FORMAT), (Format::Q8_0, Format::Q8_0)]
-    {
-        let expected = attend_deep(Reference, exact_format, 80);
+    let (exact, plain_q8_0) =
+        (attend_deep(Reference, Format::F32, 80), attend_deep(Reference, Format::Q8_0, 80));
+    let error =
+        |out: &[f32]| out.iter().zip(&exact).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt();
+    for format in [Cpu::CACHE_FORMAT, Format::Q8_0] {
         for set in InstructionSet::available() {
             let run =
                 |threads, rows| attend_deep(Cpu::new(threads, Some(set)).unwrap(), format, rows);
             let whole = run(1, 80);
-            assert_close(&whole, &expected, 1e-2, (set, format));
+            if format == Format::Q8_0 {
+                // The CPU rotates before it rounds, so it errs elsewhere than the reference. With no
+                // large columns to spread, it errs about as much.
+                assert!(
+                    error(&whole) < 1.2 * error(&plain_q8_0),
+                    "{set:?}: {} and {}",
+                    error(&whole),
+                    error(&plain_q8_0)
+                );
+            } else {
+                assert_close(&whole, &exact, 1e-2, set);
+            }
             for (threads, rows) in [(1, 1), (2, 5), (1, 50), (7, 80), (7, 1)] {
+                assert!(
+                    run(threads, rows) == whole,
+                    "{set:?}, {format:?}, {threads} threads, {rows} rows"
+                );
+            }
+        }
+    }
+}
+
+/// MLA's outputs for the last 200 of 1,200 positions, computed in steps of `rows`. Two runs of those
+/// are bulk rows. As in trained models, the keys' part with RoPE dwarfs their latents.
+fn attend_latent<B>(mut backend: B, cache_format: Format, rows: usize) -> Vec<f32>
+where
+    B: Backend<Buffer = Rows, Index = Vec<u32>, Vector = Vec<f32>>,
+{
+    let (rng, len) = (&mut Rng::with_seed(1), 1200);
+    let [absorb, expand] = [(96, 24), (40, 96)].map(|(rows, columns)| {
+        Vec::from_iter((0..3).map(|_| random_matrix(rng, Format::F32, rows, columns)))
+    });
+    let heads = LatentHeads {
+        up_projection: backend.load_up_projection(&absorb, &expand).unwrap(),
+        absorb: backend.load_matrix(&absorb).unwrap(),
+        expand: backend.load_matrix(&expand).unwrap(),
+        scale: 0.3,
+    };
+    let rope = Rope { frequencies: vec![0.01; 16], pairing: Pairing::Halves, magnitude: 1.0 };
+    let batch = |start: usize, rows: usize| Batch {
+        positions: (start as u32..).take(rows).collect(),
+        tables: vec![0; rows],
+        pages: (0..(len / PAGE_TOKENS) as u32).rev().collect(),
+        first_position: 0,
+        selection: None,
+    };
+    let scaled = |rng: &mut Rng, rows: usize, width: usize, rope_size: f32| {
+        let mut values = random_values(rng, rows * width);
+        values
+            .chunks_mut(width)
+            .flat_map(|head| &mut head[width - 32..])
+            .for_each(|x| *x *= rope_size);
+        values
+    };
+    let mut cache = backend.cache(len / PAGE_TOKENS, 128, cache_format).unwrap();
+    let (mut latents, norm) = (
+        Rows::new(scaled(rng, len, 128, 300.0), 128),
+        Norm { weight: vec![1.0; 96], epsilon: 1e-6 },
+    );
+    backend.store_latent((&mut latents, &norm), None, &rope, &batch(0, len), &mut cache);
+    let (mut all, mut out) = (Vec::new(), Rows::default());
+    for (start, queries) in
+        (len - 200..).step_by(rows).zip(scaled(rng, 600, 56, 1.0 / 300.0).chunks(rows * 168))
+    {
+        let mut queries = Rows::new(queries.into(), 168);
+        let batch = batch(start, queries.rows());
+        backend.mark_bulk_rows(&Vec::from_iter(
+            batch.positions.iter().map(|p| matches!(p, 1000..1150 | 1160..1190)),
+        ));
+        backend.attend_latent(&mut queries, &heads, &rope, &batch, &cache, &mut out);
+        all.extend(out.values());
+    }
+    all
+}
+
+#[test]
+fn both_forms_of_latent_attention_are_the_same_however_they_are_shared_out() {
+    for (format, exact_format) in
+        [(Cpu::CACHE_FORMAT, Reference::CACHE_FORMAT), (Format::Q8_0, Format::Q8_0)]
+    {
+        let expected = attend_latent(Reference, exact_format, 200);
+        for set in InstructionSet::available() {
+            let run =
+                |threads, rows| attend_latent(Cpu::new(threads, Some(set)).unwrap(), format, rows);
+            let whole = run(1, 200);
+            assert_close(&whole, &expected, 1e-2, (set, format));
+            for (threads, rows) in [(2, 7), (3, 170)] {
                 assert!(
                     run(threads, rows) == whole,
                     "{set:?}, {format:?}, {threads} threads, {rows} rows"
@@ -78,7 +163,6 @@ fn the_indexer_picks_what_the_reference_does_from_a_long_history() {
         };
         let rope = Rope { frequencies: vec![0.0; 8], pairing: Pairing::Halves, magnitude: 1.0 };
         let batch = |step: usize| Batch {
-            tokens: Vec::new(),
             positions: (0..len as u32).step_by(step).collect(),
             tables: vec![0; len / step],
             pages: (0..(len / PAGE_TOKENS) as u32).rev().collect(),
@@ -108,10 +192,13 @@ fn large_products_of_mixed_formats_equal_their_rows_taken_alone() {
     let matrices = [(Format::Iq4Nl, 1999), (Format::Bf16, 777), (Format::Iq4Nl, 5)]
         .map(|(format, rows)| cpu.load_matrix(&[random_matrix(rng, format, rows, 512)]).unwrap());
     let (x, mut outs) = (Rows::new(random_values(rng, 301 * 512), 512), <[Rows; 3]>::default());
+    let is_bulk = Vec::from_iter((0..301).map(|row| matches!(row, 2..250 | 260..270)));
+    cpu.mark_bulk_rows(&is_bulk);
     cpu.project(&x, matrices.each_ref(), outs.each_mut());
     for (matrix, out) in matrices.iter().zip(&outs) {
-        for row in 0..x.rows() {
+        for (row, &is_bulk) in is_bulk.iter().enumerate() {
             let mut alone = Rows::default();
+            cpu.mark_bulk_rows(&[is_bulk]);
             cpu.project(&Rows::new(x.row(row).into(), 512), [matrix], [&mut alone]);
             assert!(alone.values() == out.row(row), "{matrix}, row {row}");
         }
@@ -134,7 +221,7 @@ fn a_sketch_finds_the_largest_output_even_beside_huge_columns() {
 
         let [mut exact, mut peaks] = <[Rows; 2]>::default();
         cpu.project(&x, [&matrix], [&mut exact]);
-        cpu.project_peaks(&x, &matrix, &mut sketch, &mut peaks);
+        cpu.project_for_argmax(&x, &matrix, &mut sketch, &mut peaks);
         let kept = peaks.values().iter().zip(exact.values()).filter(|(peak, _)| peak.is_finite());
         assert!(kept.clone().all(|(peak, exact)| peak == exact));
         assert!(kept.count() < exact.values().len() / 10);

@@ -1,4 +1,4 @@
-//! Lets tasks write to separate parts of one buffer.
+//! Lets parallel tasks write to disjoint rectangles of one buffer, which slices cannot express.
 
 use std::{marker::PhantomData, ops::Range, slice};
 
@@ -6,7 +6,7 @@ use super::pool::Pool;
 use crate::backend::host::Rows;
 
 /// Exclusive access to a rectangle of a row-major buffer.
-pub struct Window<'a, T = f32> {
+pub struct MatrixView<'a, T = f32> {
     start: *mut T,
     rows: usize,
     width: usize,
@@ -14,16 +14,16 @@ pub struct Window<'a, T = f32> {
     borrow: PhantomData<&'a mut T>,
 }
 
-// SAFETY: a shared window gives access only through `part`, whose callers keep parts apart.
-unsafe impl<T: Send> Sync for Window<'_, T> {}
+// SAFETY: a shared view gives access only through `part`, whose callers keep parts apart.
+unsafe impl<T: Send> Sync for MatrixView<'_, T> {}
 
-impl<'a, T> Window<'a, T> {
+impl<'a, T> MatrixView<'a, T> {
     pub fn new(values: &'a mut [T], width: usize) -> Self {
         let rows = values.len() / width;
         Self { start: values.as_mut_ptr(), rows, width, stride: width, borrow: PhantomData }
     }
 
-    /// Of one row.
+    /// A view of `values` as a single row.
     pub fn flat(values: &'a mut [T]) -> Self {
         let width = values.len().max(1);
         Self::new(values, width)
@@ -33,28 +33,28 @@ impl<'a, T> Window<'a, T> {
         self.rows
     }
 
-    pub fn rows_mut(&mut self, rows: Range<usize>) -> Window<'_, T> {
-        // SAFETY: the part borrows the whole window exclusively.
+    pub fn rows_mut(&mut self, rows: Range<usize>) -> MatrixView<'_, T> {
+        // SAFETY: the part borrows the whole view exclusively.
         unsafe { self.part(rows, 0..self.width) }
     }
 
     #[inline]
     pub fn row_mut(&mut self, row: usize) -> &mut [T] {
         assert!(row < self.rows);
-        // SAFETY: the row lies inside the window, which we borrow exclusively.
+        // SAFETY: the row lies inside the view, which we borrow exclusively.
         unsafe { slice::from_raw_parts_mut(self.start.add(row * self.stride), self.width) }
     }
 
     /// # Safety
     /// Parts that are alive at the same time must not overlap.
-    pub unsafe fn part(&self, rows: Range<usize>, columns: Range<usize>) -> Window<'_, T> {
+    pub unsafe fn part(&self, rows: Range<usize>, columns: Range<usize>) -> MatrixView<'_, T> {
         assert!(rows.end <= self.rows && columns.end <= self.width);
         let start = self.start.wrapping_add(rows.start * self.stride + columns.start);
-        Window { start, rows: rows.len(), width: columns.len(), ..*self }
+        MatrixView { start, rows: rows.len(), width: columns.len(), ..*self }
     }
 }
 
-impl<'a> From<&'a mut Rows> for Window<'a> {
+impl<'a> From<&'a mut Rows> for MatrixView<'a> {
     fn from(rows: &'a mut Rows) -> Self {
         let width = rows.width();
         Self::new(rows.values_mut(), width)
@@ -62,15 +62,15 @@ impl<'a> From<&'a mut Rows> for Window<'a> {
 }
 
 impl Pool {
-    /// Calls `run` in parallel for each row number, with that row of each window.
+    /// Runs a task for each row. It gets the row's number, and that row of each view.
     pub fn each_row<T: Send, const N: usize>(
         &mut self,
-        windows: [Window<T>; N],
+        views: [MatrixView<T>; N],
         run: impl Fn(usize, [&mut [T]; N]) + Sync,
     ) {
-        self.run(windows[0].rows, |row| {
+        self.run(views[0].rows, |row| {
             // SAFETY: each task takes its own row.
-            let mut parts = windows.each_ref().map(|w| unsafe { w.part(row..row + 1, 0..w.width) });
+            let mut parts = views.each_ref().map(|w| unsafe { w.part(row..row + 1, 0..w.width) });
             run(row, parts.each_mut().map(|part| part.row_mut(0)));
         });
     }

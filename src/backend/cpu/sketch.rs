@@ -1,30 +1,36 @@
-//! Finds a matrix's largest outputs while reading little of it.
+//! Finds the largest outputs of a matrix while reading little of it. An MTP draft needs only the
+//! best token, and reading the whole LM head would be most of its cost.
 //!
-//! A two-bit sketch ranks the outputs, and the best are then worked out. But a trained model's
-//! hidden states have a few huge columns, whose rounding would drown the ranking. Those are learned
-//! from the rows that pass by, and kept exactly. On SmolLM2, that raises the share of best tokens
-//! found from about 70% to over 99%.
+//! The *sketch*, a 2-bit copy of the matrix, estimates all outputs. The panels with the highest
+//! estimates are then computed from the real matrix.
+//!
+//! A trained model's hidden states have a few outlier columns, so large that the sketch's error in
+//! them would drown the ranking. Those columns are found from the inputs seen so far, and their
+//! weights are kept exactly. On SmolLM2, that raises the share of best tokens found from about 70%
+//! to over 99%.
 
-use super::{Machine, Packed, window::Window};
-use crate::backend::{host::Rows, rowwise::add_scaled};
+use super::{kernels::Packed, machine::Machine, view::MatrixView};
+use crate::backend::{host::Rows, scalar::add_scaled};
 
-/// How many of the panels that rank highest are worked out.
+/// How many panels are computed from the real matrix.
 const EXACT_PANELS: usize = 64;
-const MOST_OUTLIERS: usize = 48;
-/// Times the median column's sum of squares.
+const MAX_OUTLIERS: usize = 48;
+/// A column is an outlier if its sum of squares is more than this many times the median column's.
 const OUTLIER_ENERGY: f32 = 4.0;
-/// Learning takes a pass over the whole matrix, so it is done ever more rarely.
+/// Outlier columns are chosen again when the count of input rows reaches a power of this: 16, 256,
+/// 4096 and so on. Each choice reads the whole matrix, so the intervals must grow.
 const LEARNING_INTERVAL: usize = 16;
 
 pub struct Sketch {
     codes: Packed,
-    /// For each column, the sum of its squares so far.
+    /// `[inputs]`: each column's sum of squares, over the rows seen.
     energies: Vec<f32>,
     rows_seen: usize,
+    /// The outlier columns.
     outliers: Vec<usize>,
     /// `[outliers, outputs]`
     outlier_weights: Rows,
-    /// The input, with zeroes for its outliers.
+    /// `[rows, inputs]`: the input, with its outlier columns zeroed.
     rest: Rows,
 }
 
@@ -46,22 +52,24 @@ impl Sketch {
         }
     }
 
+    /// Chooses the outliers. Multiplying by unit vectors then gets their weights out of the
+    /// repacked matrix.
     fn learn(&mut self, machine: &mut Machine, matrix: &Packed) {
         let energy = |column: &usize| self.energies[*column];
         let mut columns = Vec::from_iter(0..matrix.inputs);
         columns.sort_by(|a, b| energy(b).total_cmp(&energy(a)));
         let least = OUTLIER_ENERGY * energy(&columns[matrix.inputs / 2]);
         self.outliers =
-            columns.into_iter().take(MOST_OUTLIERS).filter(|c| energy(c) > least).collect();
+            columns.into_iter().take(MAX_OUTLIERS).filter(|c| energy(c) > least).collect();
         let unit = |&column: &usize| (0..matrix.inputs).map(move |i| f32::from(i == column));
         let units = Rows::new(self.outliers.iter().flat_map(unit).collect(), matrix.inputs);
-        machine.project(&units, [matrix], [&mut self.outlier_weights]);
+        machine.project(&units, &[], [matrix], [&mut self.outlier_weights]);
     }
 }
 
 impl Machine {
-    /// As `Backend::project_peaks`.
-    pub fn project_peaks(
+    /// See `Backend::project_for_argmax`.
+    pub fn project_for_argmax(
         &mut self,
         x: &Rows,
         matrix: &Packed,
@@ -75,28 +83,28 @@ impl Machine {
         for row in 0..x.rows() {
             outliers.iter().for_each(|&column| rest.row_mut(row)[column] = 0.0);
         }
-        self.project(rest, [codes], [out]);
+        self.project(rest, &[], [codes], [out]);
 
-        let _lap = self.stopwatch.lap("peaks");
-        let multiplier = self.kernels.multiplier(matrix.packing);
+        let _lap = self.profiler.lap("peaks");
+        let gemm = self.kernels.gemm(matrix.packing);
         self.pool.each_row([out.into()], |row, [out]| {
             for (i, &column) in outliers.iter().enumerate() {
                 add_scaled(out, x.row(row)[column], outlier_weights.row(i));
             }
-            let mut prepared = vec![0; multiplier.row_words(matrix.inputs)];
-            multiplier.prepare(&[x.row(row)], &mut prepared);
+            let mut prepared = vec![0; gemm.row_words(matrix.inputs)];
+            gemm.prepare(&[x.row(row)], &mut prepared);
             let panels = best_panels(out, matrix.lanes);
             out.fill(f32::NEG_INFINITY);
             for first in panels {
                 let outputs = first..out.len().min(first + matrix.lanes);
                 let weights = matrix.panels(0, outputs.clone());
-                multiplier.multiply(weights, &prepared, Window::flat(&mut out[outputs]));
+                gemm.multiply(weights, &prepared, MatrixView::flat(&mut out[outputs]));
             }
         });
     }
 }
 
-/// Each one's first output.
+/// The first output of each of the `EXACT_PANELS` panels with the highest maxima.
 fn best_panels(outputs: &[f32], lanes: usize) -> Vec<usize> {
     let peak =
         |panel: &[f32]| panel.iter().fold(f32::MIN, |peak, &x| if x > peak { x } else { peak });

@@ -1,27 +1,32 @@
-//! The indexer's choice of the positions that each row attends to.
+//! The indexer of sparse attention: scores each row's context in parallel runs of positions, then
+//! selects the row's top k.
 
 use std::mem;
 
-use super::{
-    Cpu, Machine,
-    cache::Cache,
-    kernels::{CHUNK_TOKENS, Query},
-    window::Window,
-};
+use super::{kv_cache::KvCache, machine::Machine, view::MatrixView};
 use crate::backend::{
-    Batch,
-    host::{History, Rows},
+    host::{KvSpan, Rows},
+    memory::Memory,
+    operands::Batch,
 };
 
-const TASK_TOKENS: usize = 10 * CHUNK_TOKENS;
-/// Rows whose scores exist at a time.
+/// Positions that one task scores.
+const TASK_TOKENS: usize = 512;
+/// Rows that are scored at a time. It bounds the memory for scores in a long context.
 const SLAB_ROWS: usize = 32;
 
 impl Machine {
-    /// As `Backend::select`, with the queries already rotated.
-    pub fn select(&mut self, queries: &Rows, weights: &Rows, batch: &mut Batch<Cpu>, keys: &Cache) {
-        let _lap = self.stopwatch.lap("select");
-        let Self { pool, kernels, scores, .. } = self;
+    /// `Backend::select`, for queries that already have RoPE. `scores` is scratch memory.
+    pub fn select(
+        &mut self,
+        queries: &Rows,
+        weights: &Rows,
+        batch: &mut Batch<impl Memory<Index = Vec<u32>>>,
+        keys: &KvCache,
+        scores: &mut Rows,
+    ) {
+        let _lap = self.profiler.lap("select");
+        let Self { pool, kernels, .. } = self;
         let Some(selection) = &mut batch.selection else { return };
         let (most, width, mut cache_rows) =
             (selection.most, selection.width(), mem::take(&mut selection.cache_rows));
@@ -34,7 +39,7 @@ impl Machine {
                 .fold(0, usize::max);
             let parts = longest.div_ceil(TASK_TOKENS);
             scores.reshape(rows, longest);
-            let window = Window::from(&mut *scores);
+            let view = MatrixView::from(&mut *scores);
             pool.run(rows * parts, |task| {
                 let (row, start) = (task / parts, task % parts * TASK_TOKENS);
                 let history = batch.history(first + row);
@@ -42,19 +47,22 @@ impl Machine {
                 if history.positions.len() <= most || start >= end {
                     return;
                 }
-                let heads = queries.row(first + row).chunks_exact(keys.width);
-                let heads = Vec::from_iter(heads.map(|values| Query { values, end }));
                 let head = keys.head(
-                    (0..keys.width, 0..0),
-                    History { positions: start..end, ..history },
+                    (0..keys.width, 0..keys.width),
+                    KvSpan { positions: start..end, ..history },
                     1.0,
                 );
                 // SAFETY: each task has its own positions of its row.
-                let mut out = unsafe { window.part(row..row + 1, start..end) };
-                kernels.index(&head, &heads, weights.row(first + row), out.row_mut(0));
+                let mut out = unsafe { view.part(row..row + 1, start..end) };
+                kernels.index_scores(
+                    &head,
+                    queries.row(first + row),
+                    weights.row(first + row),
+                    out.row_mut(0),
+                );
             });
-            pool.each_row([Window::new(slab, width)], |row, [out]| {
-                batch.list_best(first + row, scores.row(row), out)
+            pool.each_row([MatrixView::new(slab, width)], |row, [out]| {
+                batch.select_top_k(first + row, scores.row(row), out)
             });
         }
         if let Some(selection) = &mut batch.selection {
