@@ -3,7 +3,8 @@
 
 use std::{env, error::Error, fs, path::PathBuf, process::Command};
 
-/// Ampere, Ada, Hopper and Blackwell. Other GPUs compile the oldest one's PTX when they start.
+/// Machine code is built for Ampere, Ada, Hopper and Blackwell. For a GPU that can run none of it,
+/// the driver JIT-compiles the embedded `compute_80` PTX.
 const ARCHITECTURES: &str = "80,89,90,120";
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -14,7 +15,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("arguments.rs"), translate(&fs::read_to_string("kernels/arguments.cuh")?))?;
 
-    // The linter needs no machine code, which takes minutes.
+    // Clippy needs no machine code, and compiling it takes minutes.
     println!("cargo::rerun-if-env-changed=CLIPPY_ARGS");
     if env::var_os("CLIPPY_ARGS").is_some() {
         return Ok(fs::write(out.join("kernels.fatbin"), [])?);
@@ -26,7 +27,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     command
         .args(["kernels/all.cu", "--fatbin", "-std=c++17", "--threads=0", "-o"])
         .arg(out.join("kernels.fatbin"));
-    // Only the multiply-adds that the source spells out, so that sums keep their one order.
+    // nvcc must not fuse a multiply and an add into an FMA on its own, or the GEMV and GEMM kernels
+    // could round differently.
     command.args(["--fmad=false", "-Xptxas=-warn-lmem-usage,-warn-spills"]);
     // The kernels use nothing newer than Ampere has, so one PTX serves for all.
     command.arg(format!(
@@ -47,6 +49,8 @@ fn setting(variable: &str, default: &str) -> String {
     env::var(variable).unwrap_or_else(|_| default.to_owned())
 }
 
+/// Rust for `kernels/arguments.cuh`. Pointers become `u64` device addresses, and `int` becomes
+/// `u32`.
 fn translate(header: &str) -> String {
     let statements = header.lines().map(|line| line.split("//").next().unwrap_or_default().trim());
     statements

@@ -1,10 +1,10 @@
-// The one module that is compiled and embedded.
+// The one translation unit that `build.rs` compiles and embeds. block.cuh explains the conventions.
 #include "attention.cu"
 #include "boundary.cu"
-#include "cache.cu"
 #include "gemm.cu"
+#include "indexer.cu"
+#include "kv_cache.cu"
 #include "matvec.cu"
 #include "route.cu"
 #include "rows.cu"
-#include "select.cu"
 #include "shortlist.cu"

@@ -1,23 +1,30 @@
-// Attention over the paged cache, on tensor cores. A Q8_0 cache becomes f16 as it is read.
+// Attention over the paged KV cache, for MLA and GQA, on tensor cores in f16. As in FlashAttention,
+// it streams tiles of 32 positions through an online softmax and never stores a score matrix. A
+// Q8_0 KV cache is dequantised to f16 on its way into shared memory.
 //
-// A row's history is cut into chunks, which are dealt in turn to a fixed number of chains. Each
-// chain is run in tiles with a running softmax, and the chains are then merged in order. With few
-// rows, each chain has a block and `merge_chains` follows; with many, one block does it all, in the
-// same order. Heads are the matrix rows: a tile of the cache is read once for 16 of them, and for
-// both products.
-#include "cache.cuh"
+// A block takes one row of the step, and up to 16 query heads that share a KV head. The heads are
+// the M dimension of the MMAs, so a KV tile is read once for all of them. Rows share no KV tiles,
+// even in prefill, so the kernel is bound by reading the KV cache.
+//
+// Split-KV: a row's context is cut into chunks of `chunk_tokens`, which are dealt round-robin to
+// `chains` splits, called chains. With 64 chains, chain 1 has chunks 1, 65, 129 and so on. Each
+// chain has its own softmax, and the chains are merged in order. With few rows, each chain gets a
+// block and `merge_chains` follows. With many, one block runs and merges all the chains of its row.
+// The order of the sums is the same either way.
+#include "kv_cache.cuh"
 
-// A chain's sums of values, then its largest score and its total weight.
+// One chain's result for one head: [value_width] weighted sums of values, its largest score, and
+// its total weight.
 DEVICE float* partial(const AttendArguments& a, int slab_row, int head, int chain) {
     return a.partials +
            ((size_t(slab_row) * a.heads + head) * a.live_chains + chain) * (a.value_width + 2);
 }
 
 // The softmax over the chains that have been merged so far.
-struct Merged {
+struct OnlineSoftmax {
     float largest = -INFINITY, total = 0.0f;
 
-    // Returns the factors for the sums so far and for the chain's.
+    // Merges a chain's softmax. Returns the factors that rescale the sums so far, and the chain's.
     METHOD float2 add(float chain_largest, float chain_total) {
         const float both = fmaxf(largest, chain_largest);
         const float2 factors = {expf(largest - both), expf(chain_largest - both)};
@@ -31,7 +38,8 @@ struct Merged {
     }
 };
 
-// Shared memory: queries [16][columns]; two tiles [32][columns]; scores [16][32].
+// Shared memory: f16 queries [16, step]; two f16 KV tiles [2, 32, step]; f32 scores
+// [16, ATTEND_SCORE_STEP]. A row of a KV tile is [key | value], or for MLA the key alone.
 struct Attend {
     static constexpr int WARPS = ATTEND_THREADS / WARP, STRIPS = ATTEND_MAX_VALUE / 16 / WARPS;
     const AttendArguments& a;
@@ -44,17 +52,17 @@ struct Attend {
     METHOD float* scores() const {
         return reinterpret_cast<float*>(tile(1) + ATTEND_TOKENS * step);
     }
-    METHOD bool is_seen(int position) const {
+    METHOD bool is_visible(int position) const {
         return (a.paging.selection || position >= a.paging.first_position) && position < end;
     }
 
-    // Where the chain goes on after the tile at `position`.
+    // The start of the chain's next tile, after the one at `position`.
     METHOD int following(int position) const {
         position += ATTEND_TOKENS;
         return position % a.chunk_tokens ? position : position + (a.chains - 1) * a.chunk_tokens;
     }
 
-    // Rows beyond the last head repeat it.
+    // Applies RoPE and converts to f16. With fewer than 16 heads, the last one is repeated.
     METHOD void load_queries(int first_head, int heads) const {
         const Rotation& r = a.rotation;
         const int plain = a.key_width - r.width, quads = plain / 4;
@@ -62,7 +70,7 @@ struct Attend {
             return size_t(row) * a.heads + first_head + min(h, heads - 1);
         };
         const auto load = [&](int i) {
-            return quad_at(a.absorbed + head(i / quads) * plain, i % quads);
+            return float4_at(a.absorbed + head(i / quads) * plain, i % quads);
         };
         in_batches<8>(threadIdx.x, ATTEND_THREADS, MMA_ROWS * quads, load, [&](int i, float4 q) {
             reinterpret_cast<uint2*>(queries() + i / quads * step)[i % quads] = {
@@ -73,8 +81,8 @@ struct Attend {
                 return a.queries[head(2 * i / r.width) * r.head_width + column];
             };
             const int column = r.head_width - r.width + 2 * i % r.width;
-            return pack_halves(rotated(r, query, column, age(a.paging, row)),
-                               rotated(r, query, column + 1, age(a.paging, row)));
+            return pack_halves(rotated(r, query, column, relative_position(a.paging, row)),
+                               rotated(r, query, column + 1, relative_position(a.paging, row)));
         };
         in_batches<4>(threadIdx.x, ATTEND_THREADS, MMA_ROWS * r.width / 2, rotate,
                       [&](int i, uint32_t pair) {
@@ -83,7 +91,8 @@ struct Attend {
                       });
     }
 
-    // Rows that are not seen become zeroes: their weight is zero, but they might hold NaN.
+    // Starts to copy the KV tile at `position` into buffer `index % 2`. Masked positions become
+    // zeroes: their weight is zero, but their cache rows might hold NaN.
     METHOD void start_tile(int index, int position) const {
         const auto find = [&](int token) {
             const int at = min(position + token, end - 1);
@@ -99,7 +108,7 @@ struct Attend {
                         column < a.key_width
                             ? kv_head * a.key_width + column
                             : a.value_column + kv_head * a.value_width + column - a.key_width;
-                    if (!is_seen(position + token)) {
+                    if (!is_visible(position + token)) {
                         *reinterpret_cast<uint4*>(to) = {};
                     } else if (a.paging.is_q8_0) {
                         const Eight x = cached_eight(a.paging, from, source);
@@ -114,7 +123,7 @@ struct Attend {
             });
     }
 
-    // Each warp scores eight tokens.
+    // scores = Q · Kᵀ, scaled and masked. Each warp takes eight positions.
     METHOD void score_tile(int index, int position) const {
         float sums[2][4] = {};
         for (int column = 0; column < a.key_width; column += 32) {
@@ -132,12 +141,14 @@ struct Attend {
         for (int i = 0; i < 4; i++) {
             const int token = 8 * warp() + lane() % 4 * 2 + i % 2;
             const float score =
-                is_seen(position + token) ? (sums[0][i] + sums[1][i]) * a.scale : -INFINITY;
+                is_visible(position + token) ? (sums[0][i] + sums[1][i]) * a.scale : -INFINITY;
             scores()[(lane() / 4 + i / 2 * 8) * ATTEND_SCORE_STEP + token] = score;
         }
     }
 
-    // Every warp works out all the weights, and adds its own strips of 16 value columns.
+    // One step of the online softmax, then sums += P · V. Every warp computes all of P, and
+    // multiplies its own strips of 16 value columns. A lane works on two heads: `half` 0 is head
+    // lane / 4, and `half` 1 is head lane / 4 + 8.
     METHOD void add_tile(int index, float (&maxima)[2], float (&totals)[2],
                          float (&sums)[STRIPS][2][4]) const {
         uint32_t weights[2][4];
@@ -180,7 +191,7 @@ struct Attend {
     }
 };
 
-// Grid: the chains or 1, tiles of 16 heads, rows of the slab.
+// Grid: [live_chains, tiles of 16 heads, rows of the slab].
 KERNEL(attend, ATTEND_THREADS, AttendArguments) {
     const int row = a.first_row + blockIdx.z, group = a.heads / a.kv_heads,
               head_tiles = divide_up(group, MMA_ROWS);
@@ -188,11 +199,11 @@ KERNEL(attend, ATTEND_THREADS, AttendArguments) {
     const int first_head = kv_head * group + skipped, heads = min(MMA_ROWS, group - skipped);
     const int value_start = a.value_column > 0 ? a.key_width : 0;
     const int step = max(a.key_width, value_start + a.value_width) + ATTEND_ROW_PADDING;
-    const Attend block = {a, row, end_of_seen(a.paging, row), kv_head, value_start, step};
+    const Attend block = {a, row, visible_end(a.paging, row), kv_head, value_start, step};
     const int chains = min(a.chains, divide_up(block.end, a.chunk_tokens));
     if (int(blockIdx.x) >= chains) return;
 
-    Merged merged[2];
+    OnlineSoftmax merged[2];
     float results[Attend::STRIPS][2][4] = {};
     block.start_tile(0, blockIdx.x * a.chunk_tokens);
     block.load_queries(first_head, heads);
@@ -217,7 +228,8 @@ KERNEL(attend, ATTEND_THREADS, AttendArguments) {
 #pragma unroll
             for (int i = 0; i < Attend::STRIPS * 4; i++) {
                 float& result = results[i / 4][i / 2 % 2][2 * half + i % 2];
-                result = Merged::join(result, sums[i / 4][i / 2 % 2][2 * half + i % 2], factors);
+                result =
+                    OnlineSoftmax::join(result, sums[i / 4][i / 2 % 2][2 * half + i % 2], factors);
             }
         }
     }
@@ -242,23 +254,24 @@ KERNEL(attend, ATTEND_THREADS, AttendArguments) {
     }
 }
 
-// Grid: heads, rows of the slab. Shared memory: each chain's largest score and total.
+// The reduction of split-KV, with a thread for each value column.
+// Grid: [heads, rows of the slab]. Shared memory: each chain's largest score and total weight.
 KERNEL(merge_chains, ATTEND_MAX_VALUE, AttendArguments) {
     const size_t row = a.first_row + blockIdx.y;
-    const int chains = min(a.chains, divide_up(end_of_seen(a.paging, row), a.chunk_tokens));
+    const int chains = min(a.chains, divide_up(visible_end(a.paging, row), a.chunk_tokens));
     float2* softmax = reinterpret_cast<float2*>(shared_memory());
     for (int chain = threadIdx.x; chain < chains; chain += blockDim.x) {
         softmax[chain] = *reinterpret_cast<const float2*>(
             partial(a, blockIdx.y, blockIdx.x, chain) + a.value_width);
     }
     __syncthreads();
-    Merged merged;
+    OnlineSoftmax merged;
     float sum = 0.0f;
     const auto load = [&](int chain) {
         return partial(a, blockIdx.y, blockIdx.x, chain)[threadIdx.x];
     };
     in_batches<16>(0, 1, chains, load, [&](int chain, float value) {
-        sum = Merged::join(sum, value, merged.add(softmax[chain].x, softmax[chain].y));
+        sum = OnlineSoftmax::join(sum, value, merged.add(softmax[chain].x, softmax[chain].y));
     });
     a.out[(row * a.heads + blockIdx.x) * a.value_width + threadIdx.x] = sum * (1.0f / merged.total);
 }

@@ -1,4 +1,9 @@
-// Small things that the threads of a warp or block do together. Every sum has one fixed order.
+// Reductions, batched loads and RMSNorm, which the threads of a warp or block do together.
+//
+// In all kernels, a row is a token of the step, and a cache row is one position's entry in the KV
+// cache. Every floating-point sum has one fixed order, and atomics only count, so results are the
+// same from run to run. Where a comment names a kernel's bottleneck, that comes from reasoning, not
+// from profiling.
 #pragma once
 
 #include "arguments.cuh"
@@ -17,19 +22,22 @@ DEVICE T exchange(T x, int distance) {
     return __shfl_xor_sync(~0u, x, distance);
 }
 
-// Over the lanes that differ only in the bits from `first` up to, but not including, `end`.
+// A butterfly sum, with XOR shuffles at distances `first`, 2 * `first`, ... below `end`. So (1, 4)
+// sums each four neighbours, and (4, 16) sums lanes i, i + 4, i + 8 and i + 12.
 template <class T>
 DEVICE T sum_lanes(T x, int first = 1, int end = WARP) {
     for (int distance = first; distance < end; distance *= 2) x += exchange(x, distance);
     return x;
 }
 
+// The maximum over each run of `end` neighbouring lanes.
 DEVICE float max_lanes(float x, int end) {
     for (int distance = 1; distance < end; distance *= 2) x = fmaxf(x, exchange(x, distance));
     return x;
 }
 
-// Gives the sum to every thread. Uses the first words of shared memory.
+// Sums over the block, and returns the total to every thread. Uses a word of shared memory for each
+// warp.
 DEVICE float sum_block(float x) {
     float* sums = reinterpret_cast<float*>(shared_memory());
     x = sum_lanes(x);
@@ -41,8 +49,9 @@ DEVICE float sum_block(float x) {
     return total;
 }
 
-// True in the last of `blocks` to get here, which can then read the others' results with `__ldcg`.
-// Leaves the counter at zero for the next launch. Uses the first word of shared memory.
+// True in the last of `blocks` blocks to get here. That block can read the others' results with
+// `__ldcg`, and so finish a reduction without a second launch. Resets the counter to zero, and uses
+// the first word of shared memory.
 DEVICE bool is_last_block(int* counter, int blocks) {
     int* is_last = reinterpret_cast<int*>(shared_memory());
     __threadfence();
@@ -58,8 +67,9 @@ DEVICE bool is_last_block(int* counter, int blocks) {
     return result;
 }
 
-// Calls `use(i, load(i))` for this thread's share of `count`. A block alone on its row waits out
-// each round trip to memory, so a batch of loads is started before the first is used.
+// Calls `use(i, load(i))` for i = self, self + threads, ... below `count`. It issues `BATCH` loads
+// before it uses the first, because a kernel with one block for each row has too few warps to hide
+// memory latency.
 template <int BATCH, class Load, class Use>
 DEVICE void in_batches(int self, int threads, int count, Load load, Use use) {
     for (int first = self; first < count; first += BATCH * threads) {
@@ -74,11 +84,11 @@ DEVICE void in_batches(int self, int threads, int count, Load load, Use use) {
 }
 
 template <int N>
-struct Quads {
+struct Float4s {
     float4 at[N];
 };
 
-DEVICE float4 quad_at(const float* values, int i) {
+DEVICE float4 float4_at(const float* values, int i) {
     return reinterpret_cast<const float4*>(values)[i];
 }
 
@@ -92,10 +102,11 @@ DEVICE Eight load_eight(const float* from) {
     return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
 }
 
-DEVICE float4 input_quad(const NormPart& part, const float* x, int i) {
-    float4 sum = quad_at(x, i);
+// The `i`th four values of a norm's input, summed over its parts.
+DEVICE float4 input_float4(const NormPart& part, const float* x, int i) {
+    float4 sum = float4_at(x, i);
     for (int p = 1; p < part.parts; p++) {
-        const float4 q = quad_at(x + p * part.part_step, i);
+        const float4 q = float4_at(x + p * part.part_step, i);
         sum = {sum.x + q.x, sum.y + q.y, sum.z + q.z, sum.w + q.w};
     }
     return sum;
@@ -104,21 +115,22 @@ DEVICE float4 input_quad(const NormPart& part, const float* x, int i) {
 DEVICE float inverse_rms(const NormPart& part, const float* x) {
     float squares = 0.0f;
     in_batches<8>(
-        threadIdx.x, ROW_THREADS, part.width / 4, [&](int i) { return input_quad(part, x, i); },
+        threadIdx.x, ROW_THREADS, part.width / 4, [&](int i) { return input_float4(part, x, i); },
         [&](int, float4 q) {
             squares = fmaf(q.w, q.w, fmaf(q.z, q.z, fmaf(q.y, q.y, fmaf(q.x, q.x, squares))));
         });
     return 1.0f / sqrtf(sum_block(squares) / part.width + part.epsilon);
 }
 
+// RMSNorm of one row, by a block of ROW_THREADS.
 DEVICE void norm_row(const NormPart& part, size_t row) {
     const float* x = part.x + row * part.x_row_step;
     float4* out = reinterpret_cast<float4*>(part.out + row * part.out_row_step);
     const float scale = inverse_rms(part, x);
     const auto load = [&](int i) {
-        return Quads<2>{{input_quad(part, x, i), quad_at(part.weight, i)}};
+        return Float4s<2>{{input_float4(part, x, i), float4_at(part.weight, i)}};
     };
-    in_batches<8>(threadIdx.x, ROW_THREADS, part.width / 4, load, [&](int i, const Quads<2>& q) {
+    in_batches<8>(threadIdx.x, ROW_THREADS, part.width / 4, load, [&](int i, const Float4s<2>& q) {
         const float4 v = q.at[0], w = q.at[1];
         out[i] = {v.x * (scale * w.x), v.y * (scale * w.y), v.z * (scale * w.z),
                   v.w * (scale * w.w)};

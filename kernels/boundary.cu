@@ -1,14 +1,18 @@
-// The step from one sub-block to the next, in one launch, all in f32.
+// Everything between two sub-blocks (attention or feed-forward) in one launch, all in f32: the
+// residual update, the next hyper-connection, and the next RMSNorm. See `Backend::boundary`.
 //
-// A block takes 128 hidden columns of all streams: it writes the last sub-block's output back, and
-// adds up its share of the next hyper-connection's projection. The last block of a row to finish
-// opens the gates, collapses the streams and norms them, one warp running Sinkhorn beside the rest.
+// Each block takes a slice of 128 hidden columns, in all streams. It mixes the previous sub-block's
+// output into the streams, and computes its slice's partial sums of the next gates' logits. Of the
+// blocks that share the same rows, the last to finish does the rest. It adds up the partial sums,
+// collapses the streams into one weighted sum, and applies RMSNorm. During the collapse, its first
+// warp runs Sinkhorn's iteration. With few rows, the latency of that last block bounds the speed;
+// with many, reading and writing the streams does.
 //
-// Grid: slices of columns, runs of rows. Shared memory: [GATES + 1][threads], padded.
+// Grid: [slices of columns, runs of rows]. Shared memory: [GATES + 1, ROW_THREADS + 1].
 #include "block.cuh"
 
 struct Boundary {
-    // The projection's sums, then the sum of squares.
+    // For each row: a dot product for each gate, then the streams' sum of squares.
     static constexpr int SUMS = GATES + 1;
     const BoundaryArguments& a;
     int hidden;
@@ -20,6 +24,8 @@ struct Boundary {
         return a.mixing + row * (STREAMS + STREAMS * STREAMS);
     }
 
+    // Mixes the update into one column of the streams. With hyper-connections, `x` gets the new
+    // values.
     METHOD void write_back(size_t row, int column, float (&x)[STREAMS]) const {
         float before[STREAMS] = {}, update = 0.0f;
 #pragma unroll
@@ -45,6 +51,7 @@ struct Boundary {
         for (int to = 0; to < STREAMS; to++) stream(row, to)[column] = x[to];
     }
 
+    // Writes this slice's share of the row's SUMS to `partials`.
     METHOD void project(size_t row, const float (&weights)[GATES][STREAMS],
                         const float (&x)[STREAMS]) const {
         float* terms = reinterpret_cast<float*>(shared_memory());
@@ -58,7 +65,7 @@ struct Boundary {
             terms[i * (ROW_THREADS + 1) + threadIdx.x] = term;
         }
         __syncthreads();
-        // Four threads to a sum.
+        // Four threads add up each sum.
         const int i = threadIdx.x / 4;
         float sum = 0.0f;
         for (int t = threadIdx.x % 4; i < SUMS && t < ROW_THREADS; t += 4)
@@ -81,7 +88,8 @@ struct Boundary {
         return a.scale[min(gate / STREAMS, 2)] * normed + a.base[gate];
     }
 
-    // Each of 16 lanes holds one entry.
+    // Stores `post`, and `comb` after Sinkhorn's iteration. Each of 16 lanes holds one entry of the
+    // 4 x 4 `comb`, so its row and column sums are shuffles.
     METHOD void write_mixing(size_t row, float logit) const {
         if (lane() / STREAMS == 1) mixing(row)[lane() % STREAMS] = 2.0f * sigmoid(logit);
         float entry = __shfl_sync(~0u, logit, 2 * STREAMS + lane() % 16);
@@ -96,6 +104,8 @@ struct Boundary {
         if (lane() < 16) mixing(row)[STREAMS + place] = entry;
     }
 
+    // Sums the streams, weighted by `pre`, into the norm's input. Warp 0 takes no part in that: it
+    // computes the `post` and `comb` gates for the next boundary.
     METHOD void collapse(size_t row) const {
         const float logit = a.projection ? gate_logit(row) : 0.0f;
         float pre[STREAMS];
@@ -109,7 +119,7 @@ struct Boundary {
         }
         float4* out = reinterpret_cast<float4*>(const_cast<float*>(a.norm.x) + row * hidden);
         const auto load = [&](int i) {
-            Quads<STREAMS> x;
+            Float4s<STREAMS> x;
 #pragma unroll
             for (int s = 0; s < STREAMS; s++)
                 x.at[s] = __ldcg(
@@ -117,7 +127,7 @@ struct Boundary {
             return x;
         };
         in_batches<5>(threadIdx.x - WARP, ROW_THREADS - WARP, hidden / 4, load,
-                      [&](int i, const Quads<STREAMS>& quads) {
+                      [&](int i, const Float4s<STREAMS>& quads) {
                           float4 sum = {};
 #pragma unroll
                           for (int s = 0; s < STREAMS; s++) {

@@ -1,13 +1,17 @@
-// Quantised weights, in the layout of src/backend/cpu/kernels/coded.rs with 32 rows to a panel.
-// A field of all 32 lies together, so a warp whose lanes are the rows reads whole cache lines.
+// Reads quantised weights, which the host has repacked into the layout of
+// src/backend/cpu/kernels/quantized_layouts.rs. That file explains the words used here.
+//
+// A matrix is [panels, blocks, fields, PANEL]: each field of a block is stored for 32 rows
+// together. So a warp with one row to a lane makes coalesced loads.
 #pragma once
 
 #include "arguments.cuh"
 #include "ptx.cuh"
 
-// A group of 32 values as signed bytes. For activations, `factors` holds the scale, minus the
-// values' sum, and minus that of their second half. For weights it holds the scale, the offset, by
-// how much the second half's is greater, and the second half's scale.
+// A group of 32 values as signed bytes, with what turns their dot product into a float. `factors`
+// is
+//   for activations: {scale, -(sum of all values), -(sum of the second half), 0}
+//   for weights:     {scale, offset, second half's offset - offset, second half's scale}
 struct alignas(16) Int8Record {
     uint32_t quads[8];
     float4 factors;
@@ -15,27 +19,32 @@ struct alignas(16) Int8Record {
 static_assert(sizeof(Int8Record) == INT8_RECORD_BYTES, "the host sizes buffers by this");
 
 constexpr uint32_t LOW_BITS = 0x01010101;
+// A special value of `PackedQuant`'s `ZERO` parameter: codes index a table of levels, as in IQ4_NL,
+// and have no zero point.
 constexpr int TABLE = -1;
-// The kinds of factor, by their bytes.
+// The type of a block's factor (ggml's `d`): an 8-bit exponent, an f16 or an f32. Each constant is
+// also that type's size in bytes.
 constexpr int EXPONENT = 1, HALF = 2, SINGLE = 4;
 
-// Subtracts `zero` from each byte.
+// Subtracts `zero` from each byte, with no borrow between bytes.
 DEVICE uint32_t centre(uint32_t quad, uint32_t zero) {
     return ((quad | 0x80 * LOW_BITS) - zero * LOW_BITS) ^ 0x80 * LOW_BITS;
 }
 
-// The levels for the four nibbles in the low half of `codes`.
+// Looks up the four nibbles in the low half of `codes` in a table of 16 bytes.
 DEVICE uint32_t look_up(const int (&levels)[4], uint32_t codes) {
     const uint32_t low = __byte_perm(levels[0], levels[1], codes & 0x7777);
     const uint32_t high = __byte_perm(levels[2], levels[3], codes & 0x7777);
     return __byte_perm(low, high, 0x3210 | (codes & 0x8888) >> 1);
 }
 
-// One group of one row. Loading is apart from unpacking, so that many loads can be in flight.
+// One group of one row of weights, in registers. `load` and `unpack` are separate, so that the
+// loads of many groups can be in flight at once. The parameters are those of the Rust
+// `PackedQuant`.
 template <int BITS, int ZERO, int SCALES, bool MINS, int FACTOR>
-struct Coded {
+struct PackedQuant {
     static constexpr bool HAS_MINS = MINS, HAS_HALVES = SCALES == 16;
-    // As many as the registers hold.
+    // Groups that `matvec` loads at once: as many as fit in registers.
     static constexpr int BATCH = BITS == 4 && SCALES == 0 && !MINS ? 8 : 4;
     static constexpr int BLOCK_GROUPS = SCALES ? 8 : 1, LOW = BITS & ~1;
     static constexpr int FACTOR_AT = SCALES == 8 && MINS ? 16 : SCALES;
@@ -68,6 +77,7 @@ struct Coded {
         bytes[1] = FACTOR_AT == 16 ? field<int8_t>(block, row, HAS_HALVES ? 2 * g + 1 : 8 + g) : 1;
     }
 
+    // Codes 4i to 4i + 3, a byte each.
     METHOD uint32_t codes(int i) const {
         if constexpr (BITS == 6) {
             const int at = i / 4 * 3;
@@ -80,6 +90,7 @@ struct Coded {
         }
     }
 
+    // The same four weights as signed levels.
     METHOD uint32_t quad(int i, const int (&levels)[4]) const {
         if constexpr (ZERO == TABLE) {
             const uint32_t pair =

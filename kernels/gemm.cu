@@ -1,13 +1,17 @@
-// Matrix products for up to 64 items a block, on tensor cores.
+// GEMM: matrix products for up to 64 items a block, on tensor cores, as in prefill.
 //
-// A warp owns 16 outputs. The items' activations pass through shared memory in stages of a few
-// groups, the next being copied while this one is used. Quantised weights are unpacked once, into a
-// tile of the warp's own. Their speed is bound by scaling each group's integer sums.
+// Each warp has 16 outputs for all the block's items, and runs through the whole of K. The
+// activations, which `prepare` has converted, pass through shared memory in double-buffered stages
+// of two groups (bf16) or four (int8): cp.async fills one stage while the other is used. Float
+// weights go straight to registers. A warp unpacks quantised weights to int8 once for all items,
+// into its own tile of shared memory. With quantised weights, the bottleneck is scaling each
+// group's integer sums to f32.
 //
-// Shared memory: two stages [item][records]; for quantised weights, each warp's [output][records].
+// Shared memory: stages [2, items, records]; for quantised weights, tiles [warps, 16, records].
 #include "products.cuh"
 
-// Converts activations once, for all the blocks that will read them.
+// Converts activations to int8 or to two bf16 terms, once for all the blocks of `gemm` that will
+// read them. Four threads take a group, and write one record. Bound by memory.
 KERNEL(prepare, ROW_THREADS, PrepareArguments) {
     const size_t group = (size_t(blockIdx.x) * ROW_THREADS + threadIdx.x) / 4;
     const bool exists = group < size_t(a.groups);
@@ -30,8 +34,10 @@ struct Gemm {
         return (work.output_tile * warps() + warp()) * MMA_ROWS;
     }
 
-    // For each stage, calls `take()` to start on its weights, then `add(stage, groups, sums)`.
-    // `fetch(first_group)` asks for a stage's weights one stage ahead.
+    // The pipeline, with the weights' handling left to three callbacks:
+    //   fetch(first_group)        loads the next stage's weights into registers
+    //   take()                    makes the fetched weights the current ones
+    //   add(stage, groups, sums)  multiplies them with the activations in `stage`
     template <int RECORD_BYTES, int ROW_BYTES, class Fetch, class Take, class Add>
     DEVICE void run(const Work& work, Fetch fetch, Take take, Add add) {
         constexpr int STAGE_GROUPS = ROW_BYTES / RECORD_BYTES, COPIERS = 4;
@@ -40,7 +46,7 @@ struct Gemm {
         const auto start_stage = [&](int first) {
             char* stage = shared_memory() + first / STAGE_GROUPS % 2 * stage_bytes;
             const int bytes = min(STAGE_GROUPS, groups - first) * RECORD_BYTES;
-            // Rows that only fill up the last tile of 8 repeat the last item.
+            // The items are padded to a multiple of 8 by repeating the last one.
             for (int i = threadIdx.x / COPIERS; i < divide_up(work.count, 8) * 8;
                  i += blockDim.x / COPIERS) {
                 const char* from =
@@ -114,8 +120,9 @@ struct Gemm {
         return reinterpret_cast<const Int8Record*>(rows + row * GEMM_INT8_ROW_BYTES)[group];
     }
 
-    // The sums start from the bits of 1.5 * 2^23, so a subtraction takes the place of a slow
-    // conversion.
+    // An int8 MMA with float results. The accumulators start as the bits of the float 1.5 * 2^23.
+    // Adding an integer n to those bits gives the float 1.5 * 2^23 + n, so one subtraction replaces
+    // a slow int-to-float conversion.
     DEVICE void dot_products(float (&out)[4], const uint32_t (&codes)[4], uint32_t b0,
                              uint32_t b1) {
         constexpr int BIAS_BITS = 0x4b400000;

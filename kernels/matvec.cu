@@ -1,10 +1,12 @@
-// Matrix products for up to eight items a block, bound by reading the weights.
+// GEMV: matrix products for up to eight items a block, as in decode. Bound by reading the weights.
 //
-// Each warp takes one segment of the columns and asks for its weights before it touches them, so
-// that nearly the whole matrix is in flight at once. It reads plain f32 activations and converts
-// its own segment of them, which saves a launch.
+// A block takes 16 outputs of float weights, or 32 of quantised ones, and splits K among its warps,
+// a segment of 256 columns to each. A warp issues the loads of several groups before it uses the
+// first, to keep many bytes in flight. It reads f32 activations and converts its own segment of
+// them, which saves the launch of `prepare`.
 //
-// Shared memory: totals [item][output]; the same for each warp's segment; each warp's int8 records.
+// Shared memory: totals [items, PANEL]; segment sums [warps, items, PANEL]; for quantised weights,
+// int8 activations [warps, items, SEGMENT_GROUPS].
 #include "products.cuh"
 
 struct Matvec {
@@ -12,7 +14,9 @@ struct Matvec {
         return reinterpret_cast<float*>(shared_memory() + (1 + w) * MATVEC_SUMS_BYTES);
     }
 
-    // `sum_segment` must fill `segment_sums(warp())` for the first `OUTPUTS` of each item.
+    // Deals the segments to the warps, adds their sums in order, and writes the outputs.
+    // `sum_segment(first_group, groups)` must fill `segment_sums(warp())` with the first `OUTPUTS`
+    // sums of each item.
     template <int OUTPUTS, class F>
     DEVICE void run(const Work& work, F sum_segment) {
         float* totals = reinterpret_cast<float*>(shared_memory());
@@ -65,7 +69,8 @@ struct Matvec {
         });
     }
 
-    // A lane is an output, so no sum crosses lanes, and all lanes read the same activations.
+    // Uses dp4a. Each lane has one output, so no sum crosses lanes, and all lanes read the same
+    // activations.
     template <class Layout>
     DEVICE void quantized(const Work& work) {
         const Product& p = work.product;

@@ -1,11 +1,14 @@
-// What `matvec` and `gemm` share: which block does what, and the arithmetic.
+// What the GEMV kernel (`matvec`) and the GEMM kernel (`gemm`) share: which block does what, and
+// the arithmetic.
 //
-// Both sum an output in the same order, so that a row's result does not depend on which of them its
-// batch took. The columns are cut into segments of 256, and those into groups of 32. A segment's
-// groups are added in turn, from zero, by the functions here; then the segments are added in turn.
+// Both sum an output in the same order, so a row's result is the same in a small batch (GEMV) as in
+// a large one (GEMM). The columns (K) are cut into segments of 256, and those into groups of 32.
+// Each segment is summed from zero, group by group, with `add_group`; then the segments' sums are
+// added in order.
 //
-// Quantised weights meet int8 activations, in exact integer dot products. Float weights meet
-// activations that are split into two bf16 terms, which keeps 16 bits and all of f32's range.
+// Quantised weights are multiplied with int8 activations, in exact integer dot products. For float
+// weights, each activation is split into the sum of two bf16 terms. That suits the tensor cores,
+// and keeps 16 bits of precision and all of f32's range.
 #pragma once
 
 #include "block.cuh"
@@ -13,7 +16,8 @@
 
 constexpr int SEGMENT_GROUPS = SEGMENT / GROUP;
 
-// One block's share: some outputs of one matrix, for some items.
+// One block's share of a product: one tile of one matrix's outputs, for `count` items. `first` is
+// the first of them in `order` if the product is routed to experts, and otherwise the first row.
 struct Work {
     const Product& product;
     const char* matrix;
@@ -29,6 +33,7 @@ struct Work {
                at % product.parts * product.x_part_step;
     }
 
+    // Stores one output of the block's item `i`, unless it lies in the tile's padding.
     METHOD void write(int i, int output, float sum) const {
         const Product& p = product;
         if (i >= count || output >= p.outputs) return;
@@ -39,12 +44,14 @@ struct Work {
     }
 };
 
+// The grid is one-dimensional: each product in turn has [matrices or expert tiles, output tiles,
+// row tiles] blocks.
 DEVICE Work find_work(const Products& products) {
     int index = 0;
     while (int(blockIdx.x) >= products.list[index].end_block) index++;
     const Product& p = products.list[index];
     const int block = blockIdx.x - (index > 0 ? products.list[index - 1].end_block : 0);
-    // Blocks that read the same weights are neighbours, and find them in the cache.
+    // Blocks that read the same weights are neighbours, so that they share them in the L2 cache.
     const int row_tiles = p.tiles ? 1 : divide_up(p.rows, p.tile_items);
     const int output_tile = block / row_tiles % p.output_tiles,
               outer = block / row_tiles / p.output_tiles;
@@ -58,7 +65,8 @@ DEVICE Work find_work(const Products& products) {
             first, min(p.tile_items, p.rows - first)};
 }
 
-// A quarter of a group of activations. Four neighbouring lanes hold a group.
+// Loads eight activations, through SwiGLU if `up` is set. Four neighbouring lanes together hold one
+// group of 32.
 DEVICE Eight load_input(const float* x, const float* up, size_t offset) {
     Eight input = load_eight(x + offset);
     if (up) {
@@ -69,7 +77,8 @@ DEVICE Eight load_input(const float* x, const float* up, size_t offset) {
     return input;
 }
 
-// The whole warp must call this. Lanes whose `record` is null only keep the others company.
+// Quantises a group, which four neighbouring lanes hold, to int8. The whole warp must call this,
+// for the shuffles; lanes with nothing to store pass a null `record`.
 DEVICE void quantize(const Eight& x, Int8Record* record) {
     float largest = 0.0f;
 #pragma unroll
@@ -92,7 +101,9 @@ DEVICE void quantize(const Eight& x, Int8Record* record) {
     if (lane() % 4 == 0) record->factors = {scale, -scale * (sum + second), -scale * second, 0.0f};
 }
 
-// `low` and `high` are the dot products over the group's halves; not every layout needs them apart.
+// Scales one group's integer dot products into `sum`. If the layout has a scale for each half of a
+// group, `low` and `high` are the halves' dot products; otherwise `low` is the whole group's.
+// `weight` and `x` are the `factors` of the two `Int8Record`s.
 template <class Layout>
 DEVICE float add_group(float sum, float low, float high, float4 weight, float4 x) {
     sum = fmaf(low, weight.x * x.x, sum);
@@ -102,7 +113,7 @@ DEVICE float add_group(float sum, float low, float high, float4 weight, float4 x
     return sum;
 }
 
-// Eight values as pairs of bf16: `high + low`.
+// Eight values, each as the sum `high + low` of two bf16 numbers. A word holds two values.
 struct Split {
     uint32_t high[4], low[4];
 };
@@ -119,9 +130,10 @@ DEVICE Split split(const Eight& x) {
     return out;
 }
 
-// A lane's share of one group of 16 rows of float weights: eight columns of rows g and g + 8, read
-// straight from a row-major matrix with 16-byte loads. The tensor cores take those columns in
-// another order, but they take the activations' in that order too.
+// A lane's share of a tile of float weights, 16 rows by one group: eight consecutive columns of
+// rows g and g + 8, where g = lane / 4. They come straight from the row-major matrix, in 16-byte
+// loads (4-byte for FP8). That is not the column order of an MMA fragment, but the activations are
+// permuted in the same way, so the dot products are right.
 template <int FORMAT>
 struct FloatGroup {
     static constexpr int LOADS = FORMAT == FORMAT_F32 ? 2 : 1;
@@ -133,7 +145,7 @@ struct FloatGroup {
             const size_t row = min(first_output + 8 * half + lane() / 4, work.product.outputs - 1);
             const size_t eighth = (row * work.product.inputs + group * GROUP) / 8 + lane() % 4;
             if constexpr (FORMAT == FORMAT_FP8) {
-                // A block is nine words: the scale, and the codes.
+                // An FP8 block is nine words: an f32 scale, then 32 codes.
                 const uint32_t* block =
                     reinterpret_cast<const uint32_t*>(work.matrix) + eighth / 4 * 9;
                 raw[half][0] = {__ldg(block + 1 + lane() % 4 * 2),
@@ -154,7 +166,8 @@ struct FloatGroup {
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             if constexpr (FORMAT == FORMAT_FP8) {
-                // As the bits of an f16, E4M3 is 256 times too small.
+                // The E4M3 bits are shifted into an f16. Its exponent bias is 15, not 7, so the
+                // result must be multiplied by 2^8.
                 const uint32_t code = words[i / 4] >> (i % 4 * 8);
                 values.values[i] = half_to_float(uint16_t((code & 128) << 8 | (code & 127) << 7)) *
                                    256.0f * __uint_as_float(a.z);
@@ -168,7 +181,9 @@ struct FloatGroup {
     }
 };
 
-// `top` and `bottom` are the lane's two rows of weights; `x` is its item's.
+// Adds one group to a tensor-core tile of 16 outputs by 8 items. `top` and `bottom` are the lane's
+// two rows of weights, and `x` is its item's activations. The product of the two low terms is too
+// small to matter, and BF16 weights have no low term.
 template <int FORMAT>
 DEVICE void add_group(float (&sums)[4], const Split& top, const Split& bottom, const Split& x) {
 #pragma unroll
@@ -181,7 +196,8 @@ DEVICE void add_group(float (&sums)[4], const Split& top, const Split& bottom, c
     }
 }
 
-// Calls `Kernel::floats<FORMAT>` or `Kernel::quantized<Layout>`. One launch can so mix formats.
+// Calls `Kernel::floats<FORMAT>` or `Kernel::quantized<Layout>`. The format is chosen for each
+// block at run time, so the products of one launch may differ in it.
 template <class Kernel>
 DEVICE void dispatch(const Products& products) {
     const Work work = find_work(products);
@@ -191,23 +207,29 @@ DEVICE void dispatch(const Products& products) {
         case FORMAT_F16: return Kernel::template floats<FORMAT_F16>(work);
         case FORMAT_BF16: return Kernel::template floats<FORMAT_BF16>(work);
         case FORMAT_FP8: return Kernel::template floats<FORMAT_FP8>(work);
-        case FORMAT_Q8_0: return Kernel::template quantized<Coded<8, 0, 0, false, HALF>>(work);
-        case FORMAT_Q4_0: return Kernel::template quantized<Coded<4, 8, 0, false, HALF>>(work);
-        case FORMAT_Q4_1: return Kernel::template quantized<Coded<4, 0, 0, true, HALF>>(work);
-        case FORMAT_Q5_0: return Kernel::template quantized<Coded<5, 16, 0, false, HALF>>(work);
-        case FORMAT_Q5_1: return Kernel::template quantized<Coded<5, 0, 0, true, HALF>>(work);
+        case FORMAT_Q8_0:
+            return Kernel::template quantized<PackedQuant<8, 0, 0, false, HALF>>(work);
+        case FORMAT_Q4_0:
+            return Kernel::template quantized<PackedQuant<4, 8, 0, false, HALF>>(work);
+        case FORMAT_Q4_1: return Kernel::template quantized<PackedQuant<4, 0, 0, true, HALF>>(work);
+        case FORMAT_Q5_0:
+            return Kernel::template quantized<PackedQuant<5, 16, 0, false, HALF>>(work);
+        case FORMAT_Q5_1: return Kernel::template quantized<PackedQuant<5, 0, 0, true, HALF>>(work);
         case FORMAT_IQ4_NL:
-            return Kernel::template quantized<Coded<4, TABLE, 0, false, HALF>>(work);
+            return Kernel::template quantized<PackedQuant<4, TABLE, 0, false, HALF>>(work);
         case FORMAT_MXFP4:
-            return Kernel::template quantized<Coded<4, TABLE, 0, false, EXPONENT>>(work);
-        case FORMAT_Q2_K: return Kernel::template quantized<Coded<2, 0, 16, true, HALF>>(work);
-        case FORMAT_Q3_K: return Kernel::template quantized<Coded<3, 4, 16, false, HALF>>(work);
-        case FORMAT_Q4_K: return Kernel::template quantized<Coded<4, 0, 8, true, HALF>>(work);
-        case FORMAT_Q5_K: return Kernel::template quantized<Coded<5, 0, 8, true, HALF>>(work);
-        case FORMAT_Q6_K: return Kernel::template quantized<Coded<6, 32, 16, false, HALF>>(work);
+            return Kernel::template quantized<PackedQuant<4, TABLE, 0, false, EXPONENT>>(work);
+        case FORMAT_Q2_K:
+            return Kernel::template quantized<PackedQuant<2, 0, 16, true, HALF>>(work);
+        case FORMAT_Q3_K:
+            return Kernel::template quantized<PackedQuant<3, 4, 16, false, HALF>>(work);
+        case FORMAT_Q4_K: return Kernel::template quantized<PackedQuant<4, 0, 8, true, HALF>>(work);
+        case FORMAT_Q5_K: return Kernel::template quantized<PackedQuant<5, 0, 8, true, HALF>>(work);
+        case FORMAT_Q6_K:
+            return Kernel::template quantized<PackedQuant<6, 32, 16, false, HALF>>(work);
         case FORMAT_TABLE_4:
-            return Kernel::template quantized<Coded<4, TABLE, 8, false, SINGLE>>(work);
+            return Kernel::template quantized<PackedQuant<4, TABLE, 8, false, SINGLE>>(work);
         case FORMAT_TABLE_3:
-            return Kernel::template quantized<Coded<3, TABLE, 16, false, SINGLE>>(work);
+            return Kernel::template quantized<PackedQuant<3, TABLE, 16, false, SINGLE>>(work);
     }
 }

@@ -8,8 +8,8 @@
 #define DEVICE static __device__ __forceinline__
 #define METHOD __device__ __forceinline__
 
-// Every kernel takes one struct, called `a`, and uses only dynamic shared memory. The bound of one
-// block stops ptxas from spilling to fit more.
+// Every kernel takes one struct, called `a`, and uses only dynamic shared memory. The launch bounds
+// ask for one resident block, so that ptxas does not spill registers to fit more.
 #define KERNEL(name, max_threads, Arguments)                     \
     extern "C" __global__ void __launch_bounds__(max_threads, 1) \
         name(const __grid_constant__ Arguments a)
@@ -64,8 +64,9 @@ DEVICE void mma_s8(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1
     MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
 }
 
-// Four 8 x 8 matrices of 16-bit values from shared memory. Lane 8m + r names row r of matrix m, and
-// each lane gets word t of row g of every matrix, or of its transpose.
+// Loads four 8 x 8 matrices of 16-bit values from shared memory. Lane 8m + r gives the address of
+// row r of matrix m. With g and t as above, each lane gets word t of row g of every matrix, or of
+// its transpose.
 #define LDMATRIX(modifier)                                                                      \
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                  : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])                       \

@@ -1,11 +1,14 @@
-// Routing in one launch, in f32: the router's logits, each row's experts, and the items sorted by
-// expert into tiles for `matvec` or `gemm`.
+// MoE routing in one launch, in f32: the router's logits, each row's top-k experts, and the items
+// (a row with one of its experts) sorted by expert into tiles for `matvec` or `gemm`. Nothing is
+// read back to the host.
 //
-// A block works out some experts' logits for eight rows. The last block of those rows chooses their
-// experts, and the last of all sorts. The order within an expert varies, and changes no result.
+// Each block computes some experts' logits for a run of eight rows. Of the blocks that share a run,
+// the last to finish chooses the top-k experts for its rows. When that is done for all runs, the
+// block that finished last sorts the items. With few rows, the latency of these three phases bounds
+// the speed. The order of items within an expert varies from run to run, which changes no result.
 //
-// Grid: shares of the experts, runs of rows. Shared memory: a word per expert, and at least one per
-// thread.
+// Grid: [shares of the experts, runs of rows]. Shared memory: a word for each expert, and at least
+// one for each thread.
 #include "block.cuh"
 
 DEVICE void router_logits(const RouteArguments& a, int expert, int first_row, int rows) {
@@ -17,7 +20,7 @@ DEVICE void router_logits(const RouteArguments& a, int expert, int first_row, in
 #pragma unroll
             for (int r = 0; r < ROUTE_ROWS; r++) {
                 if (r >= rows) break;
-                const float4 x = quad_at(a.x + size_t(first_row + r) * a.hidden, i);
+                const float4 x = float4_at(a.x + size_t(first_row + r) * a.hidden, i);
                 sums[r] = fmaf(w.w, x.w, fmaf(w.z, x.z, fmaf(w.y, x.y, fmaf(w.x, x.x, sums[r]))));
             }
         });
@@ -29,7 +32,7 @@ DEVICE void router_logits(const RouteArguments& a, int expert, int first_row, in
     }
 }
 
-// One row's scores. The whole warp makes this.
+// One row's scores: the softmax or the sigmoids of its logits. The whole warp must construct it.
 struct Scores {
     const RouteArguments& a;
     const float* logits;
@@ -51,10 +54,11 @@ struct Scores {
                             : sigmoid(__ldcg(logits + e));
     }
 
-    // Even NaN must lead to a real expert.
+    // The biased score, by which experts are chosen. `fmaxf` makes NaN finite, so that even a row
+    // of NaN chooses experts that exist.
     METHOD float merit(int e) const { return fmaxf(of(e) + a.bias[e], -1e30f); }
 
-    // A bit for each. Lane g judges group g.
+    // A mask of the groups of experts that may be chosen from. Lane g scores group g.
     METHOD uint32_t kept_groups() const {
         const int size = a.expert_count / a.groups, own = min(lane(), a.groups - 1);
         float best = -INFINITY, second = -INFINITY;
@@ -73,9 +77,10 @@ struct Scores {
     }
 };
 
-// By one warp. Best first; ties go to the lower number. Lane j keeps choice j.
+// Top-k for one row, by one warp: best first, with ties to the lower number. Lane j keeps choice j.
 DEVICE void choose_experts(const RouteArguments& a, int row) {
     const Scores scores(a, row);
+    // Bit i is set if expert i * WARP + lane() is already chosen, or its group is ruled out.
     uint32_t taken = 0;
     if (a.groups) {
         const uint32_t kept = scores.kept_groups();
@@ -106,7 +111,7 @@ DEVICE void choose_experts(const RouteArguments& a, int row) {
     a.factors[row * a.chosen + lane()] = score * (a.normalize ? a.scale / total : a.scale);
 }
 
-// Inclusive, over the warp.
+// An inclusive prefix sum over the warp.
 DEVICE int running_sum(int x) {
     for (int distance = 1; distance < WARP; distance *= 2) {
         const int before = __shfl_sync(~0u, x, max(lane() - distance, 0));
@@ -115,7 +120,8 @@ DEVICE int running_sum(int x) {
     return x;
 }
 
-// A counting sort. Tiles that are left over get no items.
+// A counting sort of the items into `order`, with each expert's run cut into `tiles`. The host has
+// sized `tiles` for the worst case; those that are left over get no items.
 DEVICE void sort_by_expert(const RouteArguments& a) {
     int* places = reinterpret_cast<int*>(shared_memory());
     const int items = a.rows * a.chosen;

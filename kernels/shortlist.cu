@@ -1,9 +1,10 @@
-// A row's highest logits, so that the host need not fetch the row.
+// An approximate top-k of each row of logits, so that the host need not fetch the whole row.
 //
-// Each thread finds the best of its share. The one that ranks 128th among those is the floor, and
-// all logits above it are listed, in no order: usually about 150.
+// Each of 512 threads finds the maximum of its share of the vocabulary. The 129th largest of those
+// 512 maxima becomes the threshold, `floor`. All logits above it, usually about 150, are listed in
+// no order. One block reads the row up to twice, which bounds the speed.
 //
-// Grid: rows. Shared memory: a word per thread, then the floor and the count.
+// Grid: [rows]. Shared memory: a word for each thread, then the floor and the count.
 #include "block.cuh"
 
 KERNEL(shortlist, SHORTLIST_THREADS, ShortlistArguments) {

@@ -1,9 +1,10 @@
-// The part of the CUDA driver's interface that the back end calls, for one pretend GPU.
+// A stand-in for libcuda: the calls that the back end makes, for one simulated GPU. A launch runs
+// on the CPU before the call returns. These variables configure it:
 //
 //   CUDA_SIM_MEMORY_MB   the GPU's memory (4096)
 //   CUDA_SIM_CAPABILITY  its compute capability, times ten (80); 0 for no GPU
 //   CUDA_SIM_FAIL_AFTER  the number of launches after which the GPU fails
-//   CUDA_SIM_HANG_AFTER  the same, for a GPU that stops answering
+//   CUDA_SIM_HANG_AFTER  the number of launches after which it stops answering
 #include <chrono>
 #include <cstdint>
 #include <cstdlib>
@@ -30,7 +31,7 @@ enum Result {
     CAPTURE_UNSUPPORTED = 900,
 };
 
-// As on consumer GPUs.
+// The most shared memory that consumer GPUs allow a block.
 constexpr unsigned MAX_SHARED_BYTES = 99 << 10;
 
 struct Launch {
@@ -62,7 +63,8 @@ size_t setting(const char* name, size_t otherwise) {
 size_t capacity() { return setting("CUDA_SIM_MEMORY_MB", 4096) << 20; }
 int capability() { return setting("CUDA_SIM_CAPABILITY", 80); }
 
-// Runs a call that needs a working context, and that a capture does not allow.
+// Runs `call` under the lock, if there is a context, no graph is being captured, and the GPU has
+// not failed.
 template <class F>
 Result guarded(F call) {
     std::lock_guard lock(mutex);

@@ -1,5 +1,5 @@
-// Holds the stand-in's fragment layouts to CuTe's, or the kernels and the stand-in could share a
-// mistake.
+// Checks the stand-in's fragment layouts against CuTe's. Otherwise the kernels and the stand-in
+// could share a mistake, and still pass their tests.
 #include <cstdio>
 #include <cute/tensor.hpp>
 #include <cute/atom/copy_traits_sm75.hpp>
@@ -13,10 +13,10 @@ static int mismatches;
 
 // CuTe maps (lane, value) to a column-major index into the tile.
 template <class Layout>
-void check(fragment::Place (*place)(int, int), int registers, int per_word, int rows) {
+void check(fragment::Cell (*cell)(int, int), int registers, int per_word, int rows) {
     for (int lane = 0; lane < 32; lane++) {
         for (int value = 0; value < registers * per_word; value++) {
-            const fragment::Place ours = place(lane, value / per_word);
+            const fragment::Cell ours = cell(lane, value / per_word);
             mismatches += Layout{}(lane, value) !=
                           ours.row + rows * (ours.word * per_word + value % per_word);
         }
@@ -31,13 +31,13 @@ void check_mma(int per_word) {
     check<typename Traits::CLayout>(fragment::c, 4, 1, 16);
 }
 
-// Both sides map (lane, bit) to a bit of the four matrices.
+// CuTe's source and destination layouts both map (lane, bit) to a bit of the four matrices.
 template <class Operation>
 void check_ldmatrix(bool transposed) {
     using Traits = Copy_Traits<Operation>;
     for (int lane = 0; lane < 32; lane++) {
         for (int half = 0; half < 8; half++) {
-            const fragment::Place ours = fragment::loaded(transposed, lane, half / 2, half % 2);
+            const fragment::Cell ours = fragment::loaded(transposed, lane, half / 2, half % 2);
             mismatches += typename Traits::DstLayout{}(lane, 16 * half) !=
                           typename Traits::SrcLayout{}(ours.row, 16 * ours.word);
         }

@@ -1,4 +1,4 @@
-"""The compiled kernels, and the stand-in itself."""
+"""The machine code that nvcc makes of the kernels, and the CUDA stand-in itself."""
 
 import json
 import re
@@ -45,7 +45,7 @@ def test_the_machine_code_has_the_fast_instructions(fatbin, architecture, kernel
     assert [name for name in INSTRUCTIONS[kernel] if name not in code] == []
 
 
-def test_the_stand_ins_fragment_layouts_are_cutes(tmp_path):
+def test_the_stand_in_lays_out_fragments_as_cute_does(tmp_path):
     cuda = Path(shutil.which("nvcc")).parents[1]
     cutlass = cuda.parents[1] / "cutlass_library/source/include"
     includes = [f"-I{folder}" for folder in [cutlass, cuda / "include", cuda / "include/cccl"]]

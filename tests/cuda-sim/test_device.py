@@ -10,7 +10,7 @@ from harness import GREEDY, ROOT, XING, Server, refusal, user, wait_until
 CUDA = ["-m", XING, "--device", "cuda"]
 
 
-def thought(server):
+def reasoning(server):
     reply = server.chat(user("are and weather question"), GREEDY, max_tokens=8)
     return reply.choices[0].message.reasoning_content
 
@@ -19,7 +19,7 @@ def thought(server):
 def test_several_clients_get_the_fixtures_answer(flags):
     serve = ROOT / "tests/cuda-sim/serve"
     with Server("-m", XING, *flags, command=serve) as server, ThreadPoolExecutor(3) as pool:
-        assert set(pool.map(thought, [server] * 3)) == {"put Xgn#nunctionnowl"}
+        assert set(pool.map(reasoning, [server] * 3)) == {"put Xgn#nunctionnowl"}
         assert "CUDA on stand-in" in server.log()
         assert ("experts on the CPU" in server.log()) == bool(flags)
 
@@ -50,14 +50,14 @@ def test_a_gpu_that_does_not_exist_is_named():
     assert "no GPU 1" in refusal("-m", XING, "--device", "cuda:1")
 
 
-def test_the_cache_is_sized_to_the_gpu_and_too_large_a_one_is_refused():
+def test_the_kv_cache_is_sized_to_the_gpu_and_too_large_a_one_is_refused():
     env = {"CUDA_SIM_MEMORY_MB": "420"}
     with Server(*CUDA, env=env) as server:
-        tokens = int(re.search(r"(\d+) tokens of cache", server.log())[1])
+        tokens = int(re.search(r"(\d+) tokens of KV cache", server.log())[1])
     assert 8192 < tokens < 16 * 8192
     advice = re.search(r"does not fit.* try -c (\d+)", refusal(*CUDA, "-c", "200000", env=env))
     with Server(*CUDA, "-c", advice[1], env=env) as server:
-        assert thought(server)
+        assert reasoning(server)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,8 @@
 #include <utility>
 #include <vector>
 
-// Saves the six callee-saved registers and swaps stacks. `swapcontext` also makes a system call.
+// Switches fibers: saves the six callee-saved registers and swaps stacks. `swapcontext` would be
+// slower, since it also makes a system call.
 extern "C" void sim_switch(void** save, void* load);
 asm(R"(
     .text
@@ -68,7 +69,8 @@ void thread_main() {
 void reset(unsigned index) {
     Thread& thread = threads[index];
     if (!thread.stack_top) thread.stack_top = allocate_guarded(STACK_BYTES) + STACK_BYTES;
-    // Staggered, or all stacks would compete for the same few cache sets.
+    // The stacks' tops are staggered, or they would all compete for the same few sets of the CPU's
+    // cache.
     void** top = reinterpret_cast<void**>(thread.stack_top - index % 32 * 192);
     top[-1] = nullptr;
     top[-2] = reinterpret_cast<void*>(thread_main);
@@ -76,13 +78,14 @@ void reset(unsigned index) {
     thread.state = State::ready;
 }
 
+// Which block, warp or lane runs `i`th: number `i`, unless CUDA_SIM_ORDER=reverse.
 size_t ordered(size_t i, size_t count) {
     static const char* order = getenv("CUDA_SIM_ORDER");
     static const bool reverse = order && !strcmp(order, "reverse");
     return reverse ? count - 1 - i : i;
 }
 
-// Until every lane is at the barrier or done.
+// Runs the warp that starts at thread `first`, until each lane is at a block barrier or has ended.
 void run_warp(unsigned first) {
     Thread* lanes = threads + first;
     for (;;) {

@@ -1,4 +1,5 @@
-// A kernel's threads, as fibers on the calling thread.
+// Runs a kernel's grid on the CPU. Each CUDA thread is a fiber of the calling thread, and yields at
+// barriers and at warp-wide operations.
 #pragma once
 
 #include <cstddef>
@@ -19,21 +20,23 @@ struct Kernel {
     unsigned max_shared_bytes = 48 << 10;
 };
 
-// Runs blocks one after another. Within a block, each warp runs as far ahead as barriers let it.
-// CUDA_SIM_ORDER=reverse turns the order of blocks, warps and lanes around.
+// Runs blocks one after another. Within a block, each warp runs as far ahead as barriers let it,
+// which exposes a missing barrier. CUDA_SIM_ORDER=reverse reverses the order of blocks, warps and
+// lanes.
 void run_grid(const Kernel& kernel, Dim3 grid, unsigned threads, size_t shared_bytes,
               const void* arguments);
 
 [[noreturn]] void fail(const char* problem);
 
-// For the running thread.
+// CUDA's built-in variables, for the running fiber.
 extern Dim3 thread_index, block_index, block_size, grid_size;
 char* shared_memory();
 void block_barrier();
-// Waits for the whole warp, then calls `operation` once, with what each lane brought.
+// A shuffle, MMA or the like. `warp_operation` waits for the whole warp, then calls `operation`
+// once, with each lane's `own` pointer.
 using WarpOperation = void (*)(void* const* lanes);
 void warp_operation(WarpOperation operation, void* own);
-// The target is poisoned until the wait.
+// cp.async. The target reads as NaN until `finish_copies`, which exposes a missing wait.
 void start_copy(void* to, const void* from);
 void finish_copies();
 

@@ -1,27 +1,18 @@
-//! One GPU, its stream and its kernels, behind safe calls.
-//!
-//! The first error sticks: later calls do nothing, and the next wait reports it. So ops need not
-//! return errors, and none is lost.
+//! Loads the embedded kernels on a GPU, and holds the driver's handles for it.
 
 use std::{
     collections::BTreeMap,
     ffi::CString,
-    hint,
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
-    time::{Duration, Instant},
+    sync::{Mutex, PoisonError},
 };
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use bytemuck::Pod;
+use anyhow::anyhow;
 use cudarc::driver::{
     result::{self, DriverError},
-    sys::{self, CUdevice_attribute as Attribute, CUresult},
+    sys,
 };
 
-use super::{
-    Tuning,
-    queue::{Kernel, Queue},
-};
+use super::kernel::Kernel;
 
 #[repr(align(16))]
 struct Aligned<T: ?Sized>(T);
@@ -29,138 +20,29 @@ struct Aligned<T: ?Sized>(T);
 static FATBIN: &Aligned<[u8]> =
     &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin")));
 
-/// `cp.async` and bf16 tensor cores arrived with Ampere.
-const OLDEST_CAPABILITY: i32 = 8;
-/// All that consumer GPUs allow a block.
+/// The most shared memory that consumer GPUs allow a block.
 const MAX_SHARED_BYTES: i32 = 99 << 10;
-
-/// Beyond these, the driver itself may wait for the GPU, and it has no time limit.
-const MAX_PENDING_LAUNCHES: usize = 640;
-const MAX_BUFFERED_COPY_BYTES: usize = 64 << 10;
 
 pub fn describe_error(error: DriverError) -> anyhow::Error {
     let text = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
     anyhow!("{text} ({:?})", error.0)
 }
 
-/// The stream is valid for as long as its `Device`. The rest lasts as long as the process, since a
-/// context takes up to a second to make.
+/// Each `Device` has its own stream, and destroys it. The context and the functions are shared, and
+/// last as long as the process, since a context takes up to a second to create.
 #[derive(Clone)]
 pub struct Handles {
-    context: sys::CUcontext,
+    pub context: sys::CUcontext,
     pub stream: sys::CUstream,
+    /// Indexed by `Kernel as usize`.
     pub functions: Vec<sys::CUfunction>,
 }
 
-pub struct Device {
-    pub name: String,
-    /// The GPU's nominal figure, in bytes per second.
-    pub bandwidth: f64,
-    pub tuning: Tuning,
-    handles: Handles,
-    queue: Mutex<Queue>,
-    error: OnceLock<String>,
-}
-
-// SAFETY: a handle is only a name; see below for its use.
+// SAFETY: a handle is only a name; `Device` guards its use.
 unsafe impl Send for Handles {}
-// SAFETY: the driver's handles may be used from any thread that has made the context current, as
-// `call` does, and the queue's lock keeps such uses apart.
-unsafe impl Send for Device {}
-// SAFETY: as above.
-unsafe impl Sync for Device {}
-
-impl Device {
-    pub fn open(index: u16, tuning: Tuning) -> Result<Arc<Self>> {
-        // SAFETY: only tries to load the library. Any other call would panic without it.
-        ensure!(unsafe { sys::is_culib_present() }, "the NVIDIA driver (libcuda) is not installed");
-        result::init().map_err(describe_error).context("the NVIDIA driver does not start")?;
-        let count = result::device::get_count().map_err(describe_error)?;
-        ensure!(i32::from(index) < count, "there is no GPU {index}; the driver sees {count}");
-        let ordinal = result::device::get(index.into()).map_err(describe_error)?;
-        let name = result::device::get_name(ordinal).map_err(describe_error)?;
-        let attribute = |which| {
-            // SAFETY: the driver has just given us this device.
-            unsafe { result::device::get_attribute(ordinal, which) }.map_err(describe_error)
-        };
-        let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-        ensure!(
-            major >= OLDEST_CAPABILITY,
-            "{name} has compute capability {major}.{minor}, and {OLDEST_CAPABILITY}.0 is needed"
-        );
-        let kilohertz = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE).unwrap_or(0);
-        let bus_bits =
-            attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH).unwrap_or(0);
-        let handles = Handles::new(ordinal).map_err(describe_error);
-        Ok(Arc::new(Self {
-            handles: handles.context(
-                "the kernels do not load; the driver must be as new as the nvcc that built them",
-            )?,
-            bandwidth: 2e3 * f64::from(kilohertz) * f64::from(bus_bits) / 8.0,
-            queue: Mutex::default(),
-            error: OnceLock::new(),
-            name,
-            tuning,
-        }))
-    }
-
-    pub fn queue(&self) -> MutexGuard<'_, Queue> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Sends the queued launches, then makes a driver call that is ordered after them.
-    fn call<T>(&self, call: impl FnOnce(&Handles) -> Result<T, DriverError>) -> Option<T> {
-        let mut queue = self.queue();
-        if self.error.get().is_some() {
-            queue.discard();
-            return None;
-        }
-        // SAFETY: the context lives as long as `self`.
-        let result = unsafe { result::ctx::set_current(self.handles.context) }
-            .and_then(|()| queue.send(&self.handles, &self.tuning))
-            .and_then(|()| call(&self.handles));
-        result.map_err(|error| self.error.set(describe_error(error).to_string())).ok()
-    }
-
-    fn check(&self) -> Result<()> {
-        self.error.get().map_or(Ok(()), |error| bail!("the CUDA device failed: {error}"))
-    }
-
-    /// Waits for all work so far. It polls, because the driver's own wait has no time limit.
-    pub fn wait(&self) -> Result<()> {
-        let (start, patience) =
-            (Instant::now(), Duration::from_secs(self.tuning.timeout_seconds as u64));
-        // SAFETY: the stream lives as long as `self`.
-        let is_busy = |handles: &Handles| match unsafe { sys::cuStreamQuery(handles.stream) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(true),
-            other => other.result().map(|()| false),
-        };
-        while self.call(is_busy) == Some(true) {
-            if start.elapsed() > patience {
-                let _ = self.error.set(format!("no answer for {} seconds", patience.as_secs()));
-            }
-            hint::spin_loop();
-        }
-        self.queue().pending = 0;
-        self.check()
-    }
-
-    /// Keeps a long pass from filling the driver's queue. A failure sticks.
-    pub fn pace(&self) {
-        if self.queue().pending > MAX_PENDING_LAUNCHES {
-            let _ = self.wait();
-        }
-    }
-
-    pub fn free_bytes(&self) -> Result<usize> {
-        let free = self.call(|_| result::mem_get_info()).map_or(0, |(free, _)| free);
-        self.check().map(|()| free)
-    }
-}
 
 impl Handles {
-    fn new(device: sys::CUdevice) -> Result<Self, DriverError> {
+    pub fn new(device: sys::CUdevice) -> Result<Self, DriverError> {
         static LOADED: Mutex<BTreeMap<sys::CUdevice, Handles>> = Mutex::new(BTreeMap::new());
         let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
         let shared = loaded.get(&device).cloned().map_or_else(|| Self::load(device), Ok)?;
@@ -192,100 +74,6 @@ impl Handles {
             };
             let functions = Kernel::ALL.into_iter().map(function).collect::<Result<_, _>>()?;
             Ok(Self { context, functions, stream: result::stream::null() })
-        }
-    }
-}
-
-impl Drop for Device {
-    fn drop(&mut self) {
-        // A GPU that has failed or hung is left to the driver: any call might block.
-        if self.wait().is_ok() {
-            *self.queue() = Queue::default();
-            // SAFETY: the stream is ours, and nothing is running on it.
-            let _ = unsafe { result::stream::destroy(self.handles.stream) };
-        }
-    }
-}
-
-/// Device memory that can grow. Growing loses the contents.
-pub struct Allocation {
-    device: Arc<Device>,
-    address: u64,
-    bytes: usize,
-}
-
-impl Allocation {
-    pub fn empty(device: &Arc<Device>) -> Self {
-        Self { device: Arc::clone(device), address: 0, bytes: 0 }
-    }
-
-    pub fn with<T: Pod>(device: &Arc<Device>, values: &[T]) -> Self {
-        let mut allocation = Self::empty(device);
-        allocation.write(values);
-        allocation
-    }
-
-    pub fn address(&self) -> u64 {
-        self.address
-    }
-
-    /// Makes room for `bytes`, and returns the address.
-    pub fn reserve(&mut self, bytes: usize) -> u64 {
-        if bytes > self.bytes {
-            // Some slack, since each move outdates the graphs.
-            let bytes = bytes.max(self.bytes + self.bytes / 4);
-            *self = Self::empty(&self.device);
-            // SAFETY: the memory is only ever used through its address.
-            if let Some(address) = self.device.call(|_| unsafe { result::malloc_sync(bytes) }) {
-                (self.address, self.bytes) = (address, bytes);
-            }
-        }
-        self.address
-    }
-
-    /// Like `reserve`, for memory that must start as zeroes and that kernels leave so.
-    pub fn reserve_zeroed(&mut self, bytes: usize) -> u64 {
-        if bytes > self.bytes {
-            self.reserve(bytes);
-            // SAFETY: the range is this allocation.
-            self.device.call(|h| unsafe {
-                result::memset_d8_async(self.address, 0, self.bytes, h.stream)
-            });
-        }
-        self.address
-    }
-
-    pub fn write<T: Pod>(&mut self, values: &[T]) {
-        if size_of_val(values) > MAX_BUFFERED_COPY_BYTES {
-            let _ = self.device.wait();
-        }
-        if !values.is_empty() {
-            self.reserve(size_of_val(values));
-            // SAFETY: there is room, and the driver has read pageable memory by the time it returns.
-            self.device
-                .call(|h| unsafe { result::memcpy_htod_async(self.address, values, h.stream) });
-        }
-    }
-
-    /// Waits for the device, and fills `out` from value `first` on.
-    pub fn read<T: Pod>(&self, first: usize, out: &mut [T]) -> Result<()> {
-        self.device.wait()?;
-        let offset = first * size_of::<T>();
-        assert!(offset + size_of_val(out) <= self.bytes);
-        self.device.queue().counts.bytes_read_back += size_of_val(out);
-        // SAFETY: the range was checked, and a copy to pageable memory is over when the call returns.
-        self.device.call(|h| unsafe {
-            result::memcpy_dtoh_async(out, self.address + offset as u64, h.stream)
-        });
-        self.device.check()
-    }
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        if self.bytes > 0 && self.device.wait().is_ok() {
-            // SAFETY: the memory is ours, and the launches that used it are over.
-            self.device.call(|_| unsafe { result::free_sync(self.address) });
         }
     }
 }

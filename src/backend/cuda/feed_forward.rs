@@ -1,37 +1,50 @@
-//! Gated feed-forward blocks. A MoE block is three launches: route; gate and up; down.
+//! SwiGLU feed-forward blocks, dense and MoE.
 //!
-//! The down launch applies SwiGLU as it reads, and leaves each expert's weighted output as a part of
-//! the update, for the next boundary to add up.
+//! In decode, a MoE block is three launches: routing; the gate and up projections; the down
+//! projection. The shared expert's products are part of the last two launches. The down launch
+//! applies SwiGLU as it reads its input. It leaves the experts' weighted outputs apart, as
+//! `[rows, shared | chosen, hidden]`, and the next `boundary` sums them.
+//!
+//! For experts in host memory, the input and the routing are read back, the CPU back end runs the
+//! experts, and their sum is uploaded.
 
 use std::sync::Arc;
 
 use anyhow::Result;
 
 use super::{
-    Cuda, Experts,
     arguments::*,
-    driver::{Allocation, Device},
-    matmul::{Matrix, Method, Multiplier, Product, Routed},
-    memory::Buffer,
-    queue::{Kernel, Launch},
+    buffer::{Buffer, Vector},
+    device::{Allocation, Device},
+    kernel::Kernel,
+    matmul::{Matmul, Matrix, Method, Product, Routed},
+    queue::Launch,
 };
 use crate::{
     backend::{
-        Glu, Moe,
         cpu::{Cpu, Packed},
         host::Rows,
-        rowwise::Choice,
+        operands::Glu,
+        ops::{Backend, Moe},
+        scalar::ExpertChoice,
     },
     quant::Format,
 };
 
-struct Inner {
+/// A layer's routed experts, on the GPU or in host memory.
+pub enum Experts {
+    Device(Glu<Matrix>),
+    Host(Glu<Packed>),
+}
+
+/// Both are `[rows, chosen experts or 1, width]`.
+struct GluBuffers {
     gate: Buffer,
     up: Buffer,
 }
 
-impl Inner {
-    /// The products of the first launch and of the second.
+impl GluBuffers {
+    /// Shapes the buffers, and returns the gate and up products, and the down product.
     fn products<'a>(
         &'a mut self,
         glu: &'a Glu<Matrix>,
@@ -43,7 +56,7 @@ impl Inner {
         for buffer in [&mut *gate, up] {
             buffer.reshape(x.rows, routed.map_or(1, |routed| routed.chosen) * glu.gate.outputs);
         }
-        let widen =
+        let gate_up =
             |matrix, out| Product { x_part_step: 0, routed, ..Product::new(matrix, x, out) };
         let down = Product {
             up: Some(up),
@@ -51,20 +64,20 @@ impl Inner {
             routed,
             ..Product::new(&glu.down, gate, out)
         };
-        ([widen(&glu.gate, gate), widen(&glu.up, up)], down)
+        ([gate_up(&glu.gate, gate), gate_up(&glu.up, up)], down)
     }
 }
 
 pub struct FeedForward {
     device: Arc<Device>,
-    dense: Inner,
-    routed: Inner,
+    dense: GluBuffers,
+    routed: GluBuffers,
     routes: Routes,
     /// The input and the output of experts that run on the host.
     on_host: [Rows; 2],
 }
 
-/// What `route` writes.
+/// The buffers of the `route` kernel. `RouteArguments` in `kernels/arguments.cuh` has their shapes.
 struct Routes {
     logits: Allocation,
     experts: Allocation,
@@ -76,41 +89,37 @@ struct Routes {
 
 impl FeedForward {
     pub fn new(device: &Arc<Device>) -> Self {
-        let inner = || Inner { gate: Buffer::empty(device), up: Buffer::empty(device) };
+        let buffers = || GluBuffers { gate: Buffer::empty(device), up: Buffer::empty(device) };
         let [logits, experts, factors, order, tiles, counters] =
             [(); 6].map(|()| Allocation::empty(device));
         let routes = Routes { logits, experts, factors, order, tiles, counters };
         Self {
             device: Arc::clone(device),
-            dense: inner(),
-            routed: inner(),
+            dense: buffers(),
+            routed: buffers(),
             routes,
             on_host: Default::default(),
         }
     }
 
-    /// Writes the first part of `out`, which already has its shape.
-    pub fn dense(
-        &mut self,
-        multiplier: &mut Multiplier,
-        x: &Buffer,
-        glu: &Glu<Matrix>,
-        out: &Buffer,
-    ) {
-        let (widen, down) = self.dense.products(glu, None, x, out);
-        multiplier.run(&widen);
-        multiplier.run(&[down]);
+    /// Writes the first `hidden` columns of `out`, which must already have its shape.
+    pub fn dense(&mut self, matmul: &mut Matmul, x: &Buffer, glu: &Glu<Matrix>, out: &Buffer) {
+        let (gate_up, down) = self.dense.products(glu, None, x, out);
+        matmul.run(&gate_up);
+        matmul.run(&[down]);
     }
 
     pub fn moe(
         &mut self,
-        multiplier: &mut Multiplier,
+        matmul: &mut Matmul,
         cpu: &mut Cpu,
         x: &Buffer,
-        moe: &Moe<Cuda>,
+        moe: &Moe<impl Backend<Matrix = Matrix, Vector = Vector, Experts = Experts>>,
         out: &mut Buffer,
     ) {
-        // An expert has few of the rows, and the shared one is a small part of the work.
+        // Each routed expert gets only a few of the rows, so GEMV stays the better kernel up to a
+        // larger batch than for a dense matrix. The shared expert gets all rows, but is too small a
+        // part of the work to decide the choice.
         let method = Method::for_rows(x.rows.div_ceil(moe.routing.chosen), &self.device.tuning);
         let routed = self.route(x, moe, method);
         match &moe.experts {
@@ -121,29 +130,35 @@ impl FeedForward {
                     self.dense.products(&moe.shared, None, x, out);
                 let down =
                     Product { out_column: x.width, factors: self.routes.factors.address(), ..down };
-                multiplier.run_as(method, &[gate, up, shared_gate, shared_up]);
-                multiplier.run_as(method, &[down, shared_down]);
+                matmul.run_as(method, &[gate, up, shared_gate, shared_up]);
+                matmul.run_as(method, &[down, shared_down]);
             }
             Experts::Host(experts) => {
                 out.reshape(x.rows, 2 * x.width);
-                // A failure sticks to the device, and the step's next wait reports it.
+                // The device keeps any error, and the step's next wait reports it.
                 let _ = self.run_on_host(cpu, x, experts, routed.chosen, out);
-                self.dense(multiplier, x, &moe.shared, out);
+                self.dense(matmul, x, &moe.shared, out);
             }
         }
     }
 
-    fn route(&mut self, x: &Buffer, moe: &Moe<Cuda>, method: Method) -> Routed {
+    fn route(
+        &mut self,
+        x: &Buffer,
+        moe: &Moe<impl Backend<Matrix = Matrix, Vector = Vector>>,
+        method: Method,
+    ) -> Routed {
         let (router, routing, routes) = (&moe.router, moe.routing, &mut self.routes);
         assert_eq!(
             (router.format, router.inputs, router.outputs),
             (Format::F32, x.width, moe.bias.len)
         );
         let (items, tile_items) = (x.rows * routing.chosen, method.tile_items(&self.device.tuning));
-        // Each expert may have one tile that is not full.
+        // The worst case, in which each expert has one tile that is not full.
         let tile_count =
             items.min(router.outputs + items.saturating_sub(router.outputs) / tile_items);
-        // With many rows, a block takes several experts and finds its rows in the cache.
+        // With many rows, a block takes several experts, and rereads its rows from the GPU's
+        // caches.
         let runs = x.rows.div_ceil(ROUTE_ROWS);
         let grid = [router.outputs.div_ceil(runs.div_ceil(8).min(8)), runs, 1];
         let a = RouteArguments {
@@ -178,7 +193,8 @@ impl FeedForward {
         Routed { chosen: routing.chosen, tiles: a.tiles, tile_count, order: a.order }
     }
 
-    /// Writes the routed experts' sum as the second part of `out`.
+    /// Runs the routed experts on the CPU. `out` is `[rows, 2, hidden]`: their sum becomes the
+    /// second part, and the first is zeroed.
     fn run_on_host(
         &mut self,
         cpu: &mut Cpu,
@@ -195,7 +211,7 @@ impl FeedForward {
         let choices = numbers
             .into_iter()
             .zip(factors)
-            .map(|(expert, weight)| Choice { expert: expert as usize, weight });
+            .map(|(expert, weight)| ExpertChoice { expert: expert as usize, weight });
         sums.reshape(x.rows, out.width);
         sums.values_mut().fill(0.0);
         cpu.add_experts(input, experts, choices, sums);

@@ -1,4 +1,5 @@
-//! Matrices on the device, and launches of several products at once. See `kernels/products.cuh`.
+//! Matrices on the GPU, and the launches of GEMV and GEMM. One launch runs up to `MAX_PRODUCTS`
+//! products, which may differ in format. See `kernels/products.cuh`.
 
 use std::sync::Arc;
 
@@ -6,11 +7,12 @@ use anyhow::{Result, ensure};
 use bytemuck::Zeroable;
 
 use super::{
-    Tuning,
     arguments::{self, *},
-    driver::{Allocation, Device},
-    memory::Buffer,
-    queue::{Kernel, Launch},
+    buffer::Buffer,
+    device::{Allocation, Device},
+    kernel::Kernel,
+    queue::Launch,
+    tuning::Tuning,
 };
 use crate::{
     backend::cpu::Packed,
@@ -18,14 +20,15 @@ use crate::{
     weights::HostMatrix,
 };
 
-/// A stack of matrices. Floats stay row-major; quantised formats are packed into panels.
+/// A stack of matrices, `[count, outputs, inputs]`. Floats stay row-major. Quantised formats are
+/// repacked into the CPU back end's panel layout, with 32 rows to a panel.
 pub struct Matrix {
     pub memory: Allocation,
     pub format: Format,
     pub count: usize,
     pub outputs: usize,
     pub inputs: usize,
-    /// Of one of them.
+    /// The size of one matrix of the stack.
     pub bytes: usize,
 }
 
@@ -71,7 +74,7 @@ impl Matrix {
     }
 }
 
-/// Which kernel a launch takes. Both give the same bits.
+/// The GEMV kernel or the GEMM kernel. Both give the same bits.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Method {
     Matvec,
@@ -83,12 +86,14 @@ impl Method {
         if rows <= tuning.matvec_rows { Self::Matvec } else { Self::Gemm }
     }
 
+    /// The most items that one block takes.
     pub fn tile_items(self, tuning: &Tuning) -> usize {
         if self == Self::Matvec { MATVEC_ITEMS } else { tuning.gemm_items }
     }
 }
 
-/// Where `route` has put its results.
+/// The output of the `route` kernel: the addresses of the items sorted by expert (`order`), and of
+/// the `tiles` that cut those into blocks.
 #[derive(Clone, Copy)]
 pub struct Routed {
     pub chosen: usize,
@@ -97,20 +102,21 @@ pub struct Routed {
     pub order: u64,
 }
 
-/// Each row of `x` has a part for each matrix of the stack, or for each chosen expert.
+/// One product of a launch. Each row of `x` has several *parts*: one for each matrix of the stack,
+/// or if `routed`, one for each chosen expert. An *item* is one part of one row.
 #[derive(Clone, Copy)]
 pub struct Product<'a> {
     pub matrix: &'a Matrix,
     pub x: &'a Buffer,
-    /// With this, the input is `silu(x) * up`.
+    /// If set, the input is `silu(x) * up`.
     pub up: Option<&'a Buffer>,
-    /// 0 gives all parts the same input.
+    /// The columns from one part of `x` to the next. 0 gives all parts the same input.
     pub x_part_step: usize,
-    /// The parts' outputs go side by side, from this column on.
+    /// `[rows, parts, outputs]`, from `out_column` on.
     pub out: &'a Buffer,
     pub out_column: usize,
     pub routed: Option<Routed>,
-    /// The address of a factor for each item, or 0.
+    /// The address of a routing weight for each item, which scales its output; or 0 for none.
     pub factors: u64,
 }
 
@@ -132,7 +138,8 @@ impl<'a> Product<'a> {
         assert!(out.rows == x.rows && self.out_column + self.parts() * matrix.outputs <= out.width);
     }
 
-    /// What the profile counts as read: for experts, as many as rows that choose at random would.
+    /// The bytes of weights read, for the profile. The host does not know which experts were
+    /// chosen, so for those it is the expected value under uniform routing.
     fn weight_bytes(&self) -> usize {
         let unused =
             (1.0 - self.parts() as f64 / self.matrix.count as f64).powi(self.x.rows as i32);
@@ -140,13 +147,13 @@ impl<'a> Product<'a> {
     }
 }
 
-pub struct Multiplier {
+pub struct Matmul {
     device: Arc<Device>,
-    /// For each product of a launch, its input as `gemm` reads it.
+    /// For each product of a launch, its activations as `prepare` converts them for `gemm`.
     records: [Allocation; MAX_PRODUCTS],
 }
 
-impl Multiplier {
+impl Matmul {
     pub fn new(device: &Arc<Device>) -> Self {
         Self {
             device: Arc::clone(device),
@@ -204,11 +211,13 @@ impl Multiplier {
         let (first, bytes) = (products[0].matrix, products.iter().map(Product::weight_bytes).sum());
         let launch = Launch::new(kernel, [blocks, 1, 1], 32 * warps, shared_bytes)
             .reading([first.outputs, first.inputs], bytes);
-        // SAFETY: `check` held each product to its buffers; tiles come from `route`, for this method.
+        // SAFETY: `check` asserted that each product fits its buffers, and `route` sized any expert
+        // tiles for this `method`.
         unsafe { self.device.queue().push(launch, &arguments) };
     }
 
-    /// Converts product `index`'s input, unless an earlier product has the same.
+    /// Queues the conversion of product `index`'s activations, unless an earlier product shares
+    /// them. Returns their address.
     fn prepare(&mut self, products: &[Product], index: usize) -> u64 {
         let input = |p: &Product| (p.x.address(), p.matrix.format.is_quantized());
         if let Some(earlier) =
@@ -239,7 +248,7 @@ impl Multiplier {
     }
 }
 
-/// The kernel, its warps and its shared memory.
+/// The kernel to launch, with the warps and the bytes of shared memory of each block.
 fn block_shape(method: Method, products: &[Product], tuning: &Tuning) -> (Kernel, usize, usize) {
     let most = |measure: &dyn Fn(&Matrix) -> usize| {
         products.iter().map(|p| measure(p.matrix)).fold(0, usize::max)

@@ -1,76 +1,28 @@
-//! Device storage, and the ops that only move data.
+//! `Memory` for a GPU: uploads, downloads, embeddings and row copies.
 
-use std::{ops::Range, sync::Arc};
+use std::ops::Range;
 
 use anyhow::Result;
 use bytemuck::Zeroable;
 
 use super::{
-    Cuda,
     arguments::*,
-    driver::{Allocation, Device},
-    queue::{Kernel, Launch},
+    buffer::{Buffer, Index, Vector},
+    device::Allocation,
+    kernel::Kernel,
+    queue::Launch,
+    state::Cuda,
 };
 use crate::{
-    backend::{Memory, host::Rows},
+    backend::{memory::Memory, rows::Rows},
     token::{Shortlist, TokenId},
     weights::HostMatrix,
 };
 
-/// f32 values, `[rows, width]`.
-pub struct Buffer {
-    memory: Allocation,
-    pub rows: usize,
-    pub width: usize,
-}
-
-impl Buffer {
-    pub fn empty(device: &Arc<Device>) -> Self {
-        Self { memory: Allocation::empty(device), rows: 0, width: 0 }
-    }
-
-    pub fn address(&self) -> u64 {
-        self.memory.address()
-    }
-
-    /// Returns the address. The values survive only if the buffer was already large enough.
-    pub fn reshape(&mut self, rows: usize, width: usize) -> u64 {
-        (self.rows, self.width) = (rows, width);
-        self.memory.reserve(rows * width * size_of::<f32>())
-    }
-
-    pub fn upload(&mut self, rows: &Rows) {
-        (self.rows, self.width) = (rows.rows(), rows.width());
-        self.memory.write(rows.values());
-    }
-
-    pub fn download(&self, rows: Range<usize>, out: &mut Rows) -> Result<()> {
-        out.reshape(rows.len(), self.width);
-        self.memory.read(rows.start * self.width, out.values_mut())
-    }
-}
-
-pub struct Vector {
-    pub memory: Allocation,
-    pub len: usize,
-}
-
-/// The host keeps a copy, to size grids by.
-pub struct Index {
-    pub memory: Allocation,
-    pub values: Vec<u32>,
-}
-
 impl Memory for Cuda {
-    /// Stays on the host, which knows the tokens anyway.
-    type Table = HostMatrix;
     type Vector = Vector;
     type Buffer = Buffer;
     type Index = Index;
-
-    fn load_table(&self, table: HostMatrix) -> HostMatrix {
-        table
-    }
 
     fn load_vector(&self, values: Vec<f32>) -> Vector {
         Vector { memory: Allocation::with(&self.device, &values), len: values.len() }
@@ -87,7 +39,7 @@ impl Memory for Cuda {
     }
 
     fn write_index(&self, index: &mut Index, values: &[u32]) {
-        // Room to grow, so that a longer page table seldom moves it.
+        // Leave room, so that a growing page table seldom changes its address.
         index.memory.reserve(size_of_val(values).next_power_of_two().max(4096));
         if index.values != values {
             values.clone_into(&mut index.values);
@@ -132,12 +84,10 @@ impl Memory for Cuda {
         self.device.wait()
     }
 
-    fn embed(&mut self, table: &HostMatrix, tokens: &Index, copies: usize, out: &mut Buffer) {
-        let (rows, width) = (tokens.values.len(), table.columns);
+    fn upload_rows(&mut self, matrix: &HostMatrix, copies: usize, out: &mut Buffer) {
+        let (rows, width) = (matrix.rows, matrix.columns);
         self.staging.reshape(rows, width);
-        for (row, &token) in tokens.values.iter().enumerate() {
-            table.format.dequantize(table.row(token as usize), self.staging.row_mut(row));
-        }
+        matrix.format.dequantize(&matrix.bytes, self.staging.values_mut());
         self.embedded.upload(&self.staging);
         let to = out.reshape(rows, copies * width);
         let arguments = CopyRowsArguments {
@@ -153,6 +103,17 @@ impl Memory for Cuda {
         unsafe {
             queue.push(Launch::new(Kernel::CopyRows, [rows, copies, 1], ROW_THREADS, 0), &arguments)
         };
+    }
+
+    fn move_to_host(&mut self, buffer: &mut Buffer) -> Result<Rows> {
+        let mut rows = Rows::default();
+        buffer.download(0..buffer.rows, &mut rows)?;
+        Ok(rows)
+    }
+
+    fn move_from_host(&mut self, rows: Rows, out: &mut Buffer) {
+        out.upload(&rows);
+        self.device.queue().rows = rows.rows();
     }
 
     fn copy_rows(&self, from: &Buffer, moves: &Index, to: &mut Buffer) {

@@ -1,26 +1,35 @@
-//! The CUDA back end: our own kernels from `kernels/`, embedded, on a driver loaded at run time.
+//! The CUDA back end. The kernels in `kernels/` are embedded in the binary, and the driver is
+//! loaded at run time.
 //!
-//! Ops queue launches and return; see `queue`. A row's result does not depend on its batch, because
-//! the kernels for few rows and for many sum in the same order.
+//! From the bottom up:
+//! - `driver`, `queue` and `device` launch kernels, singly or as CUDA graphs.
+//! - `buffer` holds data, and `matmul` and `feed_forward` multiply it.
+//! - `state` is the back end itself, to which `memory`, `kv_cache`, `residual`, `attention` and
+//!   `indexer` add ops.
+//! - This file implements [`Backend`] with those.
+//!
+//! An op only queues its launches. A row's result does not depend on its batch, because the kernels
+//! for few rows and for many sum in the same order.
 
-#[allow(dead_code, reason = "some constants concern only the kernels")]
-mod arguments {
-    include!(concat!(env!("OUT_DIR"), "/arguments.rs"));
-}
+mod arguments;
 mod attention;
-mod cache;
+mod buffer;
+mod device;
 mod driver;
 mod feed_forward;
+mod indexer;
+mod kernel;
+mod kv_cache;
 mod matmul;
 mod memory;
 mod queue;
 mod residual;
-mod select;
+mod state;
 #[cfg(test)]
 mod tests;
 mod tuning;
 
-use std::{ops::Range, sync::Arc};
+use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
@@ -28,79 +37,40 @@ use self::{
     arguments::{
         ATTEND_MAX_COLUMNS, ATTEND_MAX_VALUE, GROUP, INDEX_MAX_QUERY, ROUTE_MAX_EXPERTS, STREAMS,
     },
-    attention::{Attention, Heads, PARTIALS_BYTES},
-    cache::{Cache, Stored},
-    driver::Allocation,
-    feed_forward::FeedForward,
-    matmul::{Matrix, Multiplier, Product},
-    memory::{Buffer, Vector},
+    attention::{Heads, PARTIALS_BYTES, launch_attention},
+    buffer::{Buffer, Vector},
+    feed_forward::Experts,
+    kv_cache::{KvCache, Stored},
+    matmul::{Matrix, Product},
 };
-pub use self::{driver::Device, tuning::Tuning};
+pub use self::{device::Device, state::Cuda, tuning::Tuning};
 use super::{
-    Backend, Batch, Entry, Glu, GroupedHeads, LatentHeads, Moe, Needs, Norm, Residual, Rope,
-    cpu::{Cpu, Packed},
-    host::Rows,
+    operands::{Batch, Glu, GroupedHeads, KernelNeeds, Norm, Residual, Rope},
+    ops::{Backend, HyperConnection, LatentHeads, Moe, ResidualEntry},
 };
 use crate::{quant::Format, weights::HostMatrix};
 
-/// Device memory that is neither weights, cache nor activations: attention's partial results,
-/// logits and graphs.
+/// An allowance for GPU memory other than weights, KV cache and activations: attention's partial
+/// results, logits and CUDA graphs.
 pub const OVERHEAD_BYTES: usize = PARTIALS_BYTES + (256 << 20);
-
-pub enum Experts {
-    Device(Glu<Matrix>),
-    Host(Glu<Packed>),
-}
-
-pub struct Cuda {
-    device: Arc<Device>,
-    /// Runs the routed experts of the layers below `host_expert_layers`.
-    cpu: Cpu,
-    host_expert_layers: usize,
-    multiplier: Multiplier,
-    attention: Attention,
-    feed_forward: FeedForward,
-    /// Values on their way to or from the device.
-    staging: Rows,
-    embedded: Buffer,
-    /// `[rows, heads, latent]`, before and after attention.
-    absorbed: Buffer,
-    attended: Buffer,
-    gate_partials: Allocation,
-    counters: Allocation,
-    shortlist_rows: Allocation,
-}
-
-impl Cuda {
-    pub fn new(device: &Arc<Device>, cpu: Cpu, host_expert_layers: usize) -> Self {
-        Self {
-            device: Arc::clone(device),
-            cpu,
-            host_expert_layers,
-            multiplier: Multiplier::new(device),
-            attention: Attention::new(device),
-            feed_forward: FeedForward::new(device),
-            staging: Rows::default(),
-            embedded: Buffer::empty(device),
-            absorbed: Buffer::empty(device),
-            attended: Buffer::empty(device),
-            gate_partials: Allocation::empty(device),
-            counters: Allocation::empty(device),
-            shortlist_rows: Allocation::empty(device),
-        }
-    }
-}
 
 impl Backend for Cuda {
     type Matrix = Matrix;
     type Sketch = ();
+    type UpProjection = ();
     type Experts = Experts;
-    type Cache = Cache;
+    type Cache = KvCache;
     const CACHE_FORMAT: Format = Format::F16;
 
-    fn check_needs(needs: Needs) -> Result<()> {
-        let Needs { streams, experts, key_width, value_width, head_columns, index_query_width } =
-            needs;
+    fn check_needs(needs: KernelNeeds) -> Result<()> {
+        let KernelNeeds {
+            streams,
+            experts,
+            key_width,
+            value_width,
+            head_columns,
+            index_query_width,
+        } = needs;
         ensure!(
             index_query_width <= INDEX_MAX_QUERY,
             "an indexer of {index_query_width} values is not supported on CUDA"
@@ -126,19 +96,32 @@ impl Backend for Cuda {
         self.load_matrix(&[HostMatrix::from_f32(&matrix.to_f32(), matrix.columns)])
     }
 
-    fn load_experts(&self, layer: usize, stacks: Glu<Vec<HostMatrix>>) -> Result<Experts> {
-        if layer < self.host_expert_layers {
-            return self.cpu.load_experts(layer, stacks).map(Experts::Host);
+    fn load_experts(&self, stacks: Glu<Vec<HostMatrix>>, on_host: bool) -> Result<Experts> {
+        if on_host {
+            return self.cpu.load_experts(stacks, true).map(Experts::Host);
         }
         stacks.try_map(|stack| self.load_matrix(&stack)).map(Experts::Device)
     }
 
-    fn cache(&self, pages: usize, width: usize, format: Format) -> Result<Cache> {
-        Cache::new(&self.device, pages, width, format)
+    fn cache(&self, pages: usize, width: usize, format: Format) -> Result<KvCache> {
+        KvCache::new(&self.device, pages, width, format)
     }
 
-    fn copy_pages(&mut self, cache: &mut Cache, from: Range<usize>, to: usize) {
+    fn copy_pages(&mut self, cache: &mut KvCache, from: Range<usize>, to: usize) {
         self.launch_copy_pages(cache, from, to);
+    }
+
+    fn read_pages(
+        &mut self,
+        cache: &mut KvCache,
+        pages: Range<usize>,
+        out: &mut Vec<u8>,
+    ) -> Result<()> {
+        cache.read(pages, out)
+    }
+
+    fn write_pages(&mut self, cache: &mut KvCache, pages: Range<usize>, bytes: &mut &[u8]) {
+        cache.write(pages, bytes);
     }
 
     fn norm(&mut self, parts: &[(&Buffer, &Norm<Self>)], out: &mut Buffer) {
@@ -154,20 +137,21 @@ impl Backend for Cuda {
         for (out, matrix) in outs.iter_mut().zip(matrices) {
             out.reshape(x.rows, matrix.outputs);
         }
-        self.multiplier
-            .run(&std::array::from_fn::<_, N, _>(|i| Product::new(matrices[i], x, outs[i])));
+        self.matmul.run(&std::array::from_fn::<_, N, _>(|i| Product::new(matrices[i], x, outs[i])));
     }
 
     fn boundary(
         &mut self,
         residual: &mut Residual<Self>,
         update: Option<&Buffer>,
-        entry: &Entry<Self>,
+        entry: &ResidualEntry<Self>,
         out: &mut Buffer,
     ) {
-        let Entry { streams_norm, hyper, norm } = entry;
+        let ResidualEntry { streams_norm, hyper, norm } = entry;
+        // The fused kernel cannot apply `streams_norm`, which comes after the residual update and
+        // before the gates. So it runs twice: for the update, and after the norm for the rest.
         if let Some(streams_norm) = streams_norm {
-            self.launch_boundary(residual, update, None, norm, out);
+            self.launch_boundary(residual, update, None::<&HyperConnection<Self>>, norm, out);
             self.launch_norm_in_place(&residual.streams, streams_norm);
         }
         self.launch_boundary(
@@ -185,7 +169,7 @@ impl Backend for Cuda {
         beside: Option<(&mut Buffer, &Norm<Self>)>,
         rope: &Rope<Self>,
         batch: &Batch<Self>,
-        cache: &mut Cache,
+        cache: &mut KvCache,
     ) {
         self.store(
             latent,
@@ -196,7 +180,13 @@ impl Backend for Cuda {
         );
     }
 
-    fn convolve(&mut self, x: &mut Buffer, taps: &Vector, batch: &Batch<Self>, inputs: &mut Cache) {
+    fn convolve(
+        &mut self,
+        x: &mut Buffer,
+        taps: &Vector,
+        batch: &Batch<Self>,
+        inputs: &mut KvCache,
+    ) {
         self.launch_convolve(x, taps, batch, inputs);
     }
 
@@ -206,7 +196,7 @@ impl Backend for Cuda {
         weights: &Buffer,
         rope: &Rope<Self>,
         batch: &mut Batch<Self>,
-        keys: &Cache,
+        keys: &KvCache,
     ) {
         self.launch_select(queries, weights, rope, batch, keys);
     }
@@ -217,25 +207,33 @@ impl Backend for Cuda {
         heads: &LatentHeads<Self>,
         rope: &Rope<Self>,
         batch: &Batch<Self>,
-        cache: &Cache,
+        cache: &KvCache,
         out: &mut Buffer,
     ) {
-        let LatentHeads { absorb, expand, scale } = heads;
+        let LatentHeads { absorb, expand, scale, .. } = heads;
         self.absorbed.reshape(queries.rows, absorb.count * absorb.outputs);
-        self.multiplier.run(&[Product::new(absorb, queries, &self.absorbed)]);
+        self.matmul.run(&[Product::new(absorb, queries, &self.absorbed)]);
         let heads = Heads {
             queries,
             absorbed: Some(&self.absorbed),
             count: absorb.count,
-            cached: 1,
+            kv_heads: 1,
             key_width: cache.width,
             value_width: absorb.outputs,
             value_column: 0,
             scale: *scale,
         };
-        self.attention.run(heads, rope, batch, cache, &mut self.attended);
+        launch_attention(
+            &self.device,
+            &mut self.partials,
+            heads,
+            rope,
+            batch,
+            cache,
+            &mut self.attended,
+        );
         out.reshape(queries.rows, expand.count * expand.outputs);
-        self.multiplier.run(&[Product::new(expand, &self.attended, out)]);
+        self.matmul.run(&[Product::new(expand, &self.attended, out)]);
     }
 
     fn store_grouped(
@@ -244,7 +242,7 @@ impl Backend for Cuda {
         values: &Buffer,
         rope: &Rope<Self>,
         batch: &Batch<Self>,
-        cache: &mut Cache,
+        cache: &mut KvCache,
     ) {
         self.store(keys, Stored::Grouped(values), rope, batch, cache);
     }
@@ -255,28 +253,28 @@ impl Backend for Cuda {
         heads: GroupedHeads,
         rope: &Rope<Self>,
         batch: &Batch<Self>,
-        cache: &Cache,
+        cache: &KvCache,
         out: &mut Buffer,
     ) {
         let heads = Heads {
             queries,
             absorbed: None,
             count: heads.query_heads,
-            cached: heads.kv_heads,
+            kv_heads: heads.kv_heads,
             key_width: heads.width,
             value_width: heads.width,
             value_column: heads.columns(0).1.start,
             scale: heads.scale,
         };
-        self.attention.run(heads, rope, batch, cache, out);
+        launch_attention(&self.device, &mut self.partials, heads, rope, batch, cache, out);
     }
 
     fn glu(&mut self, x: &Buffer, glu: &Glu<Matrix>, out: &mut Buffer) {
         out.reshape(x.rows, x.width);
-        self.feed_forward.dense(&mut self.multiplier, x, glu, out);
+        self.feed_forward.dense(&mut self.matmul, x, glu, out);
     }
 
     fn moe(&mut self, x: &Buffer, moe: &Moe<Self>, out: &mut Buffer) {
-        self.feed_forward.moe(&mut self.multiplier, &mut self.cpu, x, moe, out);
+        self.feed_forward.moe(&mut self.matmul, &mut self.cpu, x, moe, out);
     }
 }

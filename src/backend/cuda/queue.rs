@@ -1,9 +1,12 @@
-//! Launches are queued, and sent when the host next needs the device.
+//! The launch queue, which turns repeated passes into CUDA graphs.
 //!
-//! Positions, page tables and expert choices live in device memory, so a pass over a given number
-//! of rows is always the same list of launches, byte for byte. The second time that a list is seen
-//! it becomes a graph, and from then on it costs one call. A graph is chosen only by being equal to
-//! the queue, so it cannot hold a stale pointer.
+//! Ops append launches to the queue, and it is sent when the host next calls the driver. Positions,
+//! page tables and expert choices live in GPU memory, so two decode steps with the same number of
+//! rows usually queue the same launches, byte for byte. The second time that a list of launches is
+//! seen, it is captured as a graph, and from then on it costs one driver call.
+//!
+//! A graph is replayed only if its launches and arguments equal the queue's, so it can never use a
+//! stale pointer, and the model needs to know nothing of graphs.
 
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::{
@@ -11,68 +14,12 @@ use cudarc::driver::{
     sys,
 };
 
-use super::{Tuning, driver::Handles};
-use crate::backend::Profile;
+use super::{driver::Handles, kernel::Kernel, tuning::Tuning};
+use crate::backend::profile::Profile;
 
-const FEWEST_GRAPH_LAUNCHES: usize = 3;
-/// Bounds the graphs' memory: about 60 passes of Xing4.0.
+const MIN_GRAPH_LAUNCHES: usize = 3;
+/// Bounds the lists of launches that are kept, and so their graphs: about 60 passes of Xing4.0.
 const MAX_REMEMBERED_BYTES: usize = 16 << 20;
-
-#[derive(Clone, Copy)]
-pub enum Kernel {
-    Attend,
-    Boundary,
-    Convolve,
-    CopyRows,
-    Gemm,
-    IndexScores,
-    Matvec,
-    MergeChains,
-    NormRows,
-    Prepare,
-    Route,
-    SelectBest,
-    Shortlist,
-    StoreCache,
-}
-
-impl Kernel {
-    pub const ALL: [Self; 14] = [
-        Self::Attend,
-        Self::Boundary,
-        Self::Convolve,
-        Self::CopyRows,
-        Self::Gemm,
-        Self::IndexScores,
-        Self::Matvec,
-        Self::MergeChains,
-        Self::NormRows,
-        Self::Prepare,
-        Self::Route,
-        Self::SelectBest,
-        Self::Shortlist,
-        Self::StoreCache,
-    ];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Attend => "attend",
-            Self::Boundary => "boundary",
-            Self::Convolve => "convolve",
-            Self::CopyRows => "copy_rows",
-            Self::Gemm => "gemm",
-            Self::IndexScores => "index_scores",
-            Self::Matvec => "matvec",
-            Self::MergeChains => "merge_chains",
-            Self::NormRows => "norm_rows",
-            Self::Prepare => "prepare",
-            Self::Route => "route",
-            Self::SelectBest => "select_best",
-            Self::Shortlist => "shortlist",
-            Self::StoreCache => "store_cache",
-        }
-    }
-}
 
 /// A launch, apart from its arguments.
 #[repr(C)]
@@ -93,6 +40,7 @@ impl Launch {
         Self { kernel: kernel as usize, grid, threads, shared_bytes, ..Self::zeroed() }
     }
 
+    /// Tells the profile which matrix the launch reads.
     pub fn reading(self, matrix: [usize; 2], weight_bytes: usize) -> Self {
         Self { matrix, weight_bytes, ..self }
     }
@@ -108,8 +56,8 @@ impl Launch {
         let (grid, block) = (self.grid.map(|n| n as u32).into(), (self.threads as u32, 1, 1));
         let (function, arguments) =
             (handles.functions[self.kernel], &mut [arguments.as_ptr().cast_mut().cast()]);
-        // SAFETY: `Queue::push` is promised that the arguments suit the kernel. An allocation sends
-        // the queue and waits before it is freed.
+        // SAFETY: the caller of `push` promised that the arguments suit the kernel. Their memory is
+        // alive, since an `Allocation` sends the queue and waits before it is freed.
         unsafe {
             result::launch_kernel(
                 function,
@@ -123,25 +71,28 @@ impl Launch {
     }
 }
 
+/// Running totals, for tests.
 #[derive(Clone, Copy, Default)]
-pub struct Counts {
+pub struct QueueCounts {
     pub launches: usize,
     pub graph_launches: usize,
     pub bytes_read_back: usize,
 }
 
 #[derive(Default)]
-pub struct Queue {
-    /// Each launch, then its arguments.
+pub struct LaunchQueue {
+    /// The queued launches, each a `Launch` followed by its kernel's argument struct.
     words: Vec<u64>,
-    /// Of the current pass. Large ones are too seldom alike, and too long, to gain from a graph.
+    /// The rows of the current pass. A large pass, as in prefill, does not become a CUDA graph: it
+    /// seldom repeats, and its kernels run long enough to hide the launch overhead.
     pub rows: usize,
-    /// The most recently used last.
+    /// Earlier lists of launches, with graphs for those that were seen twice. The most recently
+    /// used is last.
     seen: Vec<(Vec<u64>, Option<Graph>)>,
     /// Launches since the last wait.
     pub pending: usize,
-    pub counts: Counts,
-    /// While present, launches are timed one by one.
+    pub counts: QueueCounts,
+    /// While this is set, no graphs are used, and each launch is timed into it.
     pub profile: Option<Profile>,
 }
 
@@ -157,10 +108,10 @@ fn start_all(words: &[u64], handles: &Handles) -> Result<(), DriverError> {
     launches(words).try_for_each(|(launch, arguments)| launch.start(arguments, handles))
 }
 
-impl Queue {
+impl LaunchQueue {
     /// # Safety
-    /// `arguments` must be the kernel's own struct, and with this grid it must lead the kernel only
-    /// to live allocations.
+    /// `arguments` must be the kernel's own struct, and with this grid the kernel must access only
+    /// live allocations.
     pub unsafe fn push<A: Pod>(&mut self, launch: Launch, arguments: &A) {
         if !launch.grid.contains(&0) {
             let launch = Launch { argument_bytes: size_of::<A>(), ..launch };
@@ -176,7 +127,7 @@ impl Queue {
     }
 
     pub(super) fn send(&mut self, handles: &Handles, tuning: &Tuning) -> Result<(), DriverError> {
-        let is_long = launches(&self.words).nth(FEWEST_GRAPH_LAUNCHES - 1).is_some();
+        let is_long = launches(&self.words).nth(MIN_GRAPH_LAUNCHES - 1).is_some();
         let result = match &mut self.profile {
             Some(profile) => time_each(&self.words, handles, profile),
             None if is_long && self.rows <= tuning.graph_rows => self.send_as_graph(handles),
@@ -198,7 +149,7 @@ impl Queue {
         };
         let (words, graph) = self.seen.remove(index);
         let Some(graph) = graph.or_else(|| Graph::capture(&words, handles).ok()) else {
-            // Probably out of memory, which the other graphs hold.
+            // The capture probably ran out of memory, so free the other graphs.
             self.seen.clear();
             return start_all(&words, handles);
         };
@@ -237,7 +188,8 @@ impl Drop for Graph {
     }
 }
 
-/// An event between each two launches. The gaps between kernels are counted in.
+/// Launches the kernels with an event between each two. So each kernel's time includes the gap
+/// before it.
 fn time_each(words: &[u64], handles: &Handles, profile: &mut Profile) -> Result<(), DriverError> {
     if words.is_empty() {
         return Ok(());

@@ -1,22 +1,28 @@
-//! Norms, and the boundary between sub-blocks. See `kernels/boundary.cu`.
+//! Launches RMSNorm, and the fused kernel between two sub-blocks. See `kernels/rows.cu` and
+//! `kernels/boundary.cu`.
 
 use bytemuck::Zeroable;
 
 use super::{
-    Cuda,
     arguments::*,
-    memory::Buffer,
-    queue::{Kernel, Launch},
+    buffer::{Buffer, Vector},
+    kernel::Kernel,
+    matmul::Matrix,
+    queue::Launch,
+    state::Cuda,
 };
 use crate::{
-    backend::{HyperConnection, Norm, Residual},
+    backend::{
+        operands::{Norm, Residual},
+        ops::{Backend, HyperConnection},
+    },
     quant::Format,
 };
 
-/// The shared memory of `sum_block`.
+/// The shared memory that `sum_block` in `kernels/block.cuh` needs.
 pub const SUM_BLOCK_BYTES: usize = 4 * ROW_THREADS / 32;
 
-/// The start of each row of `x`, into `out` from `out_column` on.
+/// Describes a norm to a kernel: from the first columns of `x`, into `out` from `out_column` on.
 pub fn norm_part(x: &Buffer, norm: &Norm<Cuda>, out: &Buffer, out_column: usize) -> NormPart {
     let width = norm.weight.len;
     assert!(x.rows == out.rows && width <= x.width && out_column + width <= out.width);
@@ -59,7 +65,7 @@ impl Cuda {
         &mut self,
         residual: &mut Residual<Self>,
         update: Option<&Buffer>,
-        hyper: Option<&HyperConnection<Self>>,
+        hyper: Option<&HyperConnection<impl Backend<Matrix = Matrix, Vector = Vector>>>,
         norm: &Norm<Self>,
         out: &mut Buffer,
     ) {
@@ -72,7 +78,9 @@ impl Cuda {
         );
         collapsed.reshape(rows, hidden);
         out.reshape(rows, hidden);
-        // More rows to a block reuse its weights; fewer spread a small batch over the GPU.
+        // A block loads its slice of the gates' projection once for all its rows, so more rows save
+        // loads. But a small batch needs few rows in each block, to have enough blocks to fill the
+        // GPU.
         let block_rows = (rows / 32)
             .clamp(1, self.device.tuning.boundary_rows)
             .max(rows.div_ceil(u16::MAX.into()));

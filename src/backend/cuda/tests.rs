@@ -1,23 +1,24 @@
-//! Each op against the reference back end, at awkward sizes and at Xing4.0's real ones. These run on
-//! whatever driver is found: a real one, or the stand-in in `tests/cuda-sim`.
+//! Each op against the reference back end, at awkward sizes and at Xing4.0's real ones. These run
+//! on whatever driver is found: a real one, or the stand-in in `tests/cuda-sim`.
+
+use std::sync::Arc;
 
 use fastrand::Rng;
 
 use super::*;
 use crate::{
     backend::{
-        Groups, HyperConnection, HyperRule, Memory, PAGE_TOKENS, Pairing, Routing,
-        reference::Reference,
+        Groups, HyperRule, Memory, PAGE_TOKENS, Pairing, Routing, cpu::Cpu, reference::Reference,
     },
     fixtures::assert_close,
     quant::testing::{random_matrix, random_values},
 };
 
 impl Cuda {
-    pub fn for_test(tuning: &str, host_expert_layers: usize) -> Self {
+    pub fn for_test(tuning: &str) -> Self {
         let device = Device::open(0, tuning.parse().unwrap());
         let device = device.expect("without a GPU, run this through tests/cuda-sim/run");
-        Self::new(&device, Cpu::new(1, None).unwrap(), host_expert_layers)
+        Self::new(&device, Cpu::new(1, None).unwrap())
     }
 
     pub fn device(&self) -> Arc<Device> {
@@ -26,12 +27,13 @@ impl Cuda {
 }
 
 /// Makes the same random operands on any back end.
-struct Bench<B> {
+struct Harness<B> {
+    experts_on_host: bool,
     backend: B,
     rng: Rng,
 }
 
-impl<B: Backend> Bench<B> {
+impl<B: Backend> Harness<B> {
     fn index(&self, values: impl IntoIterator<Item = usize>) -> B::Index {
         let mut index = self.backend.index();
         self.backend
@@ -39,7 +41,8 @@ impl<B: Backend> Bench<B> {
         index
     }
 
-    /// Values that int8 holds exactly, so that rounding them hides no mistake.
+    /// Random activations that int8 holds exactly, so that tolerances need no room for their
+    /// quantisation.
     fn input(&mut self, rows: usize, width: usize) -> B::Buffer {
         let scales = Vec::from_iter(
             (0..(rows * width).div_ceil(32)).map(|_| f32::from(self.rng.u8(1..4)) / 128.0),
@@ -50,14 +53,9 @@ impl<B: Backend> Bench<B> {
             .enumerate()
             .map(|(i, code)| f32::from(code) * scales[i / 32]);
         let bytes = Vec::from_iter(values.flat_map(f32::to_le_bytes)).into();
-        let table = self.backend.load_table(HostMatrix {
-            format: Format::F32,
-            rows,
-            columns: width,
-            bytes,
-        });
-        let (mut buffer, all) = (self.empty(), self.index(0..rows));
-        self.backend.embed(&table, &all, 1, &mut buffer);
+        let table = HostMatrix { format: Format::F32, rows, columns: width, bytes };
+        let mut buffer = self.empty();
+        self.backend.upload_rows(&table, 1, &mut buffer);
         buffer
     }
 
@@ -131,7 +129,7 @@ impl<B: Backend> Bench<B> {
         [self.read(&joined, rows), self.read(&picked, 2)].concat()
     }
 
-    /// Opens a residual, crosses one boundary, and leaves it.
+    /// Three boundaries in a row: into the first sub-block, between two, and out of the last.
     fn boundaries(mut self, rows: usize, hidden: usize, streams: usize) -> Vec<f32> {
         let mut residual = Residual {
             streams: self.input(rows, streams * hidden),
@@ -154,7 +152,7 @@ impl<B: Backend> Bench<B> {
                 },
             });
             let (entry, update) = (
-                Entry {
+                ResidualEntry {
                     streams_norm: (step == 2).then(|| self.norm(streams * hidden)),
                     hyper,
                     norm: self.norm(hidden),
@@ -167,7 +165,8 @@ impl<B: Backend> Bench<B> {
         results
     }
 
-    /// Two sequences on interleaved pages. `last` rows of each come from the end of its history.
+    /// A batch of the `last` positions of each of two sequences, whose pages are interleaved. Also
+    /// returns its number of rows.
     fn batch(&self, lengths: [usize; 2], last: usize, first_position: usize) -> (Batch<B>, usize) {
         let pages = lengths[0].max(lengths[1]).div_ceil(PAGE_TOKENS);
         let rows = || {
@@ -177,7 +176,6 @@ impl<B: Backend> Bench<B> {
             })
         };
         let batch = Batch {
-            tokens: self.index([]),
             positions: self.index(rows().map(|(_, position)| position)),
             tables: self.index(rows().map(|(sequence, _)| sequence * pages)),
             pages: self.index((0..2 * pages).map(|i| 2 * (pages - 1 - i % pages) + i / pages)),
@@ -194,6 +192,7 @@ impl<B: Backend> Bench<B> {
     fn latent_attention(
         mut self,
         format: Format,
+        cache_format: Format,
         [heads, latent, nope_dim, rope_dim, value]: [usize; 5],
         lengths: [usize; 2],
         last: usize,
@@ -201,7 +200,7 @@ impl<B: Backend> Bench<B> {
         let (rope, norm) = (self.rope(rope_dim, Pairing::Adjacent), self.norm(latent));
         let mut cache = self
             .backend
-            .cache(2 * lengths[0].div_ceil(PAGE_TOKENS), latent + rope_dim, B::CACHE_FORMAT)
+            .cache(2 * lengths[0].div_ceil(PAGE_TOKENS), latent + rope_dim, cache_format)
             .unwrap();
         let (all, stored) = self.batch(lengths, usize::MAX, 1);
         let (mut latents, mut beside, beside_norm) =
@@ -223,7 +222,7 @@ impl<B: Backend> Bench<B> {
             (self.input(rows, heads * (nope_dim + rope_dim)), self.empty());
         self.backend.attend_latent(
             &mut queries,
-            &LatentHeads { absorb, expand, scale },
+            &LatentHeads { absorb, expand, up_projection: None, scale },
             &rope,
             &batch,
             &cache,
@@ -234,6 +233,7 @@ impl<B: Backend> Bench<B> {
 
     fn grouped_attention(
         mut self,
+        cache_format: Format,
         [query_heads, kv_heads, width]: [usize; 3],
         lengths: [usize; 2],
         last: usize,
@@ -241,7 +241,7 @@ impl<B: Backend> Bench<B> {
         let rope = self.rope(width, Pairing::Halves);
         let mut cache = self
             .backend
-            .cache(2 * lengths[0].div_ceil(PAGE_TOKENS), 2 * kv_heads * width, B::CACHE_FORMAT)
+            .cache(2 * lengths[0].div_ceil(PAGE_TOKENS), 2 * kv_heads * width, cache_format)
             .unwrap();
         let (all, stored) = self.batch(lengths, usize::MAX, 0);
         let [mut keys, values] = [(); 2].map(|()| self.input(stored, kv_heads * width));
@@ -255,7 +255,7 @@ impl<B: Backend> Bench<B> {
         self.read(&out, rows)
     }
 
-    /// With no `experts`, a dense block. The parts of each row are added up.
+    /// A MoE block, or a dense one if `experts` is 0. Returns each row with its parts summed.
     fn feed_forward(
         mut self,
         format: Format,
@@ -285,7 +285,7 @@ impl<B: Backend> Bench<B> {
                     normalize: chosen > 1,
                     scale: 2.0,
                 },
-                experts: self.backend.load_experts(0, stacks).unwrap(),
+                experts: self.backend.load_experts(stacks, self.experts_on_host).unwrap(),
                 shared,
             };
             self.backend.moe(&x, &moe, &mut out);
@@ -298,16 +298,16 @@ impl<B: Backend> Bench<B> {
     }
 }
 
-fn reference() -> Bench<Reference> {
-    Bench { backend: Reference, rng: Rng::with_seed(1) }
+fn reference() -> Harness<Reference> {
+    Harness { backend: Reference, rng: Rng::with_seed(1), experts_on_host: false }
 }
 
-fn cuda(tuning: &str) -> Bench<Cuda> {
-    Bench { backend: Cuda::for_test(tuning, 0), rng: Rng::with_seed(1) }
+fn cuda(tuning: &str) -> Harness<Cuda> {
+    Harness { backend: Cuda::for_test(tuning), rng: Rng::with_seed(1), experts_on_host: false }
 }
 
-/// Tolerances, as shares of the largest result. Split activations keep 16 bits; attention
-/// rounds to f16; and an intermediate result that meets quantised weights is rounded to int8.
+/// Tolerances, as shares of the largest result. `SPLIT` is for activations as two bf16 terms, `F16`
+/// for attention, and `INT8` for an intermediate result that is multiplied by quantised weights.
 const F32: f32 = 3e-6;
 const SPLIT: f32 = 3e-5;
 const F16: f32 = 2e-3;
@@ -323,11 +323,12 @@ fn assert_near(actual: &[f32], expected: &[f32], share: f32, what: impl std::fmt
     );
 }
 
-/// The kernels for few rows, and for many.
+/// Tunings that force the kernels for few rows, and those for many.
 const MATVEC: &str = "matvec_rows=4096";
 const GEMM: &str = "matvec_rows=0,attention_split_rows=0";
 
-/// Runs an op on the reference, and on the GPU under each tuning, where it must give the same bits.
+/// Runs an op on the GPU under each tuning. The results must equal each other to the bit, and the
+/// reference's within the tolerance.
 macro_rules! check {
     ($tunings:expr, $tolerance:expr, $op:ident $arguments:tt) => {{
         let results = $tunings.map(|tuning| cuda(tuning).$op $arguments);
@@ -395,35 +396,83 @@ fn boundaries_match() {
 
 #[test]
 fn latent_attention_matches() {
-    check!([MATVEC, GEMM], F16, latent_attention(Format::Bf16, [3, 96, 64, 32, 32], [40, 2], 40));
+    check!(
+        [MATVEC, GEMM],
+        F16,
+        latent_attention(Format::Bf16, Format::F16, [3, 96, 64, 32, 32], [40, 2], 40)
+    );
     check!(
         [
             "attention_chunk=32,attention_chains=2",
             "attention_chunk=32,attention_chains=2,attention_split_rows=0"
         ],
         F16,
-        latent_attention(Format::F32, [17, 32, 32, 32, 64], [200, 65], 3)
+        latent_attention(Format::F32, Format::F16, [17, 32, 32, 32, 64], [200, 65], 3)
     );
-    check!([MATVEC, GEMM], INT8, latent_attention(Format::Q5_0, [5, 64, 32, 32, 32], [33, 17], 9));
+    check!(
+        [MATVEC, GEMM],
+        INT8,
+        latent_attention(Format::Q5_0, Format::F16, [5, 64, 32, 32, 32], [33, 17], 9)
+    );
     check!(
         [MATVEC, GEMM],
         F16,
-        latent_attention(Format::Bf16, [32, 512, 128, 64, 128], [700, 129], 1)
+        latent_attention(Format::Bf16, Format::F16, [32, 512, 128, 64, 128], [700, 129], 1)
     );
 }
 
 #[test]
 fn grouped_attention_matches() {
-    check!([""], F16, grouped_attention([6, 2, 32], [35, 1], 35));
+    check!([""], F16, grouped_attention(Format::F16, [6, 2, 32], [35, 1], 35));
     check!(
         [
             "attention_chunk=64,attention_chains=3",
             "attention_chunk=64,attention_chains=3,attention_split_rows=0"
         ],
         F16,
-        grouped_attention([40, 2, 96], [500, 64], 2)
+        grouped_attention(Format::F16, [40, 2, 96], [500, 64], 2)
     );
-    check!([""], F16, grouped_attention([4, 4, 256], [130, 128], 1));
+    check!([""], F16, grouped_attention(Format::F16, [4, 4, 256], [130, 128], 1));
+}
+
+/// The reference rounds its KV cache to Q8_0 too, so the tolerance is that of f16. Cache rows of
+/// 102 and 136 bytes are not aligned for the kernel's 16-byte copies.
+#[test]
+fn latent_attention_matches_over_a_q8_0_kv_cache() {
+    let q8_0 = Format::Q8_0;
+    check!(
+        [MATVEC, GEMM],
+        F16,
+        latent_attention(Format::Bf16, q8_0, [3, 96, 64, 32, 32], [40, 2], 40)
+    );
+    check!(
+        [
+            "attention_chunk=32,attention_chains=2",
+            "attention_chunk=32,attention_chains=2,attention_split_rows=0"
+        ],
+        F16,
+        latent_attention(Format::F32, q8_0, [17, 64, 32, 32, 64], [200, 65], 3)
+    );
+    check!(
+        [MATVEC, GEMM],
+        F16,
+        latent_attention(Format::Bf16, q8_0, [32, 512, 128, 64, 128], [300, 129], 1)
+    );
+}
+
+#[test]
+fn grouped_attention_matches_over_a_q8_0_kv_cache() {
+    let q8_0 = Format::Q8_0;
+    check!([MATVEC, GEMM], F16, grouped_attention(q8_0, [9, 3, 32], [35, 1], 35));
+    check!(
+        [
+            "attention_chunk=64,attention_chains=3",
+            "attention_chunk=64,attention_chains=3,attention_split_rows=0"
+        ],
+        F16,
+        grouped_attention(q8_0, [40, 2, 96], [500, 64], 2)
+    );
+    check!([MATVEC, GEMM], F16, grouped_attention(q8_0, [4, 4, 256], [130, 128], 1));
 }
 
 #[test]
@@ -449,7 +498,7 @@ fn feed_forward_blocks_match_at_real_sizes() {
 
 #[test]
 fn experts_on_the_host_match() {
-    let on_host = Bench { backend: Cuda::for_test("", 1), rng: Rng::with_seed(1) };
+    let on_host = Harness { experts_on_host: true, ..cuda("") };
     let shape = [96, 64, 7, 3];
     assert_near(
         &on_host.feed_forward(Format::Bf16, 9, shape),
@@ -462,12 +511,15 @@ fn experts_on_the_host_match() {
 #[test]
 fn a_shortlist_holds_exactly_the_logits_above_its_floor() {
     for vocabulary in [32, 800, 131_072] {
-        let mut bench = cuda("");
-        let (x, head, mut logits) =
-            (bench.input(2, 32), bench.stack(Format::Q8_0, [1, vocabulary, 32]), bench.empty());
-        bench.backend.project(&x, [&head], [&mut logits]);
+        let mut harness = cuda("");
+        let (x, head, mut logits) = (
+            harness.input(2, 32),
+            harness.stack(Format::Q8_0, [1, vocabulary, 32]),
+            harness.empty(),
+        );
+        harness.backend.project(&x, [&head], [&mut logits]);
         let (shortlists, values) =
-            (bench.backend.shortlists(&logits).unwrap(), bench.read(&logits, 2));
+            (harness.backend.shortlists(&logits).unwrap(), harness.read(&logits, 2));
         for (row, logits) in values.chunks(vocabulary).enumerate() {
             let shortlist = shortlists[row].as_ref().unwrap();
             let above = (0..)
@@ -482,6 +534,6 @@ fn a_shortlist_holds_exactly_the_logits_above_its_floor() {
 
 #[test]
 fn running_out_of_memory_is_an_error() {
-    let error = Cuda::for_test("", 0).cache(1 << 30, 576, Format::F16).err().unwrap();
+    let error = Cuda::for_test("").cache(1 << 30, 576, Format::F16).err().unwrap();
     assert!(error.to_string().contains("out of memory"), "{error}");
 }

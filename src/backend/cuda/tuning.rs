@@ -1,4 +1,5 @@
-//! Tile sizes and thresholds, which can be changed without a rebuild.
+//! The settings of `--cuda-tuning`: tile sizes and thresholds that can be changed without a
+//! rebuild.
 
 use std::{ops::RangeInclusive, str::FromStr};
 
@@ -9,19 +10,23 @@ use super::arguments::{ATTEND_TOKENS, GEMM_MAX_ITEMS, GEMM_MAX_WARPS, MATVEC_MAX
 /// Only `attention_chunk` and `attention_chains` change results, in their last bits.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Tuning {
-    /// Passes of up to this many rows become graphs.
+    /// Passes of up to this many rows may become CUDA graphs.
     pub graph_rows: usize,
-    /// Products with up to this many rows for each matrix take `matvec`; others take `gemm`.
+    /// Products of up to this many rows use the GEMV kernel, `matvec`; larger ones use `gemm`.
     pub matvec_rows: usize,
+    /// Most warps in a block of `matvec`. They split K among them.
     pub matvec_warps: usize,
-    /// A `gemm` block has this many items, and 16 outputs for each warp.
+    /// Most items in a block of `gemm`. An item is a row, or one head or chosen expert of a row.
     pub gemm_items: usize,
+    /// Warps in a block of `gemm`, each with 16 outputs.
     pub gemm_warps: usize,
+    /// Most rows in a block of `boundary`.
     pub boundary_rows: usize,
-    /// With up to this many rows, each chain of a history gets its own block.
+    /// Passes of up to this many rows use split-KV: each chain of a context gets its own block.
     pub attention_split_rows: usize,
-    /// A history is cut into chunks of this many tokens, and dealt to this many chains.
+    /// A context is cut into chunks of this many positions.
     pub attention_chunk: usize,
+    /// The chunks are dealt in turn to this many chains, each with its own softmax.
     pub attention_chains: usize,
     /// After this long without an answer, the GPU counts as failed.
     pub timeout_seconds: usize,
@@ -44,7 +49,7 @@ impl Default for Tuning {
     }
 }
 
-/// From `name=value,name=value`.
+/// Parses `name=value,name=value`.
 impl FromStr for Tuning {
     type Err = anyhow::Error;
 

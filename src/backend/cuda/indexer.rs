@@ -1,14 +1,16 @@
-//! The indexer's choice of the positions that each row attends to. See `kernels/select.cu`.
+//! The indexer of sparse attention: one launch scores each row's context, and one selects its top
+//! k. See `kernels/indexer.cu`.
 
 use super::{
-    Cuda,
     arguments::*,
     attention::PARTIALS_BYTES,
-    cache::{Cache, paging, rotation},
-    memory::Buffer,
-    queue::{Kernel, Launch},
+    buffer::Buffer,
+    kernel::Kernel,
+    kv_cache::{KvCache, paging, rotation},
+    queue::Launch,
+    state::Cuda,
 };
-use crate::backend::{Batch, Rope};
+use crate::backend::operands::{Batch, Rope};
 
 impl Cuda {
     pub(super) fn launch_select(
@@ -17,7 +19,7 @@ impl Cuda {
         weights: &Buffer,
         rope: &Rope<Self>,
         batch: &mut Batch<Self>,
-        keys: &Cache,
+        keys: &KvCache,
     ) {
         let (rows, heads) = (queries.rows, weights.width);
         assert!(
@@ -30,8 +32,10 @@ impl Cuda {
         let bytes = rows * selection.width() * size_of::<u32>();
         selection.cache_rows.memory.reserve(bytes);
         let longest = batch.positions.values.iter().max().map_or(0, |&last| last as usize + 1);
-        // It grows by doubling, so that a growing context needs few graphs.
+        // A power of two, so that the launches seldom change as a context grows, and graphs are
+        // reused.
         let score_step = longest.next_power_of_two().max(most);
+        // Rows are taken in slabs whose scores fit in the scratch memory.
         let slab_rows =
             (PARTIALS_BYTES / size_of::<f32>() / score_step).clamp(1, rows.min(u16::MAX.into()));
         let arguments = SelectArguments {
@@ -39,7 +43,7 @@ impl Cuda {
             rotation: rotation(rope, keys.width),
             queries: queries.address(),
             weights: weights.address(),
-            scores: self.attention.partials.reserve(slab_rows * score_step * size_of::<f32>()),
+            scores: self.partials.reserve(slab_rows * score_step * size_of::<f32>()),
             first_row: 0,
             heads: heads as u32,
             score_step: score_step as u32,

@@ -1,10 +1,11 @@
-// Finding and reading rows of the paged cache, and RoPE.
+// Addressing and reading the paged KV cache, and RoPE.
 #pragma once
 
 #include "block.cuh"
 
 constexpr int Q8_0_BYTES = 2 + GROUP;
 
+// The cache row that holds `position` of the sequence that `row` belongs to.
 DEVICE int cache_index(const Paging& paging, int row, int position) {
     return paging.pages[paging.tables[row] + position / PAGE_TOKENS] * PAGE_TOKENS +
            position % PAGE_TOKENS;
@@ -14,22 +15,23 @@ DEVICE char* cache_row(const Paging& paging, int index) {
     return paging.cache + size_t(index) * paging.row_bytes;
 }
 
-// A row's position, counted from the first.
-DEVICE int age(const Paging& paging, int row) {
+// A row's position, counted from `first_position`.
+DEVICE int relative_position(const Paging& paging, int row) {
     return paging.positions[row] - paging.first_position;
 }
 
+// The list of cache rows that `row` attends to under sparse attention.
 DEVICE int* selected(const Paging& paging, size_t row) {
     return paging.selection + row * (paging.sinks + paging.most_selected);
 }
 
-// Where the positions, or the selected rows, that a row attends to end.
-DEVICE int end_of_seen(const Paging& paging, int row) {
+// One past the last position that a row attends to. With a selection, the length of its list.
+DEVICE int visible_end(const Paging& paging, int row) {
     if (!paging.selection) return paging.positions[row] + 1;
-    return paging.sinks + min(age(paging, row) + 1, paging.most_selected);
+    return paging.sinks + min(relative_position(paging, row) + 1, paging.most_selected);
 }
 
-// Eight values of a row, from a column that is a multiple of eight.
+// Dequantises eight values of a cache row. `column` must be a multiple of eight.
 DEVICE Eight cached_eight(const Paging& paging, const char* row, int column) {
     Eight out;
     if (paging.is_q8_0) {
@@ -49,16 +51,19 @@ DEVICE Eight cached_eight(const Paging& paging, const char* row, int column) {
     return out;
 }
 
-// Value `column` of consecutive heads, after RoPE. `value(column)` gives one from before.
+// Returns one column of a row of heads, after RoPE. `value(c)` must give column c before RoPE; it
+// is also called for the other column of the rotated pair.
 template <class Values>
-DEVICE float rotated(const Rotation& r, Values value, int column, int age) {
+DEVICE float rotated(const Rotation& r, Values value, int column, int relative_position) {
     const int i = column % r.head_width - (r.head_width - r.width), half = r.width / 2;
     if (i < 0) return value(column);
     const bool is_first = r.pairs_adjacent ? i % 2 == 0 : i < half;
     const int distance = r.pairs_adjacent ? 1 : half;
-    // Whole turns are taken off in double precision, since angles reach the context's length.
+    // The angle is reduced modulo 2π in double precision, since it can be as many radians as the
+    // context has tokens.
     const double turns =
-        double(age * r.frequencies[r.pairs_adjacent ? i / 2 : i % half]) * 0.15915494309189535;
+        double(relative_position * r.frequencies[r.pairs_adjacent ? i / 2 : i % half]) *
+        0.15915494309189535;
     float sine, cosine;
     sincospif(2.0f * float(turns - rint(turns)), &sine, &cosine);
     const float partner = is_first ? -value(column + distance) : value(column - distance);

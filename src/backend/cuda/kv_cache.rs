@@ -1,4 +1,4 @@
-//! The cache on the device, and what writes to it. See `kernels/cache.cu`.
+//! One layer's paged KV cache on the GPU, and the ops that write to it. See `kernels/kv_cache.cu`.
 
 use std::{ops::Range, sync::Arc};
 
@@ -6,37 +6,58 @@ use anyhow::Result;
 use bytemuck::Zeroable;
 
 use super::{
-    Cuda,
     arguments::*,
-    driver::{Allocation, Device},
-    memory::{Buffer, Vector},
-    queue::{Kernel, Launch},
+    buffer::{Buffer, Vector},
+    device::{Allocation, Device},
+    kernel::Kernel,
+    queue::Launch,
     residual::{SUM_BLOCK_BYTES, norm_part},
+    state::Cuda,
 };
 use crate::{
-    backend::{Batch, Norm, Pairing, Rope, TAPS},
+    backend::operands::{Batch, Norm, Pairing, Rope, TAPS},
     quant::Format,
 };
 
-const _: () = assert!(PAGE_TOKENS == crate::backend::PAGE_TOKENS);
+const _: () = assert!(PAGE_TOKENS == crate::backend::operands::PAGE_TOKENS);
 
 /// `[pages, PAGE_TOKENS, width]`
-pub struct Cache {
+pub struct KvCache {
     memory: Allocation,
     pages: usize,
     pub width: usize,
     format: Format,
 }
 
-impl Cache {
+impl KvCache {
     pub fn new(device: &Arc<Device>, pages: usize, width: usize, format: Format) -> Result<Self> {
         let mut memory = Allocation::empty(device);
         memory.reserve(pages * PAGE_TOKENS * format.bytes_for(width));
         device.wait().map(|()| Self { memory, pages, width, format })
     }
+
+    fn bytes_of(&self, pages: Range<usize>) -> Range<usize> {
+        let page_bytes = PAGE_TOKENS * self.format.bytes_for(self.width);
+        pages.start * page_bytes..pages.end * page_bytes
+    }
+
+    pub fn read(&self, pages: Range<usize>, out: &mut Vec<u8>) -> Result<()> {
+        let (bytes, start) = (self.bytes_of(pages), out.len());
+        out.resize(start + bytes.len(), 0);
+        self.memory.read(bytes.start, &mut out[start..])
+    }
+
+    pub fn write(&mut self, pages: Range<usize>, bytes: &mut &[u8]) {
+        let place = self.bytes_of(pages);
+        self.memory.write_at(
+            place.start,
+            bytes.split_off(..place.len()).expect("the length has been checked"),
+        );
+    }
 }
 
-pub fn paging(batch: &Batch<Cuda>, rows: usize, cache: &Cache) -> Paging {
+/// Describes `cache`, and the batch's place in it, to a kernel.
+pub fn paging(batch: &Batch<Cuda>, rows: usize, cache: &KvCache) -> Paging {
     assert_eq!(batch.positions.values.len(), rows);
     debug_assert!(batch.pages.values.iter().all(|&page| (page as usize) < cache.pages));
     let selection = batch.selection.as_ref();
@@ -55,6 +76,7 @@ pub fn paging(batch: &Batch<Cuda>, rows: usize, cache: &Cache) -> Paging {
     }
 }
 
+/// Describes RoPE on the end of each head to a kernel.
 pub fn rotation(rope: &Rope<Cuda>, head_width: usize) -> Rotation {
     Rotation {
         frequencies: rope.frequencies.memory.address(),
@@ -65,15 +87,17 @@ pub fn rotation(rope: &Rope<Cuda>, head_width: usize) -> Rotation {
     }
 }
 
+/// What `Cuda::store` writes for each row of its `keys`.
 pub enum Stored<'a> {
-    /// `[latent | position key]`, and another buffer to norm in place.
+    /// MLA: the keys are `[latent | rope_dim]`, and the latent gets this norm. The second field is
+    /// `beside` of `Backend::store_latent`.
     Latent(&'a Norm<Cuda>, Option<(&'a Buffer, &'a Norm<Cuda>)>),
-    /// Keys, followed by these values.
+    /// GQA: the keys, followed by these values.
     Grouped(&'a Buffer),
 }
 
 impl Cuda {
-    pub(super) fn launch_copy_pages(&self, cache: &Cache, from: Range<usize>, to: usize) {
+    pub(super) fn launch_copy_pages(&self, cache: &KvCache, from: Range<usize>, to: usize) {
         assert!(from.end.max(to + from.len()) <= cache.pages);
         let page_bytes = PAGE_TOKENS * cache.format.bytes_for(cache.width);
         let address = |page: usize| cache.memory.address() + (page * page_bytes) as u64;
@@ -98,7 +122,7 @@ impl Cuda {
         x: &Buffer,
         taps: &Vector,
         batch: &Batch<Self>,
-        inputs: &Cache,
+        inputs: &KvCache,
     ) {
         assert!(
             inputs.format == Format::F32
@@ -125,7 +149,7 @@ impl Cuda {
         stored: Stored,
         rope: &Rope<Self>,
         batch: &Batch<Self>,
-        cache: &Cache,
+        cache: &KvCache,
     ) {
         let mut a =
             StoreArguments { paging: paging(batch, keys.rows, cache), ..Zeroable::zeroed() };

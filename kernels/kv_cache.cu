@@ -1,7 +1,9 @@
-// The kernels that write to a cache.
-#include "cache.cuh"
+// The kernels that write to paged storage: the KV cache, and a convolution's earlier inputs.
+#include "kv_cache.cuh"
 
-// Grid: rows, and a second block for what is normed beside them.
+// Writes a row's [keys | values] to its cache row as f16 or Q8_0, with RMSNorm (for MLA's latent)
+// and RoPE fused in. It moves little data, so latency bounds it.
+// Grid: [rows, 1 or 2]. A row's second block runs the unrelated RMSNorm in `a.beside`.
 KERNEL(store_cache, ROW_THREADS, StoreArguments) {
     const size_t row = blockIdx.x;
     if (blockIdx.y == 1) return norm_row(a.beside, row);
@@ -13,7 +15,8 @@ KERNEL(store_cache, ROW_THREADS, StoreArguments) {
                                      : keys[column];
     };
     const auto value = [&](int column) {
-        if (column < key_width) return rotated(a.rotation, normed, column, age(a.paging, row));
+        if (column < key_width)
+            return rotated(a.rotation, normed, column, relative_position(a.paging, row));
         return a.values[row * (width - key_width) + column - key_width];
     };
     char* out = cache_row(a.paging, cache_index(a.paging, row, a.paging.positions[row]));
@@ -30,8 +33,11 @@ KERNEL(store_cache, ROW_THREADS, StoreArguments) {
     }
 }
 
-// A thread takes one channel through all rows in turn, since a row's inputs may take the place in
-// the ring of an earlier row's.
+// A causal depthwise convolution with three taps, added to `x` in place. See `Backend::convolve`.
+//
+// A thread takes one channel through all the rows in order, so this serial loop bounds the speed.
+// Rows cannot run in parallel, since the inputs are kept in a ring, where a later row may overwrite
+// an earlier one's. Grid: [tiles of channels].
 KERNEL(convolve, ROW_THREADS, ConvolveArguments) {
     const int channel = blockIdx.x * ROW_THREADS + threadIdx.x, channels = a.paging.cache_width;
     if (channel >= channels) return;
@@ -45,11 +51,11 @@ KERNEL(convolve, ROW_THREADS, ConvolveArguments) {
             return reinterpret_cast<float*>(cache_row(a.paging, index))[channel];
         };
         if (row == 0 || a.paging.tables[row] != a.paging.tables[row - 1]) {
-            if (age(a.paging, row) >= 2) earlier[0] = input(2);
-            if (age(a.paging, row) >= 1) earlier[1] = input(1);
+            if (relative_position(a.paging, row) >= 2) earlier[0] = input(2);
+            if (relative_position(a.paging, row) >= 1) earlier[1] = input(1);
         }
         input(0) = x;
-        if (age(a.paging, row) >= 2) {
+        if (relative_position(a.paging, row) >= 2) {
             a.x[size_t(row) * a.x_row_step + channel] =
                 fmaf(taps[2], x, fmaf(taps[1], earlier[1], fmaf(taps[0], earlier[0], x)));
         }

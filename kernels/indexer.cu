@@ -1,7 +1,11 @@
-// The indexer: a score for each of a row's positions, and then the best of them, all in f32.
-#include "cache.cuh"
+// The indexer of sparse attention: it scores every position of a row's context, and selects the top
+// k for attention to read. All in f32. See `Backend::select`.
+#include "kv_cache.cuh"
 
-// Grid: tiles of positions, rows of the slab. Shared memory: the row's queries.
+// A thread scores one position: Σ weights[h] * max(0, queries[h] · key) over the heads. It uses no
+// tensor cores, so the multiply-adds bound it. Rows that will select all their positions are
+// skipped.
+// Grid: [tiles of positions, rows of the slab]. Shared memory: the row's queries, after RoPE.
 KERNEL(index_scores, ROW_THREADS, SelectArguments) {
     constexpr int HEADS = 8;
     const size_t row = a.first_row + blockIdx.y;
@@ -40,14 +44,17 @@ KERNEL(index_scores, ROW_THREADS, SelectArguments) {
     a.scores[size_t(blockIdx.y) * a.score_step + position] = score;
 }
 
-// Orders as the floats do.
-DEVICE uint32_t rank_of(float score) {
+// An unsigned integer that sorts as `score` does.
+DEVICE uint32_t sort_key(float score) {
     const uint32_t bits = __float_as_uint(score);
     return bits >> 31 ? ~bits : bits | 1u << 31;
 }
 
-// Finds the rank of the last score to be taken, a byte at a time, and then lists the positions in
-// order. Grid: rows of the slab. Shared memory: two counts for each thread.
+// Top-k by radix select. Four histogram passes over the scores find `least`, the key of the kth
+// best, a byte at a time. Then the cache rows of the sinks and of the top k are listed in order of
+// position; of scores equal to `least`, the earliest are taken. One block makes all these passes,
+// which bounds its speed.
+// Grid: [rows of the slab]. Shared memory: two counts for each thread.
 KERNEL(select_best, SELECT_THREADS, SelectArguments) {
     static_assert(SELECT_THREADS == 256, "a thread for each value of a byte");
     const int row = a.first_row + blockIdx.x, end = a.paging.positions[row] + 1, self = threadIdx.x;
@@ -66,7 +73,7 @@ KERNEL(select_best, SELECT_THREADS, SelectArguments) {
         counts[self] = 0;
         __syncthreads();
         for (int p = self; p < end; p += SELECT_THREADS) {
-            const uint32_t rest = (rank_of(scores[p]) ^ least) >> shift;
+            const uint32_t rest = (sort_key(scores[p]) ^ least) >> shift;
             if (rest < 256) atomicAdd(&counts[rest], 1);
         }
         __syncthreads();
@@ -76,18 +83,20 @@ KERNEL(select_best, SELECT_THREADS, SelectArguments) {
         __syncthreads();
     }
 
+    // Each thread counts the selected positions in its share of the context. A prefix sum of those
+    // counts gives its offset in the output.
     const int share = divide_up(end, SELECT_THREADS), first = self * share,
               last = min(end, first + share);
     int above = 0, tied = 0;
     for (int p = first; p < last; p++)
-        above += rank_of(scores[p]) > least, tied += rank_of(scores[p]) == least;
+        above += sort_key(scores[p]) > least, tied += sort_key(scores[p]) == least;
     counts[self] = above, ties[self] = tied;
     __syncthreads();
     above = tied = 0;
     for (int before = 0; before < self; before++) above += counts[before], tied += ties[before];
     out += above + min(tied, wanted_ties);
     for (int p = first; p < last; p++) {
-        const uint32_t rank = rank_of(scores[p]);
+        const uint32_t rank = sort_key(scores[p]);
         if (rank > least || (rank == least && tied++ < wanted_ties))
             *out++ = cache_index(a.paging, row, p);
     }

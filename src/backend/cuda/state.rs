@@ -1,0 +1,53 @@
+//! The CUDA back end's state: its GPU, and the scratch memory that ops reuse.
+
+use std::sync::Arc;
+
+use super::{
+    buffer::Buffer,
+    device::{Allocation, Device},
+    feed_forward::FeedForward,
+    matmul::Matmul,
+};
+use crate::backend::{cpu::Cpu, host::Rows};
+
+pub struct Cuda {
+    pub(super) device: Arc<Device>,
+    /// Runs the routed experts that stay in host memory.
+    pub(super) cpu: Cpu,
+    pub(super) matmul: Matmul,
+    /// Attention's partial results, or the indexer's scores.
+    pub(super) partials: Allocation,
+    pub(super) feed_forward: FeedForward,
+    /// Host memory for values on their way to or from the GPU.
+    pub(super) staging: Rows,
+    /// `[rows, hidden]`: the embeddings, before they are copied into each residual stream.
+    pub(super) embedded: Buffer,
+    /// `[rows, heads, latent]`: MLA's queries in the latent space.
+    pub(super) absorbed: Buffer,
+    /// `[rows, heads, latent]`: MLA's output, before the value's up-projection.
+    pub(super) attended: Buffer,
+    /// `BoundaryArguments::partials`
+    pub(super) gate_partials: Allocation,
+    /// `BoundaryArguments::counters`
+    pub(super) counters: Allocation,
+    pub(super) shortlist_rows: Allocation,
+}
+
+impl Cuda {
+    pub fn new(device: &Arc<Device>, cpu: Cpu) -> Self {
+        Self {
+            device: Arc::clone(device),
+            cpu,
+            matmul: Matmul::new(device),
+            partials: Allocation::empty(device),
+            feed_forward: FeedForward::new(device),
+            staging: Rows::default(),
+            embedded: Buffer::empty(device),
+            absorbed: Buffer::empty(device),
+            attended: Buffer::empty(device),
+            gate_partials: Allocation::empty(device),
+            counters: Allocation::empty(device),
+            shortlist_rows: Allocation::empty(device),
+        }
+    }
+}
