@@ -1,27 +1,33 @@
-//! The feed-forward sub-block: one gated unit, or a mixture of experts (MoE).
+//! The feed-forward sub-block: one SwiGLU, or a mixture of experts (MoE).
 
 use anyhow::Result;
 
-use super::{config::ExpertShape, loader::Loader, pass::Pass};
-use crate::backend::{Backend, Glu, Moe};
+use crate::{
+    backend::{Backend, Glu, Moe},
+    model::{
+        loader::Loader,
+        spec::{FeedForwardSpec, MoeSpec},
+        workspace::Workspace,
+    },
+};
 
 pub enum FeedForward<B: Backend> {
     Dense(Glu<B::Matrix>),
-    Routed(Moe<B>),
+    Moe(Moe<B>),
 }
 
 impl<B: Backend> FeedForward<B> {
-    pub fn load(loader: &Loader<B>) -> Result<Self> {
-        Ok(match loader.config.experts.filter(|shape| loader.layer >= Some(shape.first_layer)) {
-            Some(shape) => Self::Routed(load_moe(loader, shape)?),
-            None => Self::Dense(load_glu(loader, "", loader.config.dense_width)?),
+    pub fn load(loader: &Loader<B>, spec: FeedForwardSpec) -> Result<Self> {
+        Ok(match spec {
+            FeedForwardSpec::Dense { width } => Self::Dense(load_glu(loader, "", width)?),
+            FeedForwardSpec::Moe(moe) => Self::Moe(load_moe(loader, moe)?),
         })
     }
 
-    pub fn forward(&self, Pass { backend, buffers: b, .. }: &mut Pass<B>) {
+    pub fn forward(&self, Workspace { backend, buffers: b, .. }: &mut Workspace<B>) {
         match self {
             Self::Dense(glu) => backend.glu(&b.normed, glu, &mut b.update),
-            Self::Routed(moe) => backend.moe(&b.normed, moe, &mut b.update),
+            Self::Moe(moe) => backend.moe(&b.normed, moe, &mut b.update),
         }
     }
 }
@@ -35,10 +41,11 @@ fn load_glu<B: Backend>(loader: &Loader<B>, suffix: &str, width: usize) -> Resul
     })
 }
 
-fn load_moe<B: Backend>(loader: &Loader<B>, shape: ExpertShape) -> Result<Moe<B>> {
+fn load_moe<B: Backend>(loader: &Loader<B>, spec: MoeSpec) -> Result<Moe<B>> {
     const BIAS: &str = "exp_probs_b.bias";
     const MERGED: &str = "ffn_gate_up_exps";
-    let (ExpertShape { count, width, routing, .. }, hidden) = (shape, loader.config.hidden);
+    let (MoeSpec { experts: count, width, shared_width, routing }, hidden) =
+        (spec, loader.config.hidden);
     let [gate, up] = if loader.has(MERGED) {
         let merged = loader.host_stack(MERGED, [count, 2 * width, hidden])?;
         [0, width].map(|first| Ok(merged.iter().map(|both| both.take_rows(first, width)).collect()))
@@ -56,7 +63,7 @@ fn load_moe<B: Backend>(loader: &Loader<B>, shape: ExpertShape) -> Result<Moe<B>
             loader.backend.load_vector(vec![0.0; count])
         },
         routing,
-        experts: loader.backend.load_experts(loader.layer.unwrap_or(0), experts)?,
-        shared: load_glu(loader, "_shexp", shape.shared_width)?,
+        experts: loader.backend.load_experts(experts, loader.has_experts_on_host())?,
+        shared: load_glu(loader, "_shexp", shared_width)?,
     })
 }

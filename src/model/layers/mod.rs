@@ -1,0 +1,8 @@
+//! The blocks that layers are made of.
+
+mod feed_forward;
+mod gqa;
+pub mod hyper;
+mod indexer;
+pub mod layer;
+mod mla;
