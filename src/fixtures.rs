@@ -17,8 +17,8 @@ pub fn both_forms(name: &str) -> [String; 2] {
     [name.to_owned(), format!("{name}/model-f16.gguf")]
 }
 
-/// Relative to the project's root, so that the tests can run on another machine. An absolute `name`
-/// stands for itself.
+/// Relative to the project's root, so that the tests can run on another machine. An absolute `name` is
+/// returned unchanged.
 pub fn fixture(name: &str) -> PathBuf {
     PathBuf::from("tests/fixtures").join(name)
 }

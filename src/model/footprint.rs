@@ -1,6 +1,10 @@
 //! The memory that a model takes on its device, worked out before anything is loaded.
 
-use super::{CacheSize, ModelConfig, config::AttentionShape};
+use super::{
+    config::ModelConfig,
+    kv_cache::KvCacheSize,
+    spec::{AttentionSpec, FeedForwardSpec, LayerSpec, Scope},
+};
 use crate::{
     backend::{PAGE_TOKENS, packed_bytes},
     quant::Format,
@@ -11,31 +15,33 @@ use crate::{
 pub struct Footprint {
     /// All weights but the routed experts.
     pub fixed: usize,
-    /// For each layer, the draft heads last.
+    /// The routed experts of each layer, with the MTP heads last.
     pub experts: Vec<usize>,
-    /// Activations for one row of a step, generously.
+    /// What the CPU takes besides the weights, for MLA's expanded form.
+    pub up_projections: usize,
+    /// A generous estimate of the activations for one row of a step.
     pub per_row: usize,
-    pub cache_per_token: usize,
-    /// Of all rings together.
+    pub kv_per_token: usize,
+    /// All rings together.
     pub rings: usize,
 }
 
 impl Footprint {
+    /// `mtp` is the checkpoint that the MTP heads come from, if they are to be loaded.
     pub fn of(
         config: &ModelConfig,
         trunk: &Checkpoint,
-        draft: Option<&Checkpoint>,
-        size: CacheSize,
+        mtp: Option<&Checkpoint>,
+        size: KvCacheSize,
     ) -> Self {
-        let (layers, is_tied) = (config.layers, !trunk.has("output.weight"));
-        let heads = draft.map_or(0, |_| config.draft_heads());
+        let (layers, is_tied) = (config.layers.len(), !trunk.has("output.weight"));
+        let heads = mtp.map_or(0, |_| config.mtp_heads.len());
         let (mut fixed, mut experts) = (0, vec![0; layers + heads]);
-        let (chosen, width) = config.experts.map_or((0, 0), |e| (e.routing.chosen, e.width));
-        let in_draft = draft
+        let in_heads = mtp
             .into_iter()
             .flat_map(Checkpoint::sizes)
             .filter(|t| t.layer.is_some_and(|layer| (layers..layers + heads).contains(&layer)));
-        for tensor in trunk.sizes().filter(|t| t.layer < Some(layers)).chain(in_draft) {
+        for tensor in trunk.sizes().filter(|t| t.layer < Some(layers)).chain(in_heads) {
             let bytes = packed_bytes(tensor.format, tensor.weights);
             match (tensor.kind, tensor.layer) {
                 (TensorKind::Embedding, layer) if layer.is_some() || !is_tied => {}
@@ -43,24 +49,46 @@ impl Footprint {
                 _ => fixed += bytes,
             }
         }
-        let queries = match config.attention {
-            AttentionShape::Latent(shape) => shape.heads * config.cache_width(),
-            AttentionShape::Grouped(heads) => heads.query_heads * heads.width,
-        };
-        let residuals = config.hidden * (config.streams() + chosen + 12);
-        let per_row = size_of::<f32>()
-            * (residuals + 5 * queries + 3 * (config.dense_width + chosen * width));
-        let [page, ring] = size.bytes_of_each(config, heads, Format::F16);
+        let kv = size.bytes(config, heads, Format::F16);
         Self {
             fixed,
             experts,
-            per_row,
-            cache_per_token: page.div_ceil(PAGE_TOKENS),
-            rings: size.rings * ring,
+            up_projections: config.layers.iter().map(up_projection_bytes).sum(),
+            per_row: size_of::<f32>() * activations_per_row(config),
+            kv_per_token: kv.page.div_ceil(PAGE_TOKENS),
+            rings: size.rings * kv.ring,
         }
     }
 
     pub fn weights(&self) -> usize {
         self.fixed + self.experts.iter().sum::<usize>()
     }
+}
+
+fn up_projection_bytes(layer: &LayerSpec) -> usize {
+    match layer.attention {
+        AttentionSpec::Mla(mla) if matches!(mla.scope, Scope::Full) => {
+            size_of::<i16>() * mla.heads * (mla.nope_dim + mla.value_dim) * mla.latent
+        }
+        _ => 0,
+    }
+}
+
+/// Layers share their buffers, so each kind of buffer grows to what the widest layer needs.
+fn activations_per_row(config: &ModelConfig) -> usize {
+    let widest =
+        |width: &dyn Fn(&LayerSpec) -> usize| config.all_layers().map(width).max().unwrap_or(0);
+    let queries = widest(&|layer| match layer.attention {
+        AttentionSpec::Mla(mla) => mla.heads * layer.attention.kv_width(),
+        AttentionSpec::Gqa(heads) => heads.query_heads * heads.width,
+    });
+    let dense = widest(&|layer| match layer.feed_forward {
+        FeedForwardSpec::Dense { width } => width,
+        FeedForwardSpec::Moe(moe) => moe.shared_width,
+    });
+    let chosen = widest(&|layer| layer.feed_forward.moe().map_or(0, |moe| moe.routing.chosen));
+    let expert = widest(&|layer| layer.feed_forward.moe().map_or(0, |moe| moe.width));
+    config.hidden * (config.residual_streams() + chosen + 12)
+        + 5 * queries
+        + 3 * (dense + chosen * expert)
 }

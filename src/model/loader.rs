@@ -1,8 +1,9 @@
-//! Moves one layer's tensors from a checkpoint to a back end.
+//! Moves tensors from a checkpoint to a back end. A tensor is asked for by its *role*, which is its
+//! GGUF name without `blk.N.` and `.weight`, and with the shape that it must have.
 
 use anyhow::{Context, Result};
 
-use super::ModelConfig;
+use super::config::ModelConfig;
 use crate::{
     backend::{Backend, Norm},
     weights::{Checkpoint, HostMatrix},
@@ -14,11 +15,22 @@ pub struct Loader<'a, B> {
     pub config: &'a ModelConfig,
     /// `None` for the tensors outside all layers.
     pub layer: Option<usize>,
+    /// The layers below this one keep their routed experts in host memory.
+    pub host_expert_layers: usize,
 }
 
-impl<B: Backend> Loader<'_, B> {
+impl<'a, B: Backend> Loader<'a, B> {
+    /// For the tensors outside all layers.
+    pub fn new(backend: &'a B, checkpoint: &'a Checkpoint, config: &'a ModelConfig) -> Self {
+        Self { backend, checkpoint, config, layer: None, host_expert_layers: 0 }
+    }
+
     pub fn in_layer(&self, layer: usize) -> Self {
         Self { layer: Some(layer), ..*self }
+    }
+
+    pub fn has_experts_on_host(&self) -> bool {
+        self.layer.is_some_and(|layer| layer < self.host_expert_layers)
     }
 
     fn full_name(&self, role: &str) -> String {
@@ -50,13 +62,10 @@ impl<B: Backend> Loader<'_, B> {
         self.upload(role, &[self.host_matrix(role, shape)?])
     }
 
+    /// A router or a hyper-connection's projection, which is never quantised at load.
     pub fn gate(&self, role: &str, shape: [usize; 2]) -> Result<B::Matrix> {
         let gate = self.backend.load_gate(self.host_matrix(role, shape)?);
         gate.with_context(|| format!("tensor {}", self.full_name(role)))
-    }
-
-    pub fn stack(&self, role: &str, shape: [usize; 3]) -> Result<B::Matrix> {
-        self.upload(role, &self.host_stack(role, shape)?)
     }
 
     pub fn host_vector(&self, role: &str, len: usize) -> Result<Vec<f32>> {

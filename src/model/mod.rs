@@ -1,39 +1,50 @@
 //! The forward pass, written once for every device.
 //!
-//! A family file turns a checkpoint's settings into a [`ModelConfig`]: a choice of blocks and their
-//! sizes. [`Decoder`] loads those blocks and runs them on any back end. Nothing here knows a file
-//! format, a device, or why a row is in the batch.
+//! A family's file turns a checkpoint's settings into a [`ModelConfig`], which is a list of layer
+//! specs. [`Weights`] loads those layers onto one or more devices, as stages. With a KV cache they
+//! become a [`Decoder`], which runs a [`Pass`]. Nothing here knows a file format, a kind of device,
+//! or why a row is in the batch.
 
-mod cache;
+mod batches;
 mod config;
 mod decoder;
-mod deepseek;
-mod feed_forward;
+mod families;
+mod family;
 mod footprint;
-mod gqa;
 mod host_batch;
-mod hyper;
-mod indexer;
-mod layer;
-mod leftovers;
-mod llama;
+mod kv_cache;
+mod layers;
+mod load;
 mod loader;
-mod mla;
 mod mtp;
-mod openpangu;
+mod open;
 mod pass;
 mod rope;
+mod row_cost;
+mod setting;
+mod spec;
+mod stage;
 #[cfg(test)]
 pub mod testing;
 #[cfg(test)]
 mod tests;
-mod xing4_0;
+mod trunk;
+mod unread;
+mod workspace;
 
 pub use self::{
-    cache::{CacheSize, MOST_RING_DRAFTS, RING_REWIND},
     config::ModelConfig,
-    decoder::{Decoder, Head, Weights},
+    decoder::Decoder,
+    families::{FAMILIES, family_of},
+    family::Family,
     footprint::Footprint,
-    host_batch::{HostBatch, PageId, RingId},
-    mtp::Previous,
+    host_batch::{HostBatch, KvPart, PageId, RingId},
+    kv_cache::{KvCacheBytes, KvCacheSize, MOST_RING_DRAFTS, RING_REWIND, needs_rings},
+    load::{Placement, Weights},
+    mtp::{MtpOutput, Previous},
+    open::{open_checkpoint, read_config},
+    pass::Pass,
+    row_cost::RowCost,
+    unread::check_tensors,
+    workspace::Logits,
 };

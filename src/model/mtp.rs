@@ -1,75 +1,72 @@
-//! Draft heads (multi-token prediction). A head is one more layer, on a plain residual, that reads a
-//! token and the hidden state before it, and guesses the token after it. A lone head drafts further
-//! by reading its own output. In a chain, each head reads the output of the one before.
+//! Multi-token prediction (MTP) heads, which draft tokens for speculative decoding.
 //!
-//! A head's cache row for (hidden state `p - 1`, token `p`) is stored at position `p`, so head `h` has
-//! none before position `h + 1`. A page then depends only on the tokens up to its end, and can be
-//! shared like the trunk's. For each head, a page also keeps the input state of its last computed
-//! position, which is all that is needed to go on from there.
+//! A head is one more layer. It reads a token and the hidden state before that token, and predicts
+//! the token after it. A model has either one head, which drafts further by reading its own output,
+//! or a chain, in which each head reads the output of the one before.
 //!
-//! Filling a lone head's row reads its input weights, so a few rows wait in a backlog for company. They
-//! are written before anything reads the cache, or writes to the same place.
+//! A head has a KV cache of its own, in the same pages as the trunk's. Its row for (hidden state
+//! `p - 1`, token `p`) is stored at position `p`, so a page depends only on the tokens up to its end,
+//! and can be shared between prompts. Head `h` therefore has no rows before position `h + 1`. Each page
+//! also keeps the hidden state of its last computed position, which is what the next row reads.
 
-use std::mem;
-
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::{
-    CacheSize, Decoder, HostBatch, ModelConfig, PageId, cache::LayerCache, decoder::token_matrices,
-    layer::Layer, loader::Loader, pass::Pass,
+    batches::Batches,
+    config::{MTP_PROJECTION, ModelConfig},
+    host_batch::{HostBatch, PageId},
+    kv_cache::{KvCacheSize, LayerCache},
+    layers::layer::Layer,
+    loader::Loader,
+    trunk::token_matrices,
+    workspace::{Logits, Workspace, empty_residual},
 };
 use crate::{
-    backend::{Backend, Entry, Norm},
-    weights::Checkpoint,
+    backend::{Backend, Norm, Residual, ResidualEntry},
+    quant::Format,
+    weights::{Embedding, HostMatrix},
 };
 
-const FUSE: &str = "nextn.eh_proj";
-const BACKLOG_ROWS: usize = 32;
-
-impl ModelConfig {
-    pub fn has_draft_block(&self, checkpoint: &Checkpoint) -> bool {
-        self.draft_heads() > 0 && checkpoint.has(&format!("blk.{}.{FUSE}.weight", self.layers))
-    }
-}
-
-pub struct DraftHead<B: Backend> {
+pub struct MtpWeights<B: Backend> {
+    first_position: usize,
     /// These two are `None` where they equal the trunk's, as they do in the released models.
-    embedding: Option<B::Table>,
-    matrix: Option<B::Matrix>,
-    /// Of whichever matrix is used. A draft needs only its best token, and never changes the output.
+    embedding: Option<Embedding>,
+    lm_head: Option<B::Matrix>,
+    /// A sketch of whichever LM head is used. A wrong draft costs only time, so a draft may be inexact.
     sketch: Option<B::Sketch>,
     token_norm: Norm<B>,
     hidden_norm: Norm<B>,
-    fuse: B::Matrix,
+    /// From the token's embedding and the hidden state, side by side, to the layer's input.
+    projection: B::Matrix,
     layer: Layer<B>,
-    exit: Entry<B>,
+    exit: ResidualEntry<B>,
 }
 
-impl<B: Backend> DraftHead<B> {
+impl<B: Backend> MtpWeights<B> {
+    /// Loads the head from `source`. If that has no embedding, LM head or final norm, the `trunk`'s is
+    /// used.
     pub fn load(source: &Loader<B>, trunk: &Loader<B>, head: usize) -> Result<Self> {
-        let ModelConfig { vocabulary, hidden, layers, .. } = *source.config;
-        ensure!(
-            source.config.has_draft_block(source.checkpoint),
-            "there is no draft block for a model of {layers} layers"
-        );
-        let block = source.in_layer(layers + head);
-        let own = |role: &str, trunks| -> Result<_> {
+        let ModelConfig { vocabulary, hidden, ref layers, ref mtp_heads, .. } = *source.config;
+        let block = source.in_layer(layers.len() + head);
+        let own = |role: &str, in_trunk| -> Result<_> {
             let matrix = block.has(role).then(|| block.host_matrix(role, [vocabulary, hidden]));
-            Ok(matrix.transpose()?.filter(|matrix| !matrix.is_copy_of(trunks)))
+            Ok(matrix.transpose()?.filter(|matrix| !matrix.is_copy_of(in_trunk)))
         };
-        let [trunk_embedding, trunk_matrix] = &token_matrices(trunk)?;
+        let [trunk_embedding, trunk_lm_head] = &token_matrices(trunk)?;
         let (output, exit) = ("nextn.shared_head_head", "nextn.shared_head_norm");
-        let own_matrix = own(output, trunk_matrix)?;
+        let lm_head = own(output, trunk_lm_head)?;
         Ok(Self {
+            first_position: head + 1,
             embedding: own("nextn.embed_tokens", trunk_embedding)?
-                .map(|m| block.backend.load_table(m)),
-            sketch: block.backend.load_sketch(own_matrix.as_ref().unwrap_or(trunk_matrix))?,
-            matrix: own_matrix.map(|matrix| block.upload(output, &[matrix])).transpose()?,
+                .map(Embedding::new)
+                .transpose()?,
+            sketch: block.backend.load_sketch(lm_head.as_ref().unwrap_or(trunk_lm_head))?,
+            lm_head: lm_head.map(|matrix| block.upload(output, &[matrix])).transpose()?,
             token_norm: block.norm("nextn.enorm")?,
             hidden_norm: block.norm("nextn.hnorm")?,
-            fuse: block.matrix(FUSE, [hidden, 2 * hidden])?,
-            layer: Layer::load(source, layers + head, None)?,
-            exit: Entry::plain(if block.has(exit) {
+            projection: block.matrix(MTP_PROJECTION, [hidden, 2 * hidden])?,
+            layer: Layer::load(&block, &mtp_heads[head], None)?,
+            exit: ResidualEntry::plain(if block.has(exit) {
                 block.norm(exit)
             } else {
                 trunk.norm("output_norm")
@@ -78,199 +75,175 @@ impl<B: Backend> DraftHead<B> {
     }
 }
 
-struct KvHead<B: Backend> {
-    weights: DraftHead<B>,
-    cache: LayerCache<B>,
-    /// `[pages, hidden]`
-    last_input: B::Buffer,
+/// A head with its share of the KV cache.
+pub struct MtpHead<B: Backend> {
+    weights: MtpWeights<B>,
+    pub cache: LayerCache<B>,
+    batches: Batches<B>,
+    /// For each page, the head's input at its last computed position. `[pages, hidden]`
+    page_states: B::Buffer,
 }
 
-/// The draft heads with their share of the cache.
-pub struct Drafter<B: Backend> {
-    heads: Vec<KvHead<B>>,
-    backlog: HostBatch,
-    /// The hidden state before each of its rows. `[BACKLOG_ROWS, hidden]`
-    backlog_hidden: B::Buffer,
-    embedded: B::Buffer,
-    previous: B::Buffer,
-    joined: B::Buffer,
-}
-
-impl<B: Backend> Drafter<B> {
+impl<B: Backend> MtpHead<B> {
     pub fn new(
-        pass: &mut Pass<B>,
-        config: &ModelConfig,
-        heads: Vec<DraftHead<B>>,
-        size: CacheSize,
+        weights: MtpWeights<B>,
+        workspace: &mut Workspace<B>,
+        size: KvCacheSize,
     ) -> Result<Self> {
-        let [embedded, previous, joined] = [(); 3].map(|()| pass.backend.buffer(0, 1));
-        let backlog_hidden = pass.backend.buffer(BACKLOG_ROWS, config.hidden);
-        let with_cache = |weights: DraftHead<B>| {
-            let cache = weights.layer.new_cache(pass, config, size)?;
-            Ok(KvHead {
-                weights,
-                cache,
-                last_input: pass.backend.buffer(size.pages, config.hidden),
-            })
-        };
-        let heads = heads.into_iter().map(with_cache).collect::<Result<_>>()?;
-        Ok(Self {
-            heads,
-            backlog: HostBatch::default(),
-            backlog_hidden,
-            embedded,
-            previous,
-            joined,
-        })
-    }
-
-    pub fn matrix_and_sketch(
-        &mut self,
-        head: usize,
-    ) -> (Option<&B::Matrix>, Option<&mut B::Sketch>) {
-        let DraftHead { matrix, sketch, .. } = &mut self.heads[head].weights;
-        (matrix.as_ref(), sketch.as_mut())
-    }
-
-    pub fn caches(&mut self) -> impl Iterator<Item = &mut LayerCache<B>> {
-        self.heads.iter_mut().map(|head| &mut head.cache)
+        let mut batches = Batches::new();
+        let cache = weights.layer.new_cache(workspace, &mut batches, size)?;
+        let page_states = workspace.backend.buffer(size.pages, workspace.hidden);
+        Ok(Self { weights, cache, batches, page_states })
     }
 }
 
 /// Where to find the hidden state that precedes a row.
 #[derive(Clone, Copy)]
 pub enum Previous {
-    /// Kept by this page.
+    /// This page has kept it.
     Page(PageId),
-    /// This row of the latest pass.
+    /// It is in this row of a buffer.
     Row(usize),
 }
 
-/// The latest pass's output as a head reads it: normed, except from one head of a chain to the next.
-fn input_of<'a, B: Backend>(
-    head: usize,
-    pass: &'a Pass<B>,
-    hidden: &'a B::Buffer,
-) -> &'a B::Buffer {
-    if head == 0 { hidden } else { &pass.buffers.residual.streams }
+/// What a head makes of its rows, `[rows, hidden]`.
+pub struct MtpOutput<B: Backend> {
+    residual: Residual<B>,
+    /// After the head's last norm. The logits come from this, and a lone head reads it to draft further.
+    pub normed: B::Buffer,
 }
 
-impl<B: Backend> Decoder<B> {
-    /// Those that are loaded.
-    pub fn draft_heads(&self) -> usize {
-        self.drafter.as_ref().map_or(0, |drafter| drafter.heads.len())
+impl<B: Backend> MtpOutput<B> {
+    /// Before the last norm. The next head of a chain reads this.
+    pub fn unnormed(&self) -> &B::Buffer {
+        &self.residual.streams
+    }
+}
+
+/// One head, with what it borrows from the trunk in order to run.
+pub struct Mtp<'a, B: Backend> {
+    pub(super) head: &'a mut MtpHead<B>,
+    pub(super) workspace: &'a mut Workspace<B>,
+    pub(super) trunk_embedding: &'a Embedding,
+    pub(super) trunk_lm_head: &'a B::Matrix,
+}
+
+impl<'a, B: Backend> Mtp<'a, B> {
+    pub fn new_output(&self) -> MtpOutput<B> {
+        let backend = &self.workspace.backend;
+        MtpOutput { residual: empty_residual(backend), normed: backend.buffer(0, 1) }
     }
 
-    /// Runs the rows through a head. Its output becomes the latest pass, so that a deeper draft can
-    /// follow from it.
-    pub fn draft(&mut self, head: usize, host_batch: &HostBatch, previous: &[Previous]) {
-        self.write_backlog();
-        self.gather(head, previous, None);
-        self.run_head(head, host_batch);
+    /// Fills `inputs` with the `previous` hidden states. Those that no page keeps are rows of `states`.
+    pub fn gather(&mut self, previous: &[Previous], states: &B::Buffer, inputs: &mut B::Buffer) {
+        self.workspace.backend.reshape(inputs, previous.len(), self.workspace.hidden);
+        self.gather_at(0, previous, states, inputs);
     }
 
-    /// Caches the rows in a head, and makes some rows of the latest pass the `last_inputs` of their
-    /// pages. The output of a head in a chain becomes the latest pass.
-    pub fn catch_up(
+    /// Like `gather`, but replaces only the rows of `inputs` from `first_row` on.
+    pub fn gather_at(
         &mut self,
-        head: usize,
-        host_batch: &HostBatch,
+        first_row: usize,
         previous: &[Previous],
-        last_inputs: &[(usize, PageId)],
+        states: &B::Buffer,
+        inputs: &mut B::Buffer,
     ) {
-        let is_chained = self.config.chained_heads.is_some();
-        match host_batch.rows() {
-            0 => {}
-            _ if is_chained => self.gather(head, previous, None),
-            _ => self.fill_lone_head(host_batch, previous),
-        }
-        let Self { drafter: Some(drafter), pass, mover, hidden, .. } = self else { return };
-        let moves = last_inputs.iter().map(|&(row, page)| (row, page.index()));
-        mover.copy(
-            &pass.backend,
-            input_of(head, pass, hidden),
-            moves,
-            &mut drafter.heads[head].last_input,
-        );
-        if is_chained && host_batch.rows() > 0 {
-            self.run_head(head, host_batch);
-        }
-    }
-
-    fn fill_lone_head(&mut self, host_batch: &HostBatch, previous: &[Previous]) {
-        let Some(Drafter { backlog, .. }) = &self.drafter else { return };
-        if backlog.rows() + host_batch.rows() > BACKLOG_ROWS || backlog.overlaps(host_batch) {
-            self.write_backlog();
-        }
-        if host_batch.rows() > BACKLOG_ROWS {
-            self.gather(0, previous, None);
-            self.store_in_lone_head(host_batch);
-        } else if let Some(Drafter { backlog, .. }) = &mut self.drafter {
-            let first_row = backlog.rows();
-            backlog.append(host_batch);
-            self.gather(0, previous, Some(first_row));
-        }
-    }
-
-    fn write_backlog(&mut self) {
-        let Some(drafter) = self.drafter.as_mut().filter(|d| d.backlog.rows() > 0) else { return };
-        let (backend, backlog) = (&self.pass.backend, mem::take(&mut drafter.backlog));
-        backend.reshape(&mut drafter.previous, backlog.rows(), self.config.hidden);
-        let moves = (0..backlog.rows()).zip(0..);
-        self.mover.copy(backend, &drafter.backlog_hidden, moves, &mut drafter.previous);
-        self.store_in_lone_head(&backlog);
-    }
-
-    /// Fetches hidden states for a head to read now, or else into the backlog from some row on.
-    fn gather(&mut self, head: usize, sources: &[Previous], backlog_row: Option<usize>) {
-        let Self { drafter: Some(drafter), pass, mover, hidden, .. } = self else { return };
-        let target = if backlog_row.is_some() {
-            &mut drafter.backlog_hidden
-        } else {
-            pass.backend.reshape(&mut drafter.previous, sources.len(), self.config.hidden);
-            &mut drafter.previous
-        };
         let (mut from_pages, mut from_rows) = (Vec::new(), Vec::new());
-        for (row, source) in (backlog_row.unwrap_or(0)..).zip(sources) {
+        for (row, source) in (first_row..).zip(previous) {
             match *source {
                 Previous::Page(page) => from_pages.push((page.index(), row)),
                 Previous::Row(source) => from_rows.push((source, row)),
             }
         }
-        mover.copy(&pass.backend, &drafter.heads[head].last_input, from_pages.into_iter(), target);
-        mover.copy(&pass.backend, input_of(head, pass, hidden), from_rows.into_iter(), target);
+        let Workspace { backend, mover, .. } = self.workspace;
+        mover.copy(backend, &self.head.page_states, from_pages, inputs);
+        mover.copy(backend, states, from_rows, inputs);
     }
 
-    fn run_head(&mut self, head: usize, host_batch: &HostBatch) {
-        self.enter_head(head, host_batch);
-        if let Some(drafter) = &mut self.drafter {
-            let KvHead { weights, cache, .. } = &mut drafter.heads[head];
-            weights.layer.forward(&mut self.pass, cache);
-            self.pass.finish(&weights.exit, &mut self.hidden);
-        }
+    /// For each `(row, page)`, saves that row of `states` as the page's last hidden state.
+    pub fn keep_in_pages(&mut self, states: &B::Buffer, rows: &[(usize, PageId)]) {
+        let Workspace { backend, mover, .. } = self.workspace;
+        let moves = rows.iter().map(|&(row, page)| (row, page.index()));
+        mover.copy(backend, states, moves, &mut self.head.page_states);
     }
 
-    fn store_in_lone_head(&mut self, host_batch: &HostBatch) {
-        self.enter_head(0, host_batch);
-        if let Some(drafter) = &mut self.drafter {
-            let KvHead { weights, cache, .. } = &mut drafter.heads[0];
-            weights.layer.store(&mut self.pass, cache);
-        }
+    /// Appends the hidden state that `page` keeps.
+    pub(super) fn read_page_state(&mut self, page: PageId, out: &mut Vec<u8>) -> Result<()> {
+        let state =
+            self.workspace.backend.read(&self.head.page_states, page.index()..page.index() + 1)?;
+        out.extend_from_slice(bytemuck::cast_slice(state));
+        Ok(())
     }
 
-    fn enter_head(&mut self, head: usize, host_batch: &HostBatch) {
-        let Self { drafter: Some(drafter), pass, .. } = self else { return };
-        let Drafter { heads, embedded, previous, joined, .. } = drafter;
-        pass.upload(host_batch, head + 1);
-        let (backend, head) = (&mut pass.backend, &heads[head].weights);
-        backend.embed(
-            head.embedding.as_ref().unwrap_or(&self.trunk.embedding),
-            &pass.batch.tokens,
-            1,
-            embedded,
+    pub(super) fn write_page_state(&mut self, page: PageId, bytes: &[u8]) {
+        let Workspace { backend, buffers, mover, hidden } = self.workspace;
+        let state = HostMatrix {
+            format: Format::F32,
+            rows: 1,
+            columns: *hidden,
+            bytes: bytes.to_vec().into(),
+        };
+        backend.upload_rows(&state, 1, &mut buffers.embedded);
+        mover.copy(backend, &buffers.embedded, [(0, page.index())], &mut self.head.page_states);
+    }
+
+    /// `inputs` has the hidden state before each row.
+    pub fn forward(
+        &mut self,
+        rows: &HostBatch,
+        inputs: &B::Buffer,
+        out: &mut MtpOutput<B>,
+    ) -> Result<()> {
+        self.enter(rows, inputs, &mut out.residual)?;
+        let MtpHead { weights, cache, batches, .. } = self.head;
+        weights.layer.forward(self.workspace, &mut out.residual, batches, cache);
+        self.workspace.exit(&mut out.residual, &weights.exit, &mut out.normed);
+        Ok(())
+    }
+
+    /// Only fills the head's KV cache. `out.normed` is left as it is.
+    pub fn store(
+        &mut self,
+        rows: &HostBatch,
+        inputs: &B::Buffer,
+        out: &mut MtpOutput<B>,
+    ) -> Result<()> {
+        self.enter(rows, inputs, &mut out.residual)?;
+        let MtpHead { weights, cache, batches, .. } = self.head;
+        weights.layer.store(self.workspace, batches, cache);
+        Ok(())
+    }
+
+    fn enter(
+        &mut self,
+        rows: &HostBatch,
+        inputs: &B::Buffer,
+        residual: &mut Residual<B>,
+    ) -> Result<()> {
+        let MtpHead { weights, batches, .. } = self.head;
+        let Workspace { backend, buffers: b, .. } = self.workspace;
+        batches.upload(backend, rows, weights.first_position);
+        let embedding = weights.embedding.as_ref().unwrap_or(self.trunk_embedding);
+        backend.upload_rows(&embedding.rows(rows.tokens())?, 1, &mut b.embedded);
+        backend.norm(
+            &[(&b.embedded, &weights.token_norm), (inputs, &weights.hidden_norm)],
+            &mut b.joined,
         );
-        backend.norm(&[(embedded, &head.token_norm), (previous, &head.hidden_norm)], joined);
-        backend.project(joined, [&head.fuse], [&mut pass.buffers.residual.streams]);
-        pass.begin(&head.layer.entry);
+        backend.project(&b.joined, [&weights.projection], [&mut residual.streams]);
+        self.workspace.enter(residual, &weights.layer.entry);
+        Ok(())
+    }
+
+    /// The logits of some `rows` of the head's output. Unless `is_exact`, all but the best few of a
+    /// row may be minus infinity.
+    pub fn logits(
+        self,
+        out: &MtpOutput<B>,
+        rows: impl ExactSizeIterator<Item = usize>,
+        is_exact: bool,
+    ) -> Logits<'a, B> {
+        let MtpWeights { lm_head, sketch, .. } = &mut self.head.weights;
+        let lm_head = lm_head.as_ref().unwrap_or(self.trunk_lm_head);
+        self.workspace.logits(&out.normed, rows, lm_head, sketch.as_mut().filter(|_| !is_exact))
     }
 }

@@ -1,11 +1,11 @@
 //! RoPE's frequencies, and the schemes that stretch them over a longer context.
 
-use std::f64::consts::TAU;
+use std::{f64::consts::TAU, sync::Arc};
 
 use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 
-use super::config::{Width, size};
+use super::setting::{Width, size};
 use crate::{
     backend::Pairing,
     weights::{Checkpoint, RopeOverrides},
@@ -14,15 +14,14 @@ use crate::{
 /// Where a GGUF keeps Llama 3's scaling: a divisor for each frequency.
 pub const DIVISORS: &str = "rope_freqs.weight";
 
-#[derive(Clone)]
-pub struct RopeShape {
+pub struct RopeSpec {
     pub frequencies: Vec<f32>,
     pub pairing: Pairing,
     /// Scales the sines and cosines.
     pub magnitude: f32,
     /// Scales the scores of latent attention.
     pub score_gain: f32,
-    /// Positions that it reaches.
+    /// The context length that the scaling reaches.
     pub context: usize,
 }
 
@@ -51,17 +50,19 @@ struct Scaling {
     attention_factor: Option<f64>,
     mscale: Option<f64>,
     mscale_all_dim: Option<f64>,
-    /// The last three come only from a GGUF. These two are as in [`RopeOverrides`].
+    /// The last three come only from a GGUF. The first two of them mean what `extrapolation` and
+    /// `magnitude` mean in [`RopeOverrides`].
     yarn_ext_factor: Option<f64>,
     magnitude_factor: Option<f64>,
     /// llama.cpp scales latent attention's scores by the magnitude as well, and Transformers does not.
     magnifies_scores: Option<bool>,
 }
 
-impl RopeShape {
-    /// Every scheme divides each frequency by a factor to some degree between 0 and 1: fast pairs
-    /// keep theirs, since they tell neighbours apart, and slow ones are stretched in full.
-    pub fn of(checkpoint: &Checkpoint, width: usize, pairing: Pairing) -> Result<Self> {
+impl RopeSpec {
+    /// Linear scaling, YaRN and Llama 3's scaling all blend each frequency with itself divided by a factor.
+    /// They differ in the blend. High frequencies tell neighbours apart, so YaRN and Llama 3 leave them
+    /// alone, and divide only the low ones in full.
+    pub fn of(checkpoint: &Checkpoint, width: usize, pairing: Pairing) -> Result<Arc<Self>> {
         let (settings, user): (Settings, RopeOverrides) = (checkpoint.config()?, checkpoint.rope);
         let own = settings.rope_scaling.filter(|scaling| *scaling != Scaling::default());
         let own = own.or(settings.rope_parameters).unwrap_or_default();
@@ -80,7 +81,9 @@ impl RopeShape {
         let (own_kind, own_factor) = match own.rope_type.as_deref().or(own.r#type.as_deref()) {
             // Dynamic scaling begins only past the trained context, which no request can pass.
             None | Some("default" | "dynamic") => ("linear", 1.0),
-            // A GGUF has this in a tensor, so the user's scaling comes on top of it in both forms.
+            // A GGUF has Llama 3's scaling baked into `DIVISORS`, with the user's scaling applied on
+            // top. A folder must give the same result, so its scaling is applied here, before the
+            // user's.
             Some("llama3") => {
                 let (few, many) =
                     (own.low_freq_factor.unwrap_or(1.0), own.high_freq_factor.unwrap_or(4.0));
@@ -136,7 +139,7 @@ impl RopeShape {
             "yarn" => original * factor,
             _ => trained.max(original * factor),
         };
-        let mut shape = Self {
+        let mut spec = Self {
             frequencies: frequencies.into_iter().map(|frequency| frequency as f32).collect(),
             pairing,
             magnitude: (magnitude * multiplier) as f32,
@@ -144,21 +147,21 @@ impl RopeShape {
             context: context.round().clamp(1.0, u32::MAX.into()) as usize,
         };
         ensure!(
-            shape
-                .frequencies
+            spec.frequencies
                 .iter()
-                .chain([&shape.magnitude, &shape.score_gain])
+                .chain([&spec.magnitude, &spec.score_gain])
                 .all(|x| x.is_finite()),
             "RoPE's settings are out of range"
         );
         if checkpoint.has(DIVISORS) {
             let divisors = checkpoint.vector(DIVISORS, width / 2)?;
-            shape.frequencies.iter_mut().zip(divisors).for_each(|(frequency, by)| *frequency /= by);
+            spec.frequencies.iter_mut().zip(divisors).for_each(|(frequency, by)| *frequency /= by);
         }
-        Ok(shape)
+        Ok(Arc::new(spec))
     }
 }
 
+/// `degree` is 0 to leave the frequency alone, and 1 to divide it by `factor`.
 fn stretch(frequency: &mut f64, factor: f64, degree: f64) {
     *frequency *= 1.0 - degree * (1.0 - 1.0 / factor);
 }

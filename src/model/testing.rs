@@ -1,9 +1,14 @@
 //! Small models for tests, and a way to run one sequence through them.
 
+use std::ops::Range;
+
 use fastrand::Rng;
 use serde_json::json;
 
-use super::{CacheSize, Decoder, Head, HostBatch, ModelConfig, PageId, Previous, RingId, Weights};
+use super::{
+    Decoder, HostBatch, KvCacheSize, MtpOutput, PageId, Placement, Previous, RingId, Weights,
+    open_checkpoint, read_config,
+};
 use crate::{
     backend::{Backend, PAGE_TOKENS},
     fixtures::{XING_GGUF, fixture},
@@ -12,31 +17,31 @@ use crate::{
         testing::{quantize, random_matrix},
     },
     token::TokenId,
-    weights::{Checkpoint, GgufFile},
+    weights::GgufFile,
 };
 
-pub fn cache_size(pages: usize) -> CacheSize {
-    CacheSize { pages, rings: 6, step_rows: 512, is_q8_0: false }
+pub fn cache_size(pages: usize) -> KvCacheSize {
+    KvCacheSize { pages, rings: 6, step_rows: 512, is_q8_0: false }
 }
 
 pub fn load<B: Backend>(backend: B, files: &[&str], pages: usize) -> anyhow::Result<Decoder<B>> {
-    load_sized(backend, files, cache_size(pages))
+    load_sized(Placement::on(backend), files, cache_size(pages))
 }
 
-/// The model of `files[0]`, with the draft block of the last file if that has one.
+/// The model of `files[0]`, with the MTP heads of the last file if that has any.
 pub fn load_sized<B: Backend>(
-    backend: B,
+    placement: Placement<B>,
     files: &[&str],
-    size: CacheSize,
+    size: KvCacheSize,
 ) -> anyhow::Result<Decoder<B>> {
-    let trunk = Checkpoint::open(&fixture(files[0]))?;
-    let draft = Checkpoint::open(&fixture(files[files.len() - 1]))?;
-    let config = ModelConfig::of(&trunk)?;
-    let mut weights = Weights::load(backend, &config, &trunk, || ())?;
-    if config.has_draft_block(&draft) {
-        weights.load_draft(&draft, &trunk)?;
+    let trunk = open_checkpoint(&fixture(files[0]), &[])?;
+    let draft = open_checkpoint(&fixture(files[files.len() - 1]), &[])?;
+    let config = read_config(&trunk)?;
+    let mut weights = Weights::load(placement, &config, &trunk, || ())?;
+    if config.has_mtp(&draft) {
+        weights.load_mtp(&draft, &trunk)?;
     }
-    weights.with_cache(size)
+    weights.with_kv_cache(size)
 }
 
 /// A temporary file, which lasts as long as this value.
@@ -74,8 +79,8 @@ pub fn quantized(name: &str, format: Format) -> Saved {
     Saved::new(&file)
 }
 
-/// The DeepSeek-V3 fixture with a draft block: its last layer again, behind a random fusion.
-pub fn deepseek_with_draft_block() -> Saved {
+/// The DeepSeek-V3 fixture with an MTP head: a copy of its last layer, with a random input projection.
+pub fn deepseek_with_mtp_head() -> Saved {
     let mut file = GgufFile::read("deepseek3-tiny/model-f16.gguf");
     file.metadata["deepseek2.block_count"] = json!(4);
     file.metadata.insert("deepseek2.nextn_predict_layers".into(), json!(1));
@@ -115,7 +120,8 @@ pub fn wide_model(formats: &[Format]) -> Saved {
         }
         let (&columns, outer) = tensor.shape.split_last().unwrap();
         if name.contains("norm") {
-            // Unit gain inside, and logits with the fixture's deviation of 2.
+            // Norm weights are 1, but 2 before an LM head, so that logits have the fixture's standard
+            // deviation of 2.
             let gain: f32 =
                 if name.contains("output_norm") || name.contains("head_norm") { 2.0 } else { 1.0 };
             tensor.bytes = gain.to_le_bytes().repeat(columns).into();
@@ -132,36 +138,54 @@ pub fn wide_model(formats: &[Format]) -> Saved {
     Saved::new(&file)
 }
 
-pub struct Logits {
+pub struct SequenceLogits {
     pub trunk: Vec<f32>,
-    /// Row `i` is from hidden state `i` and token `i + 1`.
+    /// The MTP head's logits. Row `i` is from hidden state `i` and token `i + 1`.
     pub draft: Vec<f32>,
 }
 
+/// Rows of one sequence, on pages that are out of order.
+pub fn sequence_rows(tokens: &[TokenId], positions: Range<usize>) -> HostBatch {
+    let pages = Vec::from_iter((0..tokens.len().div_ceil(PAGE_TOKENS) as u32).rev().map(PageId));
+    let mut rows = HostBatch::default();
+    rows.push(tokens[positions.clone()].iter().copied(), positions.start, &pages, RingId(1));
+    rows
+}
+
 impl<B: Backend> Decoder<B> {
-    /// Runs `tokens` in passes of `chunk` rows, on pages that are out of order.
-    pub fn run_sequence(&mut self, tokens: &[TokenId], chunk: usize) -> Logits {
-        let pages: Vec<PageId> =
-            (0..tokens.len().div_ceil(PAGE_TOKENS) as u32).rev().map(PageId).collect();
-        let host_batch = |tokens: &[TokenId], start| {
-            let mut host_batch = HostBatch::default();
-            host_batch.push(tokens.iter().copied(), start, &pages, RingId(1));
-            host_batch
-        };
-        let mut logits = Logits { trunk: Vec::new(), draft: Vec::new() };
-        for (start, part) in (0..).step_by(chunk).zip(tokens.chunks(chunk)) {
-            self.forward(&host_batch(part, start));
-            self.compute_logits(Head::Trunk, 0..part.len());
-            logits.trunk.extend(self.logits(0..part.len()).unwrap());
-            let next = &tokens[start + 1..tokens.len().min(start + 1 + chunk)];
-            if self.draft_heads() > 0 && !next.is_empty() {
-                self.draft(
-                    0,
-                    &host_batch(next, start + 1),
-                    &Vec::from_iter((0..next.len()).map(Previous::Row)),
-                );
-                self.compute_logits(Head::Draft { head: 0, is_rough: false }, 0..next.len());
-                logits.draft.extend(self.logits(0..next.len()).unwrap());
+    /// The logits of the first rows of `hidden`.
+    pub fn read_logits(&mut self, hidden: &B::Buffer, rows: usize) -> Vec<f32> {
+        self.logits(hidden, 0..rows).read(0..rows).unwrap().to_vec()
+    }
+
+    /// Runs an MTP head over `rows`, which follow the first rows of `states`.
+    fn run_head(
+        &mut self,
+        head: usize,
+        rows: &HostBatch,
+        states: &B::Buffer,
+    ) -> (MtpOutput<B>, Vec<f32>) {
+        let (mut inputs, count) = (self.hidden_states(0), rows.rows());
+        let mut mtp = self.mtp(head);
+        let mut out = mtp.new_output();
+        mtp.gather(&Vec::from_iter((0..count).map(Previous::Row)), states, &mut inputs);
+        mtp.forward(rows, &inputs, &mut out).unwrap();
+        let logits = mtp.logits(&out, 0..count, true).read(0..count).unwrap().to_vec();
+        (out, logits)
+    }
+
+    /// Runs `tokens` in passes of `chunk` rows.
+    pub fn run_sequence(&mut self, tokens: &[TokenId], chunk: usize) -> SequenceLogits {
+        let mut logits = SequenceLogits { trunk: Vec::new(), draft: Vec::new() };
+        let mut hidden = self.hidden_states(0);
+        for start in (0..tokens.len()).step_by(chunk) {
+            let end = tokens.len().min(start + chunk);
+            self.finish(self.begin(sequence_rows(tokens, start..end)).unwrap(), None, &mut hidden)
+                .unwrap();
+            logits.trunk.extend(self.read_logits(&hidden, end - start));
+            let next = start + 1..tokens.len().min(end + 1);
+            if self.mtp_heads() > 0 && !next.is_empty() {
+                logits.draft.extend(self.run_head(0, &sequence_rows(tokens, next), &hidden).1);
             }
         }
         logits
@@ -169,18 +193,14 @@ impl<B: Backend> Decoder<B> {
 
     /// The logits of each head of a chain, in one pass. Head `h`'s row `i` is from token `i + h + 1`.
     pub fn run_chain(&mut self, tokens: &[TokenId]) -> Vec<Vec<f32>> {
-        let pages = Vec::from_iter((0..tokens.len().div_ceil(PAGE_TOKENS) as u32).map(PageId));
-        let from = |start: usize| {
-            let mut host_batch = HostBatch::default();
-            host_batch.push(tokens[start..].iter().copied(), start, &pages, RingId(0));
-            host_batch
-        };
-        self.forward(&from(0));
-        let heads = (0..self.draft_heads().min(tokens.len() - 1)).map(|head| {
-            let rows = 0..tokens.len() - head - 1;
-            self.draft(head, &from(head + 1), &Vec::from_iter(rows.clone().map(Previous::Row)));
-            self.compute_logits(Head::Draft { head, is_rough: false }, rows.clone());
-            self.logits(rows).unwrap().to_vec()
+        let from = |start| sequence_rows(tokens, start..tokens.len());
+        let (mut hidden, mut before) = (self.hidden_states(0), None);
+        self.finish(self.begin(from(0)).unwrap(), None, &mut hidden).unwrap();
+        let heads = (0..self.mtp_heads().min(tokens.len() - 1)).map(|head| {
+            let states = before.as_ref().map_or(&hidden, MtpOutput::unnormed);
+            let (out, logits) = self.run_head(head, &from(head + 1), states);
+            before = Some(out);
+            logits
         });
         heads.collect()
     }

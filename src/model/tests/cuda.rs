@@ -4,33 +4,43 @@ use super::{
     PAGES, families,
     fp8::check_fp8,
     golden::*,
-    quantized::{QUANTIZED, check_forward_some, errors},
+    quantized::{QUANTIZED, errors},
+    stages,
 };
 use crate::{
     backend::{cuda::Cuda, reference::Reference},
     fixtures::{DEEPSEEKS, Golden, OPENPANGU, XING, XING_GGUF},
-    model::testing::{load, quantized_fixture, wide_model},
+    model::{
+        Placement,
+        testing::{load, quantized_fixture, wide_model},
+    },
     quant::{Format, testing::gguf_formats},
 };
 
 fn cuda() -> Cuda {
-    Cuda::for_test("", 0)
+    Cuda::for_test("")
 }
 
 #[test]
 fn cuda_gives_the_publishers_logits() {
-    check_xing(cuda(), &[XING], F16_CACHE);
+    check_xing(Placement::on(cuda()), &[XING], F16_CACHE);
     check_hyper_connection(cuda(), XING);
 }
 
 #[test]
-fn rows_that_come_out_alone_have_the_same_logits() {
-    check_forward_some(cuda);
+fn stages_stops_and_skipped_rows_change_no_logit() {
+    stages::check_a_stage_for_each_layer(cuda, XING);
+    stages::check_stops(cuda, OPENPANGU);
+    stages::check_skipped_rows(cuda);
 }
 
 #[test]
 fn so_it_does_with_some_experts_on_the_host() {
-    check_xing(Cuda::for_test("", 2), &[XING_GGUF], F16_CACHE);
+    check_xing(
+        Placement { host_expert_layers: 2, ..Placement::on(cuda()) },
+        &[XING_GGUF],
+        F16_CACHE,
+    );
 }
 
 #[test]

@@ -8,11 +8,13 @@ use crate::{
     backend::{Backend, reference::Reference},
     fixtures::{DEEPSEEKS, Golden, OPENPANGU, XING, assert_close, both_forms, fixture},
     model::{
-        CacheSize, ModelConfig,
+        KvCacheSize, Placement,
+        kv_cache::KvCacheBytes,
+        open_checkpoint, read_config,
         testing::{Saved, cache_size, load, load_sized, quantized},
     },
     quant::Format,
-    weights::{Checkpoint, GgufFile},
+    weights::GgufFile,
 };
 
 pub const F16_CACHE: f32 = 0.05;
@@ -21,7 +23,7 @@ fn golden(name: &str) -> Golden {
     Golden::open(&format!("{}/expected.safetensors", name.split('/').next().unwrap()))
 }
 
-/// Short steps make the rings short, so that they go round.
+/// Steps have few rows, which makes the rings short enough to wrap around.
 pub fn check_logits<B: Backend>(
     backend: impl Fn() -> B,
     file: &str,
@@ -30,8 +32,12 @@ pub fn check_logits<B: Backend>(
 ) {
     let golden = golden(file);
     let run = |&step_rows: &usize| {
-        let mut decoder =
-            load_sized(backend(), &[file], CacheSize { step_rows, ..cache_size(PAGES) }).unwrap();
+        let mut decoder = load_sized(
+            Placement::on(backend()),
+            &[file],
+            KvCacheSize { step_rows, ..cache_size(PAGES) },
+        )
+        .unwrap();
         let logits = decoder.run_sequence(&golden.tokens("input_ids"), step_rows);
         (logits.trunk, logits.draft)
     };
@@ -74,9 +80,9 @@ fn openpangu_and_its_three_heads_give_the_golden_logits() {
 
 #[test]
 fn window_layers_take_no_room_in_the_pages() {
-    let config = ModelConfig::of(&Checkpoint::open(&fixture(OPENPANGU)).unwrap()).unwrap();
-    let size = CacheSize { step_rows: 32, ..cache_size(PAGES) };
-    let [page, ring] = size.bytes_of_each(&config, 0, Format::F16);
+    let config = read_config(&open_checkpoint(&fixture(OPENPANGU), &[]).unwrap()).unwrap();
+    let size = KvCacheSize { step_rows: 32, ..cache_size(PAGES) };
+    let KvCacheBytes { page, ring } = size.bytes(&config, 0, Format::F16);
     // Two layers with an index, two with a window of 16, and four with three convolutions.
     assert_eq!(page, 2 * 16 * (96 + 64) * 2);
     assert_eq!(ring, 2 * (16 + 32) * 96 * 2 + 4 * 32 * (32 + 64 + 64) * 4);
@@ -109,8 +115,11 @@ pub fn check_q8_0_cache<B: Backend>(backend: impl Fn() -> B, name: &str) {
     let tokens = &golden(OPENPANGU).tokens("input_ids")[..48];
     let expected = load(Reference, &[name], PAGES).unwrap().run_sequence(tokens, 48).trunk;
     let [whole, chunked] = [48, 11].map(|chunk| {
-        let size = CacheSize { is_q8_0: true, ..cache_size(PAGES) };
-        load_sized(backend(), &[name], size).unwrap().run_sequence(tokens, chunk).trunk
+        let size = KvCacheSize { is_q8_0: true, ..cache_size(PAGES) };
+        load_sized(Placement::on(backend()), &[name], size)
+            .unwrap()
+            .run_sequence(tokens, chunk)
+            .trunk
     });
     let errors = errors_over(expected.len() / tokens.len(), &whole, &expected);
     assert!(whole == chunked, "{name} depends on the chunks");

@@ -7,9 +7,10 @@ use serde_json::json;
 use super::{PAGES, cpu};
 use crate::{
     fixtures::{Golden, XING, XING_GGUF, fixture},
-    model::testing::{Saved, load},
+    model::open_checkpoint,
+    model::testing::{Saved, load, sequence_rows},
     text::{ChatTemplate, Tokenizer},
-    weights::{Checkpoint, GgufFile},
+    weights::GgufFile,
 };
 
 fn logits(path: &str) -> (Vec<f32>, Vec<f32>) {
@@ -93,7 +94,7 @@ fn optional_tensors_have_their_defaults() {
 }
 
 #[test]
-fn a_file_that_counts_a_draft_block_but_lacks_it_is_a_trunk() {
+fn a_file_that_counts_an_mtp_head_but_lacks_it_is_a_trunk() {
     let trunk = edited(|file| file.tensors.retain(|name, _| !name.starts_with("blk.3.")));
     assert!(logits(trunk.path()) == (logits(XING_GGUF).0, Vec::new()));
 }
@@ -110,6 +111,35 @@ fn a_folder_as_windows_saves_it_reads_the_same() {
     )
     .unwrap();
     assert!(logits(folder.path().to_str().unwrap()) == logits(XING));
+}
+
+#[test]
+fn a_file_that_changes_after_loading_gives_the_same_logits_or_an_error_that_names_it() {
+    let tokens = Golden::xing().tokens("b.input_ids");
+    let folder = tempfile::tempdir().unwrap();
+    let (path, original) =
+        (folder.path().join("model.gguf"), fs::read(fixture(XING_GGUF)).unwrap());
+    let other = Vec::from_iter(original.iter().map(|byte| byte ^ 1));
+    for (content, is_moved, is_same) in [
+        (&other[..], true, true),
+        (&original, false, true),
+        (&other, false, false),
+        (&[], false, false),
+    ] {
+        fs::write(&path, &original).unwrap();
+        let mut decoder = load(cpu(), &[path.to_str().unwrap()], PAGES).unwrap();
+        let written = if is_moved { path.with_extension("new") } else { path.clone() };
+        fs::write(&written, content).and_then(|()| fs::rename(&written, &path)).unwrap();
+        if is_same {
+            let after = decoder.run_sequence(&tokens, 13);
+            assert!((after.trunk, after.draft) == logits(XING_GGUF));
+        } else {
+            let error = decoder.begin(sequence_rows(&tokens, 0..5)).err().unwrap();
+            assert!(
+                error.to_string().starts_with(&format!("{} can no longer be read", path.display()))
+            );
+        }
+    }
 }
 
 #[test]
@@ -145,7 +175,7 @@ fn a_damaged_header_is_an_error_or_harmless_but_never_a_panic() {
         fs::write(path, &bytes).unwrap();
         let run = || -> anyhow::Result<()> {
             load(cpu(), &[path], 1)?.run_sequence(&Golden::xing().tokens("b.input_ids")[..3], 3);
-            let checkpoint = Checkpoint::open(file.path())?;
+            let checkpoint = open_checkpoint(file.path(), &[])?;
             Tokenizer::new(checkpoint.text()?, 768)?;
             ChatTemplate::new(checkpoint.text()?, None).map(drop)
         };

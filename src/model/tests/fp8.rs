@@ -10,12 +10,13 @@ use super::{PAGES, cpus, golden::F16_CACHE};
 use crate::{
     backend::{Backend, reference::Reference},
     fixtures::{Golden, XING, assert_close, fixture},
+    model::open_checkpoint,
     model::testing::load,
     quant::Format,
-    weights::Checkpoint,
 };
 
-/// Neither divides all of the fixture's sizes, so some rectangles are partial.
+/// The size of a tile that shares a scale. It does not divide all of the fixture's matrices, so some
+/// tiles are partial.
 const HEIGHT: usize = 48;
 const WIDTH: usize = 64;
 
@@ -79,8 +80,10 @@ fn rounded_fixture() -> [TempDir; 2] {
 
 pub fn check_fp8<B: Backend>(backends: impl Iterator<Item = B>) {
     let ([fp8, wide], tokens) = (rounded_fixture(), Golden::xing().tokens("b.input_ids"));
-    let matrix =
-        Checkpoint::open(fp8.path()).unwrap().matrix("blk.0.ffn_up.weight", [160, 128]).unwrap();
+    let matrix = open_checkpoint(fp8.path(), &[])
+        .unwrap()
+        .matrix("blk.0.ffn_up.weight", [160, 128])
+        .unwrap();
     assert_eq!(matrix.bytes.len(), 160 * 128 * 9 / 8);
     let expected =
         load(Reference, &[wide.path().to_str().unwrap()], PAGES).unwrap().run_sequence(&tokens, 13);

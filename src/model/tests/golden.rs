@@ -5,10 +5,16 @@ use crate::{
     backend::{Backend, reference::Reference},
     fixtures::{Golden, XING, XING_GGUF, assert_close, fixture},
     model::{
-        ModelConfig, config::AttentionShape, hyper::load_entry, loader::Loader, testing::load,
+        Placement,
+        layers::hyper::load_entry,
+        loader::Loader,
+        open_checkpoint, read_config,
+        spec::AttentionSpec,
+        testing::{cache_size, load, load_sized},
+        workspace::empty_residual,
     },
     quant::Format,
-    weights::{Checkpoint, HostMatrix},
+    weights::HostMatrix,
 };
 
 const F32: f32 = 1e-3;
@@ -19,8 +25,9 @@ const XING_FILES: [&[&str]; 3] = [
     &["xing4_0-tiny-gguf/trunk-bf16.gguf", "xing4_0-tiny-gguf/mtp-bf16.gguf"],
 ];
 
-pub fn check_xing<B: Backend>(backend: B, files: &[&str], tolerance: f32) {
-    let (golden, mut decoder) = (Golden::xing(), load(backend, files, PAGES).unwrap());
+pub fn check_xing<B: Backend>(placement: Placement<B>, files: &[&str], tolerance: f32) {
+    let (golden, mut decoder) =
+        (Golden::xing(), load_sized(placement, files, cache_size(PAGES)).unwrap());
     for (name, chunk) in [("a", 100), ("a", 23), ("b", 1)] {
         let logits = decoder.run_sequence(&golden.tokens(&format!("{name}.input_ids")), chunk);
         assert_close(
@@ -40,14 +47,14 @@ pub fn check_xing<B: Backend>(backend: B, files: &[&str], tolerance: f32) {
 
 #[test]
 fn the_reference_gives_the_publishers_logits() {
-    XING_FILES.into_iter().for_each(|files| check_xing(Reference, files, F32));
+    XING_FILES.into_iter().for_each(|files| check_xing(Placement::on(Reference), files, F32));
 }
 
 #[test]
 fn the_cpu_gives_the_publishers_logits() {
     XING_FILES
         .into_iter()
-        .for_each(|files| cpus().for_each(|cpu| check_xing(cpu, files, F16_CACHE)));
+        .for_each(|files| cpus().for_each(|cpu| check_xing(Placement::on(cpu), files, F16_CACHE)));
 }
 
 pub fn check_tail<B: Backend>(
@@ -83,36 +90,43 @@ fn llama_gives_the_logits_of_transformers() {
 #[test]
 fn yarn_has_the_publishers_frequencies_and_scale() {
     for file in [XING, XING_GGUF] {
-        let config = ModelConfig::of(&Checkpoint::open(&fixture(file)).unwrap()).unwrap();
-        let AttentionShape::Latent(shape) = config.attention else {
+        let config = read_config(&open_checkpoint(&fixture(file), &[]).unwrap()).unwrap();
+        let AttentionSpec::Mla(shape) = config.layers[0].attention else {
             panic!("not latent attention")
         };
-        assert_close(&config.rope.frequencies, &Golden::xing().floats("rope.inv_freq"), 1e-7, file);
+        assert_close(
+            &config.layers[0].rope.frequencies,
+            &Golden::xing().floats("rope.inv_freq"),
+            1e-7,
+            file,
+        );
         assert_close(&[shape.scale], &Golden::xing().floats("rope.softmax_scale"), 1e-7, file);
     }
 }
 
 pub fn check_hyper_connection<B: Backend>(mut backend: B, file: &str) {
-    let (golden, checkpoint) = (Golden::xing(), Checkpoint::open(&fixture(file)).unwrap());
-    let config = ModelConfig::of(&checkpoint).unwrap();
-    let loader =
-        Loader { backend: &backend, checkpoint: &checkpoint, config: &config, layer: Some(0) };
-    let mut entry = load_entry(&loader, "attn", config.hyper).unwrap();
+    let (golden, checkpoint) = (Golden::xing(), open_checkpoint(&fixture(file), &[]).unwrap());
+    let config = read_config(&checkpoint).unwrap();
+    let loader = Loader::new(&backend, &checkpoint, &config).in_layer(0);
+    let mut entry = load_entry(
+        &loader,
+        "attn_norm",
+        config.layers[0].hyper_connections.map(|[attention, _]| attention),
+    )
+    .unwrap();
     let hyper = entry.hyper.as_mut().unwrap();
     hyper.base = backend.load_vector(golden.floats("mhc.hc_base"));
     hyper.scale = backend.load_vector(golden.floats("mhc.hc_scale"));
 
-    let mut buffers = crate::model::pass::Buffers::new(&backend);
+    let (mut residual, mut normed) = (empty_residual(&backend), backend.buffer(0, 1));
     let streams = HostMatrix {
         format: Format::F32,
         rows: 6,
         columns: 512,
         bytes: golden.bytes("mhc.streams").into(),
     };
-    let mut rows = backend.index();
-    backend.write_index(&mut rows, &[0, 1, 2, 3, 4, 5]);
-    backend.embed(&backend.load_table(streams), &rows, 1, &mut buffers.residual.streams);
-    backend.boundary(&mut buffers.residual, None, &entry, &mut buffers.normed);
+    backend.upload_rows(&streams, 1, &mut residual.streams);
+    backend.boundary(&mut residual, None, &entry, &mut normed);
 
     let [post, comb, collapsed] =
         ["mhc.post", "mhc.comb", "mhc.collapsed"].map(|key| golden.floats(key));
@@ -121,17 +135,9 @@ pub fn check_hyper_connection<B: Backend>(mut backend: B, file: &str) {
         .zip(comb.chunks(16))
         .flat_map(|(post, comb)| [post, comb].concat())
         .collect();
-    assert_close(
-        backend.read(&buffers.residual.mixing, 0..6).unwrap(),
-        &mixing,
-        1e-4,
-        "post and comb",
-    );
-    for (actual, expected) in backend
-        .read(&buffers.residual.collapsed, 0..6)
-        .unwrap()
-        .chunks(128)
-        .zip(collapsed.chunks(128))
+    assert_close(backend.read(&residual.mixing, 0..6).unwrap(), &mixing, 1e-4, "post and comb");
+    for (actual, expected) in
+        backend.read(&residual.collapsed, 0..6).unwrap().chunks(128).zip(collapsed.chunks(128))
     {
         let largest = expected.iter().fold(0.0, |max: f32, x| max.max(x.abs()));
         assert_close(actual, expected, 1e-4 * largest, "collapsed");

@@ -8,6 +8,7 @@ mod fp8;
 mod golden;
 mod quantized;
 mod settings;
+mod stages;
 
 use crate::backend::cpu::{Cpu, InstructionSet};
 

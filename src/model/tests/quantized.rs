@@ -1,16 +1,16 @@
-//! One flipped expert moves a row by whole units, so quantised paths are judged by percentiles of
-//! the error, against the reference on the same weights.
+//! Compares quantised kernels with the reference back end on the same weights. Rounding can make the
+//! MoE router choose another expert, which moves that row's logits by 1 or more. So the tests limit
+//! percentiles of the error, and not its maximum.
 
 use super::{PAGES, cpus};
 use crate::{
     backend::{
-        Backend,
         cpu::{Cpu, InstructionSet},
         reference::Reference,
     },
     fixtures::{Golden, XING, XING_GGUF, fixture},
     model::{
-        Head, HostBatch, ModelConfig, PageId, Weights,
+        Placement, Weights, open_checkpoint, read_config,
         testing::{Saved, cache_size, load, quantized_fixture, wide_model},
     },
     quant::{Format, testing::gguf_formats},
@@ -23,7 +23,7 @@ const VOCABULARY: usize = 768;
 /// Limits on the median and the 90th percentile. The worst format measures 0.21 and 1.02.
 pub const QUANTIZED: [f32; 2] = [0.25, 1.5];
 
-/// Of the five best log-probabilities in each expected row.
+/// Absolute errors in the log-probabilities of each expected row's five likeliest tokens.
 #[derive(Debug)]
 pub struct Errors {
     pub median: f32,
@@ -85,51 +85,27 @@ fn a_random_model_in_every_quantised_format_follows_the_reference() {
     }
 }
 
-pub fn check_forward_some<B: Backend>(backend: fn() -> B) {
-    let tokens = Golden::xing().tokens("a.input_ids");
-    for file in [XING, "llama-tiny"] {
-        let all = load(backend(), &[file], PAGES).unwrap().run_sequence(&tokens[..30], 30).trunk;
-        let mut decoder = load(backend(), &[file], PAGES).unwrap();
-        for (start, wanted) in [(0, &[][..]), (10, &[2, 9]), (20, &[9])] {
-            let mut host_batch = HostBatch::default();
-            host_batch.push(
-                tokens[start..][..10].iter().copied(),
-                start,
-                &[PageId(1), PageId(0)],
-                Default::default(),
-            );
-            decoder.forward_some(&host_batch, wanted);
-            for (place, row) in wanted.iter().enumerate() {
-                decoder.compute_logits(Head::Trunk, place..place + 1);
-                let expected = all.chunks(all.len() / 30).nth(start + row);
-                assert!(decoder.logits(0..1).ok() == expected, "{file}, {}", start + row);
-            }
-        }
-    }
-}
-
-#[test]
-fn rows_that_come_out_alone_have_the_same_logits() {
-    check_forward_some(super::cpu);
-}
-
 #[test]
 fn sixteen_bit_weights_rounded_at_load_follow_the_reference() {
     let tokens = Golden::xing().tokens("a.input_ids");
     for file in [XING, XING_GGUF] {
         let expected = load(Reference, &[file], PAGES).unwrap().run_sequence(&tokens, 100).trunk;
-        let mut checkpoint = Checkpoint::open(&fixture(file)).unwrap();
+        let mut checkpoint = open_checkpoint(&fixture(file), &[]).unwrap();
         let size = |checkpoint: &Checkpoint| {
             checkpoint.sizes().map(|t| t.format.bytes_for(t.weights)).sum::<usize>()
         };
         let before = size(&checkpoint);
         checkpoint.quantize_on_load = true;
         assert!(size(&checkpoint) < before * 3 / 5, "{file}");
-        let weights =
-            Weights::load(super::cpu(), &ModelConfig::of(&checkpoint).unwrap(), &checkpoint, || ());
+        let weights = Weights::load(
+            Placement::on(super::cpu()),
+            &read_config(&checkpoint).unwrap(),
+            &checkpoint,
+            || (),
+        );
         let actual = weights
             .unwrap()
-            .with_cache(cache_size(PAGES))
+            .with_kv_cache(cache_size(PAGES))
             .unwrap()
             .run_sequence(&tokens, 100)
             .trunk;

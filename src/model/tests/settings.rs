@@ -11,10 +11,10 @@ use crate::{
     backend::reference::Reference,
     fixtures::{Golden, OPENPANGU, XING, XING_GGUF, assert_close, fixture},
     model::{
-        ModelConfig, Weights,
+        Placement, Weights, check_tensors, open_checkpoint, read_config,
         testing::{Saved, cache_size},
     },
-    weights::{Checkpoint, GgufFile, RopeOverrides},
+    weights::{GgufFile, RopeOverrides},
 };
 
 const LLAMA: &str = "llama-tiny";
@@ -71,11 +71,11 @@ fn with_keys(name: &str, keys: Value) -> Saved {
 
 /// After the prompt of `model`'s golden values.
 fn last_logits(path: impl AsRef<Path>, model: &str, rope: RopeOverrides) -> Result<Vec<f32>> {
-    let mut checkpoint = Checkpoint::open(path.as_ref())?;
+    let mut checkpoint = open_checkpoint(path.as_ref(), &[])?;
     checkpoint.rope = rope;
-    let config = ModelConfig::of(&checkpoint)?;
-    let mut decoder =
-        Weights::load(Reference, &config, &checkpoint, || ())?.with_cache(cache_size(16))?;
+    let config = read_config(&checkpoint)?;
+    let mut decoder = Weights::load(Placement::on(Reference), &config, &checkpoint, || ())?
+        .with_kv_cache(cache_size(16))?;
     let key = if model == XING { "b.input_ids" } else { "input_ids" };
     let tokens = Golden::open(&format!("{model}/expected.safetensors")).tokens(key);
     let mut logits = decoder.run_sequence(&tokens, 128).trunk;
@@ -89,8 +89,8 @@ fn logits(path: impl AsRef<Path>, model: &str) -> Vec<f32> {
 /// Why the model is refused, with no weight loaded.
 #[track_caller]
 fn refusal(path: impl AsRef<Path>) -> String {
-    let check = |checkpoint| ModelConfig::of(&checkpoint)?.check_tensors(&checkpoint);
-    format!("{:#}", Checkpoint::open(path.as_ref()).and_then(check).expect_err("it loads"))
+    let check = |checkpoint| check_tensors(&read_config(&checkpoint)?, &checkpoint);
+    format!("{:#}", open_checkpoint(path.as_ref(), &[]).and_then(check).expect_err("it loads"))
 }
 
 #[track_caller]
@@ -322,7 +322,7 @@ fn merged_queries_keys_and_values_give_the_same_logits() {
 }
 
 #[test]
-fn a_file_that_declares_a_draft_block_and_counts_none_runs_all_its_layers() {
+fn a_file_that_declares_an_mtp_head_and_counts_none_runs_all_its_layers() {
     let mislabelled = with_keys(
         "xing4_0-tiny-gguf/trunk-bf16.gguf",
         json!({"xing4_0.block_count": 3, "xing4_0.nextn_predict_layers": 1}),
