@@ -2,29 +2,12 @@
 
 use std::collections::HashMap;
 
-use super::{Candidates, Settings, steps::last_n};
+use super::{candidates::Candidates, settings::SamplerSettings, stages::last_n};
 use crate::token::TokenId;
 
-/// Token sequences that no repeat reaches across.
-#[derive(Clone, Default)]
-pub struct Breakers {
-    /// By first token. An empty tail means that the token is a breaker by itself.
-    tails: HashMap<TokenId, Vec<Vec<TokenId>>>,
-}
-
-impl Breakers {
-    pub fn add(&mut self, head: TokenId, tail: Vec<TokenId>) {
-        self.tails.entry(head).or_default().push(tail);
-    }
-
-    /// The length of the longest breaker at the start of `tokens`.
-    fn leading(&self, tokens: &[TokenId]) -> Option<usize> {
-        let tails = self.tails.get(&tokens[0])?.iter();
-        tails.filter(|tail| tokens[1..].starts_with(tail)).map(|tail| 1 + tail.len()).max()
-    }
-}
-
-pub fn penalize(candidates: &mut Candidates, s: &Settings, history: &[TokenId]) {
+/// If emitting a token would extend a repetition of `n >= allowed_length` tokens, its logit loses
+/// `multiplier * base^(n - allowed_length)`.
+pub fn penalize(candidates: &mut Candidates, s: &SamplerSettings, history: &[TokenId]) {
     let window = last_n(history, s.dry_penalty_last_n);
     if window.len() <= s.dry_allowed_length {
         return;
@@ -46,8 +29,8 @@ pub fn penalize(candidates: &mut Candidates, s: &Settings, history: &[TokenId]) 
     }
 }
 
-/// Entry `k`: over how many tokens the text that ends `k` earlier equals the text that ends now.
-/// This is the Z algorithm, run backwards, and takes linear time.
+/// Entry `k` is the length of the longest common suffix of `tokens` and of `tokens` without its
+/// last `k`. This is the Z algorithm, run backwards, and takes linear time.
 fn suffix_matches(tokens: &[TokenId]) -> Vec<usize> {
     let (len, back) = (tokens.len(), |k: usize| tokens[tokens.len() - 1 - k]);
     let (mut matches, mut known) = (vec![0; len], 0..0);

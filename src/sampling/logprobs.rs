@@ -1,13 +1,15 @@
 //! Log-probabilities for the client.
 
-use super::candidates::{Candidates, likeliest};
+use super::candidates::Candidates;
 use crate::token::TokenId;
 
-/// What to report with each token.
+/// Which log-probabilities to report with each token.
 #[derive(Clone, Copy)]
 pub struct Report {
+    /// How many of the likeliest tokens to list, as in `top_logprobs`.
     pub alternatives: usize,
-    /// The distribution that was drawn from, rather than that of the raw logits.
+    /// Reports the distribution that the token was drawn from, and not the softmax of the raw
+    /// logits.
     pub after_chain: bool,
 }
 
@@ -21,8 +23,9 @@ pub struct Logprobs {
 impl Logprobs {
     pub fn of(token: TokenId, candidates: &mut Candidates, alternatives: usize) -> Self {
         let softmax = candidates.softmax();
-        let chosen = candidates.find(token).map_or(f32::NEG_INFINITY, |c| softmax.ln_p(c) as f32);
-        let top = candidates.best(alternatives, likeliest).iter().take(alternatives);
-        Self { chosen, top: top.map(|c| (c.token, softmax.ln_p(c) as f32)).collect() }
+        let ln_p = |logit| softmax.ln_p(logit) as f32;
+        let chosen = candidates.logit(token).map_or(f32::NEG_INFINITY, ln_p);
+        let top = candidates.best(alternatives).into_iter();
+        Self { chosen, top: top.map(|c| (c.token, ln_p(c.logit))).collect() }
     }
 }

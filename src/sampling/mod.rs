@@ -1,28 +1,38 @@
 //! llama.cpp's sampler chain: from one row of logits to one token.
 //!
+//! The logits become a list of [`Candidates`]. A [`Guide`] removes the tokens that a grammar or a
+//! reasoning budget forbids, the logit bias is added, the stages (penalties, top-k, temperature and
+//! so on) run in the requested order, and the selector draws a token from what is left.
+//!
 //! A [`Sampler`] belongs to one sequence. Its state advances only when it emits a token, and its
 //! random numbers are a function of the seed and of how many tokens it has emitted. So batching,
 //! preemption and speculation cannot change what it picks.
 
+mod background;
+mod breakers;
 mod candidates;
 mod dry;
-mod feedback;
 mod guide;
+mod lanes;
 mod logprobs;
+mod penalties;
+mod ranking;
+mod selector;
 mod settings;
-mod steps;
+mod softmax;
+mod stages;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use self::feedback::Feedback;
+use self::{background::BackgroundGuide, penalties::Penalties, selector::Selector};
 pub use self::{
+    breakers::Breakers,
     candidates::Candidates,
-    dry::Breakers,
-    guide::{Grammar, Guide, Network, Part, Thought},
+    guide::{ByteGrammar, Grammar, Guide, ReasoningSpan, Symbol, ThinkTag},
     logprobs::{Logprobs, Report},
-    settings::{Settings, Stage},
+    settings::{SamplerSettings, Stage},
 };
 use crate::token::{Shortlist, TokenId};
 
@@ -33,38 +43,69 @@ pub struct Sampled {
 }
 
 pub struct Sampler {
-    settings: Arc<Settings>,
+    settings: Arc<SamplerSettings>,
     seed: u64,
     /// The prompt, then what has been emitted.
     history: Vec<TokenId>,
     emitted: usize,
-    feedback: Feedback,
-    guide: Option<Guide>,
+    penalties: Penalties,
+    selector: Selector,
+    guide: BackgroundGuide,
 }
 
-/// The uses of randomness, each with a stream of its own.
+/// Each use of randomness has its own stream, so that turning XTC on does not shift the draws.
 #[derive(Clone, Copy)]
-enum Chance {
+enum RandomStream {
     Draw,
     Xtc,
 }
 
 impl Sampler {
-    pub fn new(settings: Arc<Settings>, seed: u64, prompt: &[TokenId]) -> Self {
-        let feedback = Feedback::new(&settings);
-        Self { settings, seed, history: prompt.to_vec(), emitted: 0, feedback, guide: None }
+    pub fn new(settings: Arc<SamplerSettings>, seed: u64, prompt: &[TokenId]) -> Self {
+        let selector = Selector::new(&settings);
+        Self {
+            settings,
+            seed,
+            history: prompt.to_vec(),
+            emitted: 0,
+            penalties: Penalties::default(),
+            selector,
+            guide: BackgroundGuide::default(),
+        }
     }
 
     pub fn guided(self, guide: Option<Guide>) -> Self {
-        Self { guide, ..self }
+        Self { guide: BackgroundGuide::new(guide), ..self }
     }
 
-    /// Whether its grammar has failed, so that it can emit no more.
-    pub fn is_stuck(&self) -> bool {
-        self.guide.as_ref().is_some_and(Guide::is_stuck)
+    /// Whether the grammar has failed, so that the sequence cannot go on. This waits for the next mask.
+    pub fn is_stuck(&mut self) -> bool {
+        self.guide.catch_up();
+        self.is_known_to_be_stuck()
     }
 
-    pub fn settings(&self) -> (Arc<Settings>, u64) {
+    /// Like `is_stuck`, but never waits.
+    pub fn is_known_to_be_stuck(&self) -> bool {
+        self.guide.get().is_some_and(Guide::is_stuck)
+    }
+
+    /// Starts on the next token's mask in the background.
+    pub fn prepare_mask(&mut self) {
+        self.guide.start();
+    }
+
+    /// About how long a mask takes. It is zero without a grammar.
+    pub fn mask_cost(&self) -> Duration {
+        self.guide.cost()
+    }
+
+    /// Whether sampling now would have to wait for the background.
+    pub fn is_mask_pending(&self) -> bool {
+        self.guide.is_working()
+    }
+
+    /// The settings and the seed.
+    pub fn settings(&self) -> (Arc<SamplerSettings>, u64) {
         (Arc::clone(&self.settings), self.seed)
     }
 
@@ -78,8 +119,9 @@ impl Sampler {
         self.settings.report
     }
 
-    /// Emits a token. `candidates` is only working memory.
+    /// Emits a token. `candidates` is scratch space, which the caller keeps to save an allocation.
     pub fn sample(&mut self, logits: &[f32], candidates: &mut Candidates) -> Sampled {
+        self.guide.catch_up();
         self.narrow(logits, candidates);
         let token = self.draw(candidates);
         let logprobs = self.settings.report.map(|report| {
@@ -91,49 +133,54 @@ impl Sampler {
         Sampled { token, logprobs }
     }
 
-    /// Emits what `sample` would, if the shortlist is enough to tell. That is so when the chain
-    /// makes a cut above the list's floor before any stage needs the whole distribution.
+    /// Emits the token that `sample` would, using only the shortlist of the row's best logits. That
+    /// works if top-k, min-p or a temperature of zero rules out every token outside the shortlist
+    /// before any stage needs the whole distribution. Otherwise this returns `None` and emits
+    /// nothing, and the caller must `sample` the full row.
     pub fn sample_shortlist(
         &mut self,
         shortlist: &Shortlist,
         candidates: &mut Candidates,
     ) -> Option<Sampled> {
         let s = Arc::clone(&self.settings);
+        let is_per_token = |stage: &Stage| matches!(stage, Stage::Penalties | Stage::Dry);
+        let mut stages = s.active_stages().skip_while(is_per_token);
+        let cut = stages.next().filter(|stage| match stage {
+            _ if s.report.is_some() => false,
+            Stage::TopK | Stage::MinP => true,
+            Stage::Temperature => s.temperature <= 0.0 && s.dynatemp_range <= 0.0,
+            _ => false,
+        })?;
+        self.guide.catch_up();
         candidates.reset_to(shortlist);
         self.apply_mask(candidates).then_some(())?;
         self.apply_bias(candidates);
-        let mut stages = s.active_stages().filter(|_| s.report.is_none());
-        loop {
-            match stages.next()? {
-                stage @ (Stage::Penalties | Stage::Dry) => self.apply(stage, candidates),
-                Stage::Temperature if s.temperature > 0.0 || s.dynatemp_range > 0.0 => return None,
-                cut @ (Stage::TopK | Stage::MinP | Stage::Temperature) => {
-                    let sure = candidates.above_floor();
-                    self.apply(cut, candidates);
-                    if candidates.all().len() < sure { break } else { return None }
-                }
-                _ => return None,
-            }
+        s.active_stages().take_while(is_per_token).for_each(|stage| self.apply(stage, candidates));
+        let sure = candidates.above_floor();
+        self.apply(cut, candidates);
+        if candidates.len() >= sure {
+            return None;
         }
         stages.for_each(|stage| self.apply(stage, candidates));
         Some(Sampled { token: self.draw(candidates), logprobs: None })
     }
 
-    /// Everything before the draw.
+    /// Runs the whole chain except the final draw.
     fn narrow(&self, logits: &[f32], candidates: &mut Candidates) {
         candidates.reset(logits);
         self.apply_mask(candidates);
         self.apply_bias(candidates);
         self.settings.active_stages().for_each(|stage| self.apply(stage, candidates));
         if self.settings.mirostat != 0 {
-            steps::temperature(candidates, self.settings.temperature);
+            stages::temperature(candidates, self.settings.temperature);
         }
     }
 
-    /// Changes nothing, and returns false, if no candidate is allowed.
+    /// Removes the candidates that the guide forbids. If it forbids all, this removes none and
+    /// returns false.
     fn apply_mask(&self, candidates: &mut Candidates) -> bool {
-        let Some(guide) = &self.guide else { return true };
-        let has_any = candidates.all().iter().any(|candidate| guide.allows(candidate.token));
+        let Some(guide) = self.guide.get() else { return true };
+        let has_any = candidates.iter().any(|candidate| guide.allows(candidate.token));
         candidates.retain(|candidate| !has_any || guide.allows(candidate.token));
         has_any
     }
@@ -151,33 +198,33 @@ impl Sampler {
     fn apply(&self, stage: Stage, candidates: &mut Candidates) {
         let s = &*self.settings;
         match stage {
-            Stage::Penalties => steps::penalties(candidates, s, &self.history, self.emitted),
+            Stage::Penalties => self.penalties.apply(candidates, s, &self.history, self.emitted),
             Stage::Dry => dry::penalize(candidates, s, &self.history),
-            Stage::TopNSigma => steps::top_n_sigma(candidates, s.top_n_sigma),
+            Stage::TopNSigma => stages::top_n_sigma(candidates, s.top_n_sigma),
             Stage::TopK => candidates.keep_best(s.top_k),
-            Stage::Typical => steps::typical(candidates, s.typical_p, s.min_keep),
-            Stage::TopP => steps::top_p(candidates, s.top_p, s.min_keep),
-            Stage::MinP => steps::min_p(candidates, s.min_p, s.min_keep),
-            Stage::Xtc => steps::xtc(candidates, s, self.chance(Chance::Xtc)),
-            Stage::Temperature => steps::dynamic_temperature(candidates, s),
-            // Takes the place of the draw, wherever it is listed.
+            Stage::Typical => stages::typical(candidates, s.typical_p, s.min_keep),
+            Stage::TopP => stages::top_p(candidates, s.top_p, s.min_keep),
+            Stage::MinP => stages::min_p(candidates, s.min_p, s.min_keep),
+            Stage::Xtc => stages::xtc(candidates, s, self.chance(RandomStream::Xtc)),
+            Stage::Temperature => stages::dynamic_temperature(candidates, s),
+            // Adaptive-p replaces the final draw, wherever it is listed.
             Stage::AdaptiveP => {}
         }
     }
 
     fn draw(&mut self, candidates: &mut Candidates) -> TokenId {
-        let chance = self.chance(Chance::Draw);
-        let token = self.feedback.draw(&self.settings, candidates, chance);
+        let chance = self.chance(RandomStream::Draw);
+        let token = self.selector.draw(&self.settings, candidates, chance);
+        self.penalties.push(&self.settings, &self.history, token);
         self.history.push(token);
         self.emitted += 1;
-        if let Some(guide) = &mut self.guide {
-            guide.advance(token);
-        }
+        self.guide.push(token);
         token
     }
 
-    /// Uniform in `[0, 1)`: the SplitMix64 sequence, read at a position rather than stepped.
-    fn chance(&self, purpose: Chance) -> f64 {
+    /// Uniform in `[0, 1)`. This is SplitMix64, indexed by the count of emitted tokens, so it has
+    /// no state.
+    fn chance(&self, purpose: RandomStream) -> f64 {
         fn mix(x: u64) -> u64 {
             let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
             let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -189,7 +236,7 @@ impl Sampler {
     }
 }
 
-/// The first of the largest logits.
+/// The argmax. A tie goes to the lowest id.
 pub fn best_token(logits: &[f32]) -> TokenId {
     let max = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     TokenId(logits.iter().position(|&logit| logit == max).unwrap_or(0) as u32)

@@ -1,6 +1,6 @@
 //! The chain's settings, with llama-server's defaults. `docs/api.md` describes each.
 
-use super::{Breakers, Report};
+use super::{breakers::Breakers, logprobs::Report};
 use crate::token::TokenId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,7 +17,8 @@ pub enum Stage {
     AdaptiveP,
 }
 
-/// Each stage's letter and names, the usual name first.
+/// Each stage's letter in llama.cpp's `--sampler-seq`, and its names in `--samplers`, the usual
+/// name first. The order is that of [`Stage`].
 const SPELLINGS: [(Stage, char, &[&str]); 10] = [
     (Stage::Penalties, 'e', &["penalties"]),
     (Stage::Dry, 'd', &["dry"]),
@@ -51,10 +52,10 @@ impl Stage {
 }
 
 #[derive(Clone)]
-pub struct Settings {
+pub struct SamplerSettings {
     pub stages: Vec<Stage>,
     pub logit_bias: Vec<(TokenId, f32)>,
-    /// Banned until `min_tokens` have been emitted.
+    /// The tokens that end a generation. They are banned until `min_tokens` have been emitted.
     pub end_tokens: Vec<TokenId>,
     pub min_tokens: usize,
     pub report: Option<Report>,
@@ -63,7 +64,7 @@ pub struct Settings {
     pub dynatemp_range: f32,
     pub dynatemp_exponent: f32,
     pub top_n_sigma: f32,
-    /// 0 is off.
+    /// 0 turns top-k off.
     pub top_k: usize,
     pub typical_p: f32,
     pub top_p: f32,
@@ -92,8 +93,8 @@ pub struct Settings {
     pub adaptive_decay: f32,
 }
 
-impl Settings {
-    /// The stages that would do something before the draw.
+impl SamplerSettings {
+    /// The stages that these settings do not turn off. Mirostat replaces all of them.
     pub(super) fn active_stages(&self) -> impl Iterator<Item = Stage> {
         self.stages.iter().copied().filter(|stage| match stage {
             _ if self.mirostat != 0 => false,
@@ -114,7 +115,7 @@ impl Settings {
     }
 }
 
-impl Default for Settings {
+impl Default for SamplerSettings {
     fn default() -> Self {
         Self {
             stages: "edskypmxt".chars().filter_map(Stage::from_letter).collect(),

@@ -1,4 +1,6 @@
-//! Worked examples. Kept sets and probabilities are llama.cpp's to four places, except in 13.
+//! Worked examples of each sampler, and properties of the whole chain. The tokens kept and their
+//! probabilities match llama.cpp's to four decimals. The exception is `example_13`, on typical
+//! sampling with a masked candidate.
 
 use super::{candidates::Candidate, *};
 use crate::fixtures::assert_close;
@@ -11,10 +13,10 @@ fn b() -> Vec<f32> {
 }
 
 /// A sampler that runs only the stages with these letters.
-fn chain(letters: &str, history: &[u32], set: impl FnOnce(&mut Settings)) -> Sampler {
-    let mut settings = Settings {
+fn chain(letters: &str, history: &[u32], set: impl FnOnce(&mut SamplerSettings)) -> Sampler {
+    let mut settings = SamplerSettings {
         stages: letters.chars().filter_map(Stage::from_letter).collect(),
-        ..Settings::default()
+        ..SamplerSettings::default()
     };
     set(&mut settings);
     Sampler::new(Arc::new(settings), 0, &Vec::from_iter(history.iter().copied().map(TokenId)))
@@ -27,16 +29,16 @@ fn narrowed(sampler: &Sampler, logits: &[f32]) -> Candidates {
 }
 
 fn logits_of(candidates: &Candidates) -> Vec<f32> {
-    candidates.all().iter().map(|candidate| candidate.logit).collect()
+    candidates.logits().to_vec()
 }
 
-/// `probabilities` may be left empty.
+/// Asserts which tokens are left unmasked, and their `probabilities` unless that list is empty.
 #[track_caller]
 fn assert_left(candidates: &Candidates, ids: &[u32], probabilities: &[f32]) {
-    let left: Vec<&Candidate> = candidates.all().iter().filter(|c| c.logit > MASKED).collect();
+    let left: Vec<Candidate> = candidates.iter().filter(|c| c.logit > MASKED).collect();
     assert_eq!(Vec::from_iter(left.iter().map(|c| c.token.0)), ids);
     let actual = Vec::from_iter(
-        left.iter().map(|c| candidates.softmax().p(c) as f32).take(probabilities.len()),
+        left.iter().map(|c| candidates.softmax().p(c.logit) as f32).take(probabilities.len()),
     );
     assert_close(&actual, probabilities, 1e-4, ids);
 }
@@ -45,7 +47,7 @@ fn assert_left(candidates: &Candidates, ids: &[u32], probabilities: &[f32]) {
 fn check(
     logits: &[f32],
     letters: &str,
-    set: impl FnOnce(&mut Settings),
+    set: impl FnOnce(&mut SamplerSettings),
     ids: &[u32],
     probabilities: &[f32],
 ) {
@@ -134,7 +136,7 @@ fn example_13_typical_leaves_masked_candidates_out_of_the_entropy() {
 #[test]
 fn example_14_xtc_spares_the_least_likely_of_the_likely() {
     let xtc = |threshold, min_keep| {
-        move |s: &mut Settings| {
+        move |s: &mut SamplerSettings| {
             (s.xtc_probability, s.xtc_threshold, s.min_keep) = (1.0, threshold, min_keep)
         }
     };
@@ -157,7 +159,7 @@ fn example_15_temperature() {
 
 #[test]
 fn example_16_the_default_chain() {
-    check(A, "", |s| *s = Settings::default(), &[0, 1, 2], &[0.7307, 0.2093, 0.0600]);
+    check(A, "", |s| *s = SamplerSettings::default(), &[0, 1, 2], &[0.7307, 0.2093, 0.0600]);
 }
 
 #[test]
@@ -176,7 +178,7 @@ fn example_18_temperature_then_top_p() {
     );
 }
 
-fn dynamic(s: &mut Settings) {
+fn dynamic(s: &mut SamplerSettings) {
     (s.temperature, s.dynatemp_range, s.top_n_sigma, s.top_k) = (1.0, 0.5, 1.5, 3);
 }
 
@@ -199,7 +201,7 @@ fn example_20_dynamic_temperature_counts_masked_candidates() {
 #[test]
 fn example_21_penalties() {
     for (last_n, first) in [(64, 1.5), (2, 1.7)] {
-        let set = |s: &mut Settings| {
+        let set = |s: &mut SamplerSettings| {
             (s.repeat_penalty, s.frequency_penalty, s.presence_penalty, s.repeat_last_n) =
                 (1.5, 0.2, 0.1, last_n)
         };
@@ -243,17 +245,17 @@ fn example_23_dry_allows_overlap() {
 }
 
 /// Draws at `chance`, and returns the token, what it was drawn from, and the state after.
-fn draw(mut sampler: Sampler, logits: &[f32], chance: f64) -> (u32, Candidates, Feedback) {
+fn draw(mut sampler: Sampler, logits: &[f32], chance: f64) -> (u32, Candidates, Selector) {
     let mut candidates = narrowed(&sampler, logits);
-    let token = sampler.feedback.draw(&sampler.settings, &mut candidates, chance);
-    (token.0, candidates, sampler.feedback)
+    let token = sampler.selector.draw(&sampler.settings, &mut candidates, chance);
+    (token.0, candidates, sampler.selector)
 }
 
 fn check_mirostat(version: u8, logits: &[f32], probabilities: &[f32], mu_after: [f32; 2]) {
     for (id, chance) in [(0, 0.0), (1, 0.99)] {
         let sampler =
             chain("", &[], |s| (s.mirostat, s.mirostat_tau, s.temperature) = (version, 1.0, 1.0));
-        let (token, candidates, Feedback::Mirostat { mu }) = draw(sampler, logits, chance) else {
+        let (token, candidates, Selector::Mirostat { mu }) = draw(sampler, logits, chance) else {
             panic!("not mirostat")
         };
         assert_eq!(token, id);
@@ -275,7 +277,7 @@ fn example_25_mirostat_1() {
 #[test]
 fn example_26_adaptive_p() {
     let sampler = chain("a", &[], |s| s.adaptive_target = 0.2);
-    let (1, candidates, Feedback::Adaptive { sum, weight }) = draw(sampler, &b(), 0.1) else {
+    let (1, candidates, Selector::AdaptiveP { sum, weight }) = draw(sampler, &b(), 0.1) else {
         panic!("not token 1")
     };
     assert_close(&logits_of(&candidates), &[2.3333, 4.1667, 5.0, 4.1667], 1e-4, "logits");
@@ -321,7 +323,66 @@ fn partial_ranking_equals_a_full_stable_sort() {
         ids.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
         ids.truncate(rng.usize(1..=logits.len()));
         candidates.reset(&logits);
-        assert!(candidates.best(ids.len(), |c| c.logit).iter().map(|c| c.token.0).eq(ids));
+        assert!(candidates.best(ids.len()).iter().map(|c| c.token.0).eq(ids));
+    }
+}
+
+#[test]
+fn penalties_that_follow_the_output_equal_a_recount() {
+    for seed in 0..300 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        // Some of the prompt's ids lie beyond the row.
+        let prompt = Vec::from_iter((0..rng.usize(..20)).map(|_| rng.u32(..14)));
+        let window = rng.choice([0, 1, 2, 7, 25, usize::MAX]).unwrap();
+        let (output_only, top_k) = (rng.bool(), rng.choice([0, 8]).unwrap());
+        let repeat = rng.choice([1.0, 2.0]).unwrap();
+        let mut sampler = chain("ke", &prompt, |s| {
+            (s.repeat_penalty, s.frequency_penalty, s.presence_penalty) = (repeat, 0.25, 0.5);
+            (s.repeat_last_n, s.counts_output_only, s.top_k) = (window, output_only, top_k);
+        });
+        for emitted in 0..30 {
+            let logits = [(); 12].map(|()| f32::from(rng.i8(-8..8)));
+            for Candidate { token, logit } in narrowed(&sampler, &logits).iter() {
+                let count =
+                    |n| sampler.history.iter().rev().take(n).filter(|&&t| t == token).count();
+                let mut expected = logits[token.index()];
+                if count(window) > 0 {
+                    expected = if expected > 0.0 { expected / repeat } else { expected * repeat };
+                }
+                let count = count(if output_only { emitted } else { window });
+                if count > 0 {
+                    expected -= count as f32 * 0.25 + 0.5;
+                }
+                assert_eq!(logit, expected, "seed {seed}");
+            }
+            sampler.sample(&logits, &mut Candidates::default());
+        }
+    }
+}
+
+#[test]
+fn sigma_and_top_p_cut_a_long_row_as_they_are_defined_to() {
+    let mut rng = fastrand::Rng::with_seed(3);
+    // Under Zipf's law, these exponents give nuclei from a few tokens to most of the row.
+    for exponent in [3.0, 1.5, 1.25, 1.1, 0.5] {
+        let mut logits = Vec::from_iter((1..=40_000).map(|r| 12.0 - exponent * (r as f32).ln()));
+        let sorted = Vec::from_iter(logits.iter().copied().map(f64::from));
+        rng.shuffle(&mut logits);
+        let down_to = |line: f64| {
+            Vec::from_iter((0..).zip(&logits).filter(|x| f64::from(*x.1) >= line).map(|x| x.0))
+        };
+
+        let mean = sorted.iter().sum::<f64>() / 40_000.0;
+        let variance = sorted.iter().map(|logit| (logit - mean).powi(2)).sum::<f64>() / 40_000.0;
+        let line = sorted[0] - 6.0 * variance.sqrt();
+        check(&logits, "s", |s| s.top_n_sigma = 6.0, &down_to(line), &[]);
+
+        let mut missing = 0.9375 * sorted.iter().map(|logit| logit.exp()).sum::<f64>();
+        let last = sorted.iter().find(|logit| {
+            missing -= logit.exp();
+            missing <= 0.0
+        });
+        check(&logits, "p", |s| s.top_p = 0.9375, &down_to(*last.unwrap()), &[]);
     }
 }
 
@@ -380,6 +441,7 @@ fn a_shortlist_gives_the_token_of_the_whole_row_or_none() {
                     (one_of([0.0, 0.8, 3.0]), one_of([0.0, 0.05, 0.3]), one_of([1.0, 1.0, 0.9]));
                 (s.repeat_penalty, s.presence_penalty, s.dry_multiplier) =
                     (one_of([1.0, 3.0, 0.5]), one_of([0.0, 4.0, -1.0]), one_of([0.0, 2.0, -0.5]));
+                s.frequency_penalty = one_of([0.0, 0.5, -0.5]);
                 (s.logit_bias, s.adaptive_target) =
                     (vec![(TokenId(3), one_of([0.0, MASKED, 3.0]))], 0.3);
             })
