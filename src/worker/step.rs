@@ -1,166 +1,145 @@
-//! A step on a real model.
-//!
-//! Speculation changes only speed: at each drafted position the full sampler chain runs on the
-//! trunk's own logits, and the span goes on for as long as it happens to draw the draft.
+//! What the engine asks of a worker in one step, and what comes back.
 
-use anyhow::Result;
-
-use super::{Fault, Outcome, Span, Worker, contain};
-use crate::{
-    backend::Backend,
-    model::{Decoder, Head, HostBatch},
-    sampling::{Candidates, Logprobs, Sampled, Sampler},
-    token::{Shortlist, TokenId},
+use std::{
+    ops::Range,
+    panic::{AssertUnwindSafe, catch_unwind},
 };
 
-/// Rows of logits that exist at a time; each is as wide as the vocabulary.
-const LOGIT_ROWS: usize = 64;
+use crate::{
+    model::{KvPart, PageId, Pass, RingId},
+    sampling::{Logprobs, Sampled, Sampler},
+    token::TokenId,
+};
 
-pub struct ModelWorker<B: Backend> {
-    pub(super) decoder: Decoder<B>,
-    pub(super) host_batch: HostBatch,
-    candidates: Candidates,
-}
+pub trait Worker {
+    /// Gives one outcome for each span, in order. After an error, the worker is of no more use.
+    fn run(&mut self, step: &mut Step) -> anyhow::Result<Vec<Outcome>>;
 
-/// A row whose logits are needed.
-struct Wanted {
-    row: usize,
-    span: usize,
-    purpose: Purpose,
-}
+    /// Whether `Span::bulk_pages` changes its results.
+    fn uses_bulk_rows(&self) -> bool {
+        false
+    }
 
-enum Purpose {
-    Score {
-        target: TokenId,
-        alternatives: usize,
-    },
-    /// `depth` drafts lie between the span's known tokens and the token to be drawn.
-    Sample {
-        depth: usize,
-    },
-}
+    /// The bytes of a part of the KV cache, for the prompt cache on disk.
+    fn read_kv(&mut self, _part: KvPart) -> anyhow::Result<Vec<u8>> {
+        anyhow::bail!("this worker has no KV cache to save")
+    }
 
-impl<B: Backend> Worker for ModelWorker<B> {
-    fn run(&mut self, step: &mut [Span]) -> Result<Vec<Outcome>> {
-        let given = |span: &Span| span.given_drafts.unwrap_or_default().to_vec();
-        let mut outcomes = Vec::from_iter(
-            step.iter().map(|span| Outcome { drafts: given(span), ..Outcome::default() }),
-        );
-        for ring in step.iter().map(|span| span.ring) {
-            ring.source.into_iter().for_each(|source| self.decoder.copy_ring(source, ring.own));
-        }
-        self.draft(step, &mut outcomes)?;
-        let first_rows = self.lay_out(step, &outcomes);
-        let wanted = self.forward(wanted_rows(step, &first_rows));
-        self.sample(step, &wanted, &mut outcomes)?;
-        self.catch_up_heads(step, &first_rows, &outcomes);
-        for ring in step.iter().map(|span| span.ring) {
-            ring.backup.into_iter().for_each(|backup| self.decoder.copy_ring(ring.own, backup));
-        }
-        self.decoder.synchronize().map(|()| outcomes)
+    /// Puts back what `read_kv` gave, in any part of the same kind.
+    fn write_kv(&mut self, _part: KvPart, _bytes: &[u8]) -> anyhow::Result<()> {
+        anyhow::bail!("this worker has no KV cache to restore")
     }
 }
 
-impl<B: Backend> ModelWorker<B> {
-    pub fn new(decoder: Decoder<B>) -> Self {
-        Self { decoder, host_batch: HostBatch::default(), candidates: Candidates::default() }
+pub struct Step<'a> {
+    pub kv_copies: KvCopies,
+    pub spans: Vec<Span<'a>>,
+}
+
+/// Copies of one ring to another, as `(from, to)`, that are to be made in this order.
+#[derive(Default)]
+pub struct KvCopies {
+    /// Before the step computes anything.
+    pub before: Vec<(RingId, RingId)>,
+    pub after: Vec<(RingId, RingId)>,
+}
+
+/// One sequence's share of a step: consecutive tokens to compute.
+///
+/// A chunk of a prompt may take several steps, a few layers in each. Its spans then have the same tokens,
+/// and only the last of them has a sampler, a scoring or anything in its outcome.
+pub struct Span<'a> {
+    pub tokens: &'a [TokenId],
+    /// The position of the first of them. All positions before it are in the KV cache.
+    pub start: usize,
+    pub kv: KvTable<'a>,
+    /// Says for each of the sequence's first pages whether it holds bulk rows. Later pages do not.
+    pub bulk_pages: &'a [bool],
+    /// Guesses of the tokens that follow, which are verified in the same pass. A span has any only if
+    /// it is one token long, has a sampler, and does not start its sequence.
+    pub drafts: Drafts<'a>,
+    /// Present if the span reaches the sequence's last known token, and the next token is wanted.
+    pub sampler: Option<&'a mut Sampler>,
+    pub scoring: Option<Scoring<'a>>,
+    /// The layers to run in this step. A model that is never cut counts as one layer.
+    pub layers: Range<usize>,
+    /// Whether `layers` reach the model's end.
+    pub is_last: bool,
+    /// Where the worker keeps the chunk's pass between steps. It is dropped if the sequence loses its
+    /// slot.
+    pub pass: &'a mut Option<Pass>,
+}
+
+impl Span<'_> {
+    #[cfg(test)]
+    pub fn rows(&self) -> usize {
+        self.tokens.len() + self.drafts.count()
     }
 
-    /// Returns the row at which each span starts.
-    fn lay_out(&mut self, step: &[Span], outcomes: &[Outcome]) -> Vec<usize> {
-        self.host_batch.clear();
-        let mut first_rows = Vec::with_capacity(step.len());
-        for (span, outcome) in step.iter().zip(outcomes) {
-            first_rows.push(self.host_batch.rows());
-            self.host_batch.push(
-                span.tokens.iter().chain(&outcome.drafts).copied(),
-                span.start,
-                span.pages,
-                span.ring.own,
-            );
-        }
-        first_rows
-    }
-
-    /// Returns where the wanted rows have come out. Draft heads and convolutions need all rows,
-    /// and picking out most of the rows would save nothing.
-    fn forward(&mut self, wanted: Vec<Wanted>) -> Vec<Wanted> {
-        let needs_all = self.decoder.draft_heads() > 0 || self.decoder.config.needs_rings();
-        if needs_all || 2 * wanted.len() > self.host_batch.rows() {
-            self.decoder.forward(&self.host_batch);
-            return wanted;
-        }
-        self.decoder.forward_some(&self.host_batch, &Vec::from_iter(wanted.iter().map(|w| w.row)));
-        wanted.into_iter().enumerate().map(|(row, wanted)| Wanted { row, ..wanted }).collect()
-    }
-
-    fn sample(
-        &mut self,
-        step: &mut [Span],
-        wanted: &[Wanted],
-        outcomes: &mut [Outcome],
-    ) -> Result<()> {
-        for chunk in wanted.chunks(LOGIT_ROWS) {
-            self.decoder.compute_logits(Head::Trunk, chunk.iter().map(|wanted| wanted.row));
-            let shortlists = self.decoder.shortlists()?;
-            for (row, wanted) in chunk.iter().enumerate() {
-                let Outcome { scores, drafts, sampled, fault } = &mut outcomes[wanted.span];
-                match wanted.purpose {
-                    Purpose::Score { target, alternatives } => {
-                        self.candidates.reset(self.decoder.logits(row..row + 1)?);
-                        scores.push(Logprobs::of(target, &mut self.candidates, alternatives));
-                    }
-                    Purpose::Sample { depth } => {
-                        let on_track = sampled.iter().map(|s| &s.token).eq(&drafts[..depth]);
-                        let sampler = step[wanted.span].sampler.as_mut();
-                        if let Some(sampler) = sampler.filter(|s| on_track && !s.is_stuck()) {
-                            match self.draw(sampler, row, shortlists[row].as_ref())? {
-                                Ok(token) => sampled.push(token),
-                                Err(cause) => *fault = Some(cause),
-                            }
-                        }
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// The outer error is the device's, and the inner one the sequence's.
-    fn draw(
-        &mut self,
-        sampler: &mut Sampler,
-        row: usize,
-        shortlist: Option<&Shortlist>,
-    ) -> Result<Result<Sampled, Fault>> {
-        let candidates = &mut self.candidates;
-        let quick = contain(|| sampler.sample_shortlist(shortlist?, candidates));
-        if let Some(drawn) = quick.transpose() {
-            return Ok(drawn);
-        }
-        let logits = self.decoder.logits(row..row + 1)?;
-        // One NaN in the hidden state reaches every logit.
-        if logits[0].is_nan() {
-            return Ok(Err(Fault::NotNumbers));
-        }
-        Ok(contain(|| sampler.sample(logits, candidates)))
+    /// Whether it goes through all layers in this step. Such spans share a pass if they are adjacent.
+    pub fn is_whole(&self) -> bool {
+        self.layers.start == 0 && self.is_last
     }
 }
 
-fn wanted_rows(step: &[Span], first_rows: &[usize]) -> Vec<Wanted> {
-    let mut wanted = Vec::new();
-    for (index, (span, first_row)) in step.iter().zip(first_rows).enumerate() {
-        let mut want =
-            |row, purpose| wanted.push(Wanted { row: first_row + row, span: index, purpose });
-        if let Some(scoring) = &span.scoring {
-            for (row, &target) in (scoring.first_row..).zip(scoring.targets) {
-                want(row, Purpose::Score { target, alternatives: scoring.alternatives });
-            }
-        }
-        if span.sampler.is_some() {
-            (0..=span.drafts)
-                .for_each(|depth| want(span.tokens.len() - 1 + depth, Purpose::Sample { depth }));
+#[derive(Clone, Copy)]
+pub enum Drafts<'a> {
+    /// The model's MTP heads are to make this many.
+    Mtp(usize),
+    Given(&'a [TokenId]),
+}
+
+impl Drafts<'_> {
+    pub fn count(self) -> usize {
+        match self {
+            Self::Mtp(count) => count,
+            Self::Given(tokens) => tokens.len(),
         }
     }
-    wanted
+}
+
+/// Where a sequence lies in the KV cache.
+#[derive(Clone, Copy)]
+pub struct KvTable<'a> {
+    /// The sequence's page table. It covers this step's drafts too.
+    pub pages: &'a [PageId],
+    pub ring: RingId,
+}
+
+/// Asks for the log-probabilities of prompt tokens.
+pub struct Scoring<'a> {
+    /// The row of the span that predicts the first of `targets`.
+    pub first_row: usize,
+    pub targets: &'a [TokenId],
+    pub alternatives: usize,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Outcome {
+    pub scores: Vec<Logprobs>,
+    pub drafts: Vec<TokenId>,
+    /// The accepted drafts, which are now in the KV cache, and then one new token.
+    pub sampled: Vec<Sampled>,
+    /// Why there is no next token.
+    pub fault: Option<Fault>,
+}
+
+/// An error that ends one sequence. The other sequences in the step go on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    /// The logits were not numbers.
+    NotNumbers,
+    Panic,
+}
+
+/// Turns a panic into a fault. This is for a sampler's work: it is the only part of a step that follows a
+/// request's own settings and grammar, and it changes no state but that sequence's.
+pub fn contain<T>(work: impl FnOnce() -> T) -> Result<T, Fault> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(|_| Fault::Panic)
+}
+
+impl Outcome {
+    pub fn accepted_drafts(&self) -> usize {
+        self.sampled.len().saturating_sub(1)
+    }
 }

@@ -1,0 +1,227 @@
+//! Runs a step on a real model.
+//!
+//! Speculation changes only speed. At each drafted position, the whole sampler chain runs on the
+//! trunk's own logits, just as it would without drafts. If it draws the drafted token, the next
+//! position's logits are valid too, and the sequence goes on.
+
+use anyhow::Result;
+
+use super::{
+    drafter::Drafter,
+    step::{Drafts, Fault, Outcome, Span, Step, Worker, contain},
+};
+use crate::{
+    backend::Backend,
+    model::{Decoder, HostBatch, KvPart, Logits, Pass},
+    sampling::{Candidates, Logprobs, Sampled, Sampler},
+    token::{Shortlist, TokenId},
+};
+
+/// A row of logits is as wide as the vocabulary, so only this many exist at a time.
+const LOGIT_ROWS: usize = 64;
+
+pub struct ModelWorker<B: Backend> {
+    decoder: Decoder<B>,
+    drafter: Option<Drafter<B>>,
+    /// The trunk's output in the last pass.
+    hidden: B::Buffer,
+    candidates: Candidates,
+}
+
+/// A row whose logits are needed.
+struct LogitRow {
+    row: usize,
+    span: usize,
+    purpose: Purpose,
+}
+
+enum Purpose {
+    Score {
+        target: TokenId,
+        alternatives: usize,
+    },
+    /// `depth` drafts lie between the span's known tokens and the token to be drawn.
+    Sample {
+        depth: usize,
+    },
+}
+
+impl<B: Backend> Worker for ModelWorker<B> {
+    fn run(&mut self, Step { kv_copies, spans: step }: &mut Step) -> Result<Vec<Outcome>> {
+        let given = |span: &Span| match span.drafts {
+            Drafts::Mtp(_) => Vec::new(),
+            Drafts::Given(tokens) => tokens.to_vec(),
+        };
+        let mut outcomes = Vec::from_iter(
+            step.iter().map(|span| Outcome { drafts: given(span), ..Outcome::default() }),
+        );
+        kv_copies.before.iter().try_for_each(|&(from, to)| self.decoder.copy_ring(from, to))?;
+        let mut first = 0;
+        for spans in step.chunk_by_mut(|span, next| span.is_whole() && next.is_whole()) {
+            self.run_pass(spans, &mut outcomes[first..][..spans.len()])?;
+            first += spans.len();
+        }
+        kv_copies.after.iter().try_for_each(|&(from, to)| self.decoder.copy_ring(from, to))?;
+        self.decoder.synchronize().map(|()| outcomes)
+    }
+
+    fn uses_bulk_rows(&self) -> bool {
+        self.decoder.uses_bulk_rows()
+    }
+
+    fn read_kv(&mut self, part: KvPart) -> Result<Vec<u8>> {
+        self.complete_kv_cache()?;
+        self.decoder.read_kv(part)
+    }
+
+    fn write_kv(&mut self, part: KvPart, bytes: &[u8]) -> Result<()> {
+        self.complete_kv_cache()?;
+        self.decoder.write_kv(part, bytes)
+    }
+}
+
+impl<B: Backend> ModelWorker<B> {
+    /// Stores the MTP head's backlog. A page that is read would otherwise lack those rows, and one
+    /// that is written could later be overwritten by them.
+    fn complete_kv_cache(&mut self) -> Result<()> {
+        self.drafter.as_mut().map_or(Ok(()), |drafter| drafter.store_backlog(&mut self.decoder))
+    }
+
+    pub fn new(mut decoder: Decoder<B>) -> Self {
+        let (drafter, hidden) = (Drafter::new(&mut decoder), decoder.hidden_states(0));
+        Self { decoder, drafter, hidden, candidates: Candidates::default() }
+    }
+
+    /// `spans` are all whole, or else there is only one.
+    fn run_pass(&mut self, spans: &mut [Span], outcomes: &mut [Outcome]) -> Result<()> {
+        if let Some(drafter) = &mut self.drafter {
+            drafter.propose(&mut self.decoder, spans, outcomes)?;
+        }
+        let (rows, first_rows) = lay_out(spans, outcomes);
+        let mut pass = spans[0].pass.take().map_or_else(|| self.decoder.begin(rows), Ok)?;
+        if !spans[0].is_last {
+            self.decoder.advance(&mut pass, spans[0].layers.end)?;
+            *spans[0].pass = Some(pass);
+            return Ok(());
+        }
+        let wanted = self.finish(pass, wanted_rows(spans, &first_rows))?;
+        self.sample(spans, &wanted, outcomes)?;
+        if let Some(drafter) = &mut self.drafter {
+            drafter.observe(&mut self.decoder, spans, outcomes, &self.hidden, &first_rows)?;
+        }
+        Ok(())
+    }
+
+    /// Runs the rest of the trunk. Returns `wanted`, renumbered to index `self.hidden` if the pass has
+    /// dropped the other rows.
+    fn finish(&mut self, pass: Pass, wanted: Vec<LogitRow>) -> Result<Vec<LogitRow>> {
+        // MTP heads read every row's hidden state, and skipping only a few rows would save nothing.
+        let skips_rows = self.drafter.is_none()
+            && 2 * wanted.len() <= pass.rows()
+            && self.decoder.can_skip_rows();
+        if !skips_rows {
+            return self.decoder.finish(pass, None, &mut self.hidden).map(|()| wanted);
+        }
+        let kept = Vec::from_iter(wanted.iter().map(|wanted| wanted.row));
+        self.decoder.finish(pass, Some(&kept), &mut self.hidden)?;
+        Ok(wanted.into_iter().enumerate().map(|(row, wanted)| LogitRow { row, ..wanted }).collect())
+    }
+
+    fn sample(
+        &mut self,
+        step: &mut [Span],
+        wanted: &[LogitRow],
+        outcomes: &mut [Outcome],
+    ) -> Result<()> {
+        for chunk in wanted.chunks(LOGIT_ROWS) {
+            let mut logits =
+                self.decoder.logits(&self.hidden, chunk.iter().map(|wanted| wanted.row));
+            let shortlists = logits.shortlists()?;
+            for (row, wanted) in chunk.iter().enumerate() {
+                let Outcome { scores, drafts, sampled, fault } = &mut outcomes[wanted.span];
+                match wanted.purpose {
+                    Purpose::Score { target, alternatives } => {
+                        self.candidates.reset(logits.read(row..row + 1)?);
+                        scores.push(Logprobs::of(target, &mut self.candidates, alternatives));
+                    }
+                    Purpose::Sample { depth } => {
+                        let on_track = sampled.iter().map(|s| &s.token).eq(&drafts[..depth]);
+                        let sampler = step[wanted.span].sampler.as_mut();
+                        let Some(sampler) = sampler.filter(|_| on_track) else { continue };
+                        match draw(
+                            sampler,
+                            &mut logits,
+                            row,
+                            shortlists[row].as_ref(),
+                            &mut self.candidates,
+                        )? {
+                            Ok(token) => sampled.extend(token),
+                            Err(cause) => *fault = Some(cause),
+                        }
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The outer error is the device's, and ends the engine. The inner one ends only this sequence.
+/// There is no token if the grammar allows none.
+fn draw<B: Backend>(
+    sampler: &mut Sampler,
+    logits: &mut Logits<B>,
+    row: usize,
+    shortlist: Option<&Shortlist>,
+    candidates: &mut Candidates,
+) -> Result<Result<Option<Sampled>, Fault>> {
+    match contain(|| sampler.is_stuck()) {
+        Ok(false) => {}
+        stuck_or_panic => return Ok(stuck_or_panic.map(|_| None)),
+    }
+    match contain(|| sampler.sample_shortlist(shortlist?, candidates)) {
+        Ok(None) => {}
+        drawn => return Ok(drawn),
+    }
+    let logits = logits.read(row..row + 1)?;
+    // One NaN in the hidden state reaches every logit.
+    if logits[0].is_nan() {
+        return Ok(Err(Fault::NotNumbers));
+    }
+    Ok(contain(|| Some(sampler.sample(logits, candidates))))
+}
+
+/// The step's rows, each span's drafts after its tokens, and the row at which each span starts.
+fn lay_out(step: &[Span], outcomes: &[Outcome]) -> (HostBatch, Vec<usize>) {
+    let (mut rows, mut first_rows) = (HostBatch::default(), Vec::with_capacity(step.len()));
+    for (span, outcome) in step.iter().zip(outcomes) {
+        let first_row = rows.rows();
+        rows.push(
+            span.tokens.iter().chain(&outcome.drafts).copied(),
+            span.start,
+            span.kv.pages,
+            span.kv.ring,
+        );
+        rows.mark_bulk_rows(first_row, span.bulk_pages);
+        first_rows.push(first_row);
+    }
+    (rows, first_rows)
+}
+
+fn wanted_rows(step: &[Span], first_rows: &[usize]) -> Vec<LogitRow> {
+    let mut wanted = Vec::new();
+    for (index, (span, first_row)) in step.iter().zip(first_rows).enumerate() {
+        let mut want =
+            |row, purpose| wanted.push(LogitRow { row: first_row + row, span: index, purpose });
+        if let Some(scoring) = &span.scoring {
+            for (row, &target) in (scoring.first_row..).zip(scoring.targets) {
+                want(row, Purpose::Score { target, alternatives: scoring.alternatives });
+            }
+        }
+        if span.sampler.is_some() {
+            (0..=span.drafts.count())
+                .for_each(|depth| want(span.tokens.len() - 1 + depth, Purpose::Sample { depth }));
+        }
+    }
+    wanted
+}
