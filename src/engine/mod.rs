@@ -1,186 +1,124 @@
 //! The thread that owns the model, and runs every request's sequences in shared steps.
 //!
 //! Tokens go in and tokens come out; text, model families and devices are unknown here. Dropping a
-//! request's receiver cancels it, and not reading it pauses it. Nothing that the front end asks
-//! waits for a step.
+//! sequence's receiver cancels the sequence, and not reading it pauses the sequence. No call from the
+//! front end waits for a step.
 
-mod depth;
-mod lookup;
-mod pages;
+mod bulk;
+mod core;
+mod disk;
+mod kv_cache;
 mod request;
-mod rings;
+mod restore;
 mod scheduler;
 mod sequence;
+mod slot;
+mod speculation;
 mod stats;
 #[cfg(test)]
 mod tests;
 
 use std::{
-    collections::HashMap,
-    io,
-    ops::RangeInclusive,
-    sync::{Arc, Mutex, PoisonError, mpsc},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc},
     thread::{self, JoinHandle},
-    time::{Duration, Instant},
 };
 
-use tokio::sync::mpsc::{Receiver, Sender, channel};
+use anyhow::Result;
+use tokio::sync::mpsc::{Receiver, WeakSender, channel};
 
-use self::{
-    depth::DepthPolicy,
-    scheduler::Scheduler,
-    sequence::{Depths, SequenceId},
-};
 pub use self::{
-    request::{CacheScope, Finish, Limits, Occupant, Prompt, PromptError, Request, Tenant, Update},
-    scheduler::Capacity,
+    core::EngineConfig,
+    kv_cache::KvCacheCapacity,
+    request::{
+        CacheScope, Choice, Finish, Limits, Occupant, Prompt, PromptError, Request, RequestOptions,
+        Tenant, Update,
+    },
+    scheduler::SchedulerConfig,
+    speculation::SpeculationConfig,
     stats::Stats,
 };
-use crate::worker::Worker;
-
-/// How often an engine with only paused sequences looks whether their readers have caught up.
-const PAUSED_POLL: Duration = Duration::from_millis(10);
-
-/// Bounds on a sequence's drafts in one step.
-#[derive(Clone)]
-pub struct Drafting {
-    pub draft_block: RangeInclusive<usize>,
-    pub most_looked_up: usize,
-}
-
-type Submission = (Request, Sender<Update>);
+use self::{
+    core::{Core, Submission},
+    disk::Disk,
+    sequence::SequenceId,
+};
+use crate::{
+    prompt_cache::{Counters, DiskCache},
+    worker::Worker,
+};
 
 pub struct Engine {
+    pub config: EngineConfig,
+    /// Those of the prompt cache on disk, if there is one.
+    pub disk_counters: Option<Arc<Counters>>,
     submissions: mpsc::Sender<Submission>,
+    submitted: Mutex<Submitted>,
     stats: Arc<Mutex<Stats>>,
     thread: JoinHandle<()>,
 }
 
+/// The engine's thread sees arrivals and departures only between steps. This lets `stats` count them
+/// in the middle of a step too.
+#[derive(Default)]
+struct Submitted {
+    next_id: u64,
+    /// A sequence is over once either end of its channel has been dropped.
+    channels: Vec<(SequenceId, WeakSender<Update>)>,
+}
+
 impl Engine {
     pub fn start(
-        worker: Box<dyn Worker + Send>,
-        capacity: Capacity,
-        drafting: Drafting,
-    ) -> io::Result<Self> {
-        let (submissions, inbox) = mpsc::channel();
-        let stats = Arc::default();
-        let core = Core {
-            worker,
-            scheduler: Scheduler::new(capacity),
-            policy: DepthPolicy::new(drafting.draft_block),
-            most_looked_up: drafting.most_looked_up,
-            listeners: HashMap::new(),
-            stats: Stats::default(),
-            shared_stats: Arc::clone(&stats),
-        };
+        mut worker: Box<dyn Worker + Send>,
+        config: EngineConfig,
+        disk: Option<DiskCache>,
+    ) -> Result<Self> {
+        let disk_counters = disk.as_ref().map(DiskCache::counters);
+        let disk = disk.map(|cache| Disk::new(cache, &mut *worker, config.kv_cache)).transpose()?;
+        let ((submissions, inbox), mut core) = (mpsc::channel(), Core::new(worker, &config));
+        disk.into_iter().for_each(|disk| core.attach(disk));
+        let stats = Arc::clone(&core.shared_stats);
         let thread =
             thread::Builder::new().name("engine".to_owned()).spawn(move || core.run(&inbox))?;
-        Ok(Self { submissions, stats, thread })
+        Ok(Self { config, disk_counters, submissions, submitted: Mutex::default(), stats, thread })
     }
 
-    /// The last update has a `finish`. If the channel closes without one, the engine has died.
-    /// With `backlog` updates unread, the sequence steps aside until half of them have been read.
-    pub fn submit(&self, request: Request, backlog: usize) -> Receiver<Update> {
-        let (listener, updates) = channel(backlog);
-        let _ = self.submissions.send((request, listener));
+    /// Gives a channel of updates for each choice. The first update comes when the sequence gets a
+    /// slot, and has only the length of its prefix hit. The last has a `finish`; if a channel closes
+    /// without one, the engine has died. A sequence with `backlog` unread updates gives up its slot
+    /// until half of them have been read.
+    pub fn submit(&self, request: Request, backlog: usize) -> Vec<Receiver<Update>> {
+        let (listeners, updates): (Vec<_>, _) =
+            request.choices.iter().map(|_| channel(backlog.max(2))).unzip();
+        let mut submitted = self.unfinished();
+        let first = SequenceId(submitted.next_id);
+        submitted.next_id += listeners.len() as u64;
+        let channels = listeners.iter().map(|listener| listener.downgrade());
+        submitted.channels.extend((first.0..).map(SequenceId).zip(channels));
+        let _ = self.submissions.send(Submission { first, request, listeners });
         updates
+    }
+
+    fn unfinished(&self) -> MutexGuard<'_, Submitted> {
+        let mut submitted = self.submitted.lock().unwrap_or_else(PoisonError::into_inner);
+        submitted
+            .channels
+            .retain(|(_, channel)| channel.upgrade().is_some_and(|to| !to.is_closed()));
+        submitted
     }
 
     pub fn is_alive(&self) -> bool {
         !self.thread.is_finished()
     }
 
+    /// The gauges are true at this moment, even in the middle of a step.
     pub fn stats(&self) -> Stats {
-        self.stats.lock().unwrap_or_else(PoisonError::into_inner).clone()
-    }
-}
-
-struct Core {
-    worker: Box<dyn Worker + Send>,
-    scheduler: Scheduler,
-    policy: DepthPolicy,
-    most_looked_up: usize,
-    listeners: HashMap<SequenceId, Sender<Update>>,
-    stats: Stats,
-    shared_stats: Arc<Mutex<Stats>>,
-}
-
-impl Core {
-    fn run(mut self, inbox: &mpsc::Receiver<Submission>) {
-        let mut ids = (0..).map(SequenceId);
-        loop {
-            let first = if self.listeners.is_empty() {
-                let Ok(first) = inbox.recv() else { return };
-                Some(first)
-            } else if self.scheduler.is_idle() {
-                inbox.recv_timeout(PAUSED_POLL).ok()
-            } else {
-                None
-            };
-            for ((request, listener), id) in first.into_iter().chain(inbox.try_iter()).zip(&mut ids)
-            {
-                self.scheduler.add(id, request);
-                self.listeners.insert(id, listener);
-            }
-            self.follow_listeners();
-            self.publish_stats();
-            if !self.scheduler.is_idle()
-                && let Err(error) = self.step()
-            {
-                return tracing::error!("the engine has stopped: {error:#}");
-            }
-        }
-    }
-
-    fn follow_listeners(&mut self) {
-        for (id, _) in self.listeners.extract_if(|_, listener| listener.is_closed()) {
-            self.scheduler.cancel(id);
-        }
-        self.scheduler.pause(|id| self.listeners[&id].capacity() == 0);
-        let has_caught_up = |to: &Sender<Update>| 2 * to.capacity() >= to.max_capacity();
-        self.scheduler.resume(|id| has_caught_up(&self.listeners[&id]));
-    }
-
-    fn step(&mut self) -> anyhow::Result<()> {
-        let start = Instant::now();
-        let running = self.scheduler.load().running;
-        let draft_block = self.policy.choose(running);
-        // In a crowd a wrong draft's row costs as much as any other, so there are fewer.
-        let lookup = self.most_looked_up.div_ceil(running.max(1));
-        let lookup = if self.policy.is_settled(running, draft_block) { lookup } else { 0 };
-        self.scheduler.plan(Depths { draft_block, lookup });
-        self.stats.step_start = Some(start);
-        self.publish_stats();
-        let mut step = self.scheduler.step();
-        let is_typical =
-            step.iter().all(|span| span.tokens.len() == 1 && span.given_drafts.is_none());
-        let outcomes = self.worker.run(&mut step)?;
-        let end = Instant::now();
-        let modelled = outcomes.iter().zip(&step).filter(|(_, span)| span.given_drafts.is_none());
-        let modelled = Vec::from_iter(modelled.map(|(outcome, _)| outcome));
-        self.policy.observe(&modelled, is_typical.then_some(end - start));
-
-        let rows: usize = step.iter().map(|span| span.tokens.len() + span.drafts).sum();
-        let longest = step.iter().map(|span| span.start + span.tokens.len()).max();
-        self.stats.longest_sequence = self.stats.longest_sequence.max(longest.unwrap_or(0));
-        let progress = self.scheduler.commit(outcomes);
-        self.stats.count_step(end - start, rows, progress.iter().map(|(_, progress)| progress));
-        self.stats.step_start = None;
-        self.publish_stats();
-        for (id, progress) in progress {
-            let is_last = progress.finish.is_some();
-            // There is room, or it would have been paused. If it has left, that is noticed next.
-            let _ = self.listeners[&id].try_send(Update { progress, step: start..end });
-            if is_last {
-                self.listeners.remove(&id);
-            }
-        }
-        Ok(())
-    }
-
-    fn publish_stats(&mut self) {
-        self.stats.load = self.scheduler.load();
-        let stats = Stats { occupants: self.scheduler.occupants().collect(), ..self.stats.clone() };
-        *self.shared_stats.lock().unwrap_or_else(PoisonError::into_inner) = stats;
+        let mut stats = self.stats.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let is_waiting = |id: &SequenceId| {
+            !stats.just_finished.contains(id)
+                && stats.occupants.iter().all(|occupant| occupant.id != id.0)
+        };
+        stats.load.waiting =
+            self.unfinished().channels.iter().filter(|(id, _)| is_waiting(id)).count();
+        stats
     }
 }

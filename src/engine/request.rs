@@ -1,18 +1,19 @@
 //! What goes into the engine and what comes out: tokens, with no text and no protocol.
 
-use std::{ops::Range, sync::Arc, time::Instant};
+use std::{iter, ops::Range, sync::Arc, time::Instant};
 
 use sha2::{Digest, Sha256};
 
+use super::bulk::BulkPages;
 use crate::{
-    sampling::{Sampler, Settings},
+    sampling::{Sampler, SamplerSettings},
     token::TokenId,
     worker::{Fault, Outcome},
 };
 
 #[derive(Clone, Copy)]
 pub struct Limits {
-    /// Most tokens in one sequence, prompt and output together. The pool holds at least this many.
+    /// Most tokens in one sequence, prompt and output together. The KV cache holds at least this many.
     pub context: usize,
     pub vocabulary: usize,
 }
@@ -26,7 +27,10 @@ pub enum PromptError {
 
 /// Tokens that the engine can run. Only [`Limits::check`] makes one.
 #[derive(Clone)]
-pub struct Prompt(Vec<TokenId>);
+pub struct Prompt {
+    pub(super) tokens: Vec<TokenId>,
+    pub(super) bulk: BulkPages,
+}
 
 impl Limits {
     pub fn check(self, tokens: Vec<TokenId>) -> Result<Prompt, PromptError> {
@@ -37,28 +41,30 @@ impl Limits {
         } else if tokens.len() >= self.context {
             Err(PromptError::TooLong { tokens: tokens.len() })
         } else {
-            Ok(Prompt(tokens))
+            Ok(Prompt { bulk: BulkPages::in_messages(iter::once(0..tokens.len())), tokens })
         }
     }
 }
 
 impl Prompt {
     pub fn tokens(&self) -> &[TokenId] {
-        &self.0
+        &self.tokens
     }
 
-    pub(super) fn into_tokens(self) -> Vec<TokenId> {
-        self.0
+    /// Says where a chat's system, user and tool messages lie. Without this, the whole prompt counts
+    /// as one message. Only the long ones matter: see `bulk.rs`.
+    pub fn with_messages(self, messages: impl IntoIterator<Item = Range<usize>>) -> Self {
+        Self { bulk: BulkPages::in_messages(messages), ..self }
     }
 }
 
 /// Who sent a request. The default is the one caller of a server that has no API keys.
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Tenant(pub [u8; 32]);
 
 /// Requests share cached prefixes only if they have the same scope.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct CacheScope([u8; 32]);
+pub struct CacheScope(pub(super) [u8; 32]);
 
 impl CacheScope {
     /// Each tenant has a cache of its own, which it can divide further by `salt`.
@@ -67,18 +73,28 @@ impl CacheScope {
     }
 }
 
+/// One request from a client. Each of its choices runs as a sequence.
 pub struct Request {
-    pub tenant: Tenant,
+    pub options: RequestOptions,
+    pub choices: Vec<Choice>,
+}
+
+pub struct Choice {
     pub prompt: Prompt,
     pub sampler: Sampler,
-    /// A ceiling: the end of the context may come first.
+}
+
+/// What all choices of a request share.
+pub struct RequestOptions {
+    pub tenant: Tenant,
+    /// The most tokens to generate for each choice. The context limit may end a choice sooner.
     pub max_tokens: usize,
     pub stop_tokens: Vec<TokenId>,
     /// Report log-probabilities for the prompt too, as the sampler does for the output.
     pub score_prompt: bool,
     pub reuse_prefix: bool,
     pub cache_scope: CacheScope,
-    /// Whether tokens may be drafted for it.
+    /// Whether speculative decoding may be used.
     pub speculate: bool,
 }
 
@@ -88,27 +104,27 @@ pub enum Finish {
     StopToken,
     Length,
     Failed(Fault),
-    /// The request's grammar has no way on.
+    /// The request's grammar allows no next token.
     Stuck,
 }
 
 /// What one step did for one sequence.
 pub struct Progress {
-    /// Prompt tokens that were found in the cache when the sequence first ran.
+    /// Prompt tokens that were found in the prefix cache when the sequence first ran.
     pub cached_tokens: usize,
-    /// Prompt tokens that this step computed.
+    /// Prompt tokens whose last layer this step computed.
     pub prompt_tokens: usize,
-    /// Cut off where the sequence finished.
+    /// Tokens that were sampled after a stop token have been dropped.
     pub outcome: Outcome,
     pub finish: Option<Finish>,
 }
 
-/// A running sequence, as an onlooker may see it.
+/// What `/slots` shows of a running sequence.
 #[derive(Clone)]
 pub struct Occupant {
     pub id: u64,
     pub tenant: Tenant,
-    pub settings: Arc<Settings>,
+    pub settings: Arc<SamplerSettings>,
     pub seed: u64,
     pub prompt_tokens: usize,
     pub generated_tokens: usize,
@@ -117,5 +133,6 @@ pub struct Occupant {
 
 pub struct Update {
     pub progress: Progress,
+    /// When the step began and ended.
     pub step: Range<Instant>,
 }

@@ -1,10 +1,11 @@
-//! What the engine tells onlookers.
+//! The engine's counters and gauges, for metrics and status routes.
 
 use std::time::{Duration, Instant};
 
 use super::{
     request::{Occupant, Progress},
     scheduler::Load,
+    sequence::SequenceId,
 };
 
 /// Totals are since the start.
@@ -12,22 +13,25 @@ use super::{
 pub struct Stats {
     pub load: Load,
     pub occupants: Vec<Occupant>,
-    /// Of the step that is running now.
+    /// The sequences that ended in the last step. Their last updates may not have been sent yet.
+    pub(super) just_finished: Vec<SequenceId>,
+    /// When the running step began, if one is running.
     pub step_start: Option<Instant>,
     pub steps: u64,
-    /// The sequences in each step, added up.
+    /// The sum over all steps of their number of sequences. Divided by `steps`, it is the mean batch
+    /// size.
     pub spans: u64,
     pub longest_sequence: usize,
-    /// A step's time is shared out by its rows.
+    /// A step's time is split between this and `generation_time`, by `StepPlan::prompt_part`.
     pub prompt_time: Duration,
     pub generation_time: Duration,
-    /// Computed, so not counting prefix hits.
+    /// Prompt tokens that were computed. Prefix hits do not count.
     pub prompt_tokens: u64,
     pub generated_tokens: u64,
     /// Spans that had drafts.
     pub draft_rounds: u64,
     pub drafts: u64,
-    /// By the draft's place in its span.
+    /// Entry `i` counts the accepted drafts that were their span's `i`-th.
     pub accepted_drafts: Vec<u64>,
 }
 
@@ -35,13 +39,11 @@ impl Stats {
     pub(super) fn count_step<'a>(
         &mut self,
         time: Duration,
-        rows: usize,
-        spans: impl Iterator<Item = &'a Progress>,
+        prompt_part: f64,
+        progress: impl Iterator<Item = &'a Progress>,
     ) {
-        let mut prompt_rows = 0;
-        for Progress { prompt_tokens, outcome, .. } in spans {
-            prompt_rows += *prompt_tokens as u32;
-            self.spans += 1;
+        for Progress { prompt_tokens, outcome, .. } in progress {
+            self.prompt_tokens += *prompt_tokens as u64;
             self.generated_tokens += outcome.sampled.len() as u64;
             self.draft_rounds += u64::from(!outcome.drafts.is_empty());
             self.drafts += outcome.drafts.len() as u64;
@@ -49,9 +51,8 @@ impl Stats {
             accepted.resize(accepted.len().max(outcome.drafts.len()), 0);
             accepted.iter_mut().take(outcome.accepted_drafts()).for_each(|count| *count += 1);
         }
-        let prompt_time = time * prompt_rows / rows.max(1) as u32;
+        let prompt_time = time.mul_f64(prompt_part).min(time);
         self.steps += 1;
-        self.prompt_tokens += u64::from(prompt_rows);
         self.prompt_time += prompt_time;
         self.generation_time += time - prompt_time;
     }

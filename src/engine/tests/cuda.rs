@@ -1,17 +1,22 @@
-//! The same promises on CUDA, and what a decode step may cost there.
+//! Runs the checks of `real_model.rs` on CUDA, and counts a decode step's kernel launches and bytes
+//! read back.
 
 use super::{real_model::*, *};
 use crate::{
     backend::cuda::Cuda,
     fixtures::{DEEPSEEKS, Golden, OPENPANGU, XING},
-    model::testing::{load, quantized_fixture},
+    model::{
+        Placement,
+        testing::{load, quantized_fixture},
+    },
     quant::Format,
     worker::ModelWorker,
 };
 
-/// Drafts and neighbours push a step from one kernel to the other.
-fn cuda() -> Cuda {
-    Cuda::for_test("matvec_rows=3,attention_split_rows=3,attention_chunk=32", 0)
+/// The thresholds are so low that drafts or other sequences move a step from the kernels for few rows
+/// to those for many.
+fn cuda() -> Placement<Cuda> {
+    Placement::on(Cuda::for_test("matvec_rows=3,attention_split_rows=3,attention_chunk=32"))
 }
 
 #[test]
@@ -33,7 +38,12 @@ fn a_seeded_request_gives_the_same_output_in_every_situation_and_at_every_depth(
     assert!(check_same_output(cuda, XING, &samplers()[..1], &cases[..2]) > 10);
     let quantized = quantized_fixture(Format::Iq4Nl);
     check_same_output(cuda, quantized.path(), &samplers()[1..2], &cases[1..2]);
-    check_same_output(|| Cuda::for_test("", 2), quantized.path(), &samplers()[..1], &cases[1..2]);
+    check_same_output(
+        || Placement { host_expert_layers: 2, ..Placement::on(Cuda::for_test("")) },
+        quantized.path(),
+        &samplers()[..1],
+        &cases[1..2],
+    );
 }
 
 #[test]
@@ -45,10 +55,11 @@ fn so_it_does_on_deepseek_and_openpangu() {
 
 /// The tokens of a seeded request with the default sampler, and the counts of its last step.
 fn last_step(tuning: &str, depth: usize) -> (Vec<TokenId>, [usize; 3]) {
-    let backend = Cuda::for_test(tuning, 0);
+    let backend = Cuda::for_test(tuning);
     let device = backend.device();
-    let mut rig = Rig::new(ModelWorker::new(load(backend, &[XING], 4).unwrap()), capacity(4, 64));
-    let id = rig.add(request(&Golden::xing().tokens("b.input_ids"), 40, Settings::default(), 3));
+    let mut rig = Rig::new(ModelWorker::new(load(backend, &[XING], 4).unwrap()), config(4, 64));
+    let id =
+        rig.add(request(&Golden::xing().tokens("b.input_ids"), 40, SamplerSettings::default(), 3));
     (0..6).for_each(|_| _ = rig.step(depth));
     device.queue().counts = Default::default();
     rig.step(depth);
@@ -62,8 +73,9 @@ fn last_step(tuning: &str, depth: usize) -> (Vec<TokenId>, [usize; 3]) {
 #[test]
 fn a_decode_step_is_13_launches_a_layer_in_graphs_and_reads_back_no_row_of_logits() {
     const SHORTLIST_BYTES: usize = 2048;
-    // A dense layer and two with experts; embedding and exit; the head; two copies for the
-    // draft block, whose row waits in its backlog.
+    // Kernel launches: 12 for the dense layer, 13 for each MoE layer, 2 for the embedding and final
+    // norm, 3 for the LM head, and 2 copies of hidden states for the MTP head, whose row stays in the
+    // backlog.
     let (trunk, head, catch_up) = (12 + 2 * 13 + 2, 3, 2);
     let (tokens, [launches, graphs, bytes]) = last_step("", 0);
     assert_eq!((launches, bytes), (trunk + head + catch_up, SHORTLIST_BYTES));

@@ -1,17 +1,16 @@
-//! Against real forward passes: a request's tokens and log-probabilities are the same to the bit,
-//! whatever else happens.
+//! Tests the scheduler with real models. A request's tokens and log-probabilities must be the same to
+//! the bit, whatever the batching, caching and drafting.
 
 use super::*;
 use crate::{
     backend::{Backend, cpu::Cpu},
     fixtures::{DEEPSEEKS, Golden, OPENPANGU, XING, fixture},
     model::{
-        CacheSize, ModelConfig,
-        testing::{cache_size, deepseek_with_draft_block, load, load_sized, quantized_fixture},
+        KvCacheSize, ModelConfig, Placement, needs_rings, open_checkpoint, read_config,
+        testing::{cache_size, deepseek_with_mtp_head, load_sized, quantized_fixture},
     },
     quant::Format,
     sampling::{Report, Stage},
-    weights::Checkpoint,
     worker::ModelWorker,
 };
 
@@ -31,21 +30,30 @@ const SITUATIONS: [Situation; 4] = [
 ];
 
 fn rig_for<B: Backend>(
-    backend: B,
+    placement: Placement<B>,
     model: &str,
     pages: usize,
     step_rows: usize,
 ) -> Rig<ModelWorker<B>> {
-    let size = CacheSize { step_rows, ..cache_size(pages) };
-    let decoder = load_sized(backend, &[model], size).unwrap();
-    let rings = if decoder.config.needs_rings() { size.rings } else { 0 };
-    Rig::new(ModelWorker::new(decoder), Capacity { rings, ..capacity(pages, step_rows) })
+    rig_with(placement, model, config(pages, step_rows))
 }
 
-fn open(model: &str) -> (ModelConfig, bool) {
-    let checkpoint = Checkpoint::open(&fixture(model)).unwrap();
-    let config = ModelConfig::of(&checkpoint).unwrap();
-    (config.clone(), config.has_draft_block(&checkpoint))
+pub fn rig_with<B: Backend>(
+    placement: Placement<B>,
+    model: &str,
+    mut config: EngineConfig,
+) -> Rig<ModelWorker<B>> {
+    let step_rows = config.scheduler.step_rows;
+    let size = KvCacheSize { step_rows, ..cache_size(config.kv_cache.pages) };
+    let decoder = load_sized(placement, &[model], size).unwrap();
+    config.kv_cache.rings = if needs_rings(&decoder.config) { size.rings } else { 0 };
+    Rig::new(ModelWorker::new(decoder), config)
+}
+
+pub fn open(model: &str) -> (ModelConfig, bool) {
+    let checkpoint = open_checkpoint(&fixture(model), &[]).unwrap();
+    let config = read_config(&checkpoint).unwrap();
+    (config.clone(), config.has_mtp(&checkpoint))
 }
 
 fn within_vocabulary(model: &str, tokens: Vec<TokenId>) -> Vec<TokenId> {
@@ -55,7 +63,7 @@ fn within_vocabulary(model: &str, tokens: Vec<TokenId>) -> Vec<TokenId> {
 
 /// Runs a request that has more than a page of prompt.
 fn run<B: Backend>(
-    backend: B,
+    placement: Placement<B>,
     model: &str,
     situation: Situation,
     depth: usize,
@@ -67,10 +75,11 @@ fn run<B: Backend>(
         Situation::AfterPreemption => (5, 512),
     };
     let depth = if open(model).1 { depth } else { 0 };
-    let mut rig = rig_for(backend, model, pages, step_rows);
+    let mut rig = rig_for(placement, model, pages, step_rows);
     let filler = within_vocabulary(model, Golden::xing().tokens("a.input_ids"));
-    let other =
-        |prompt: std::ops::Range<usize>| request(&filler[prompt], 48, Settings::default(), 1);
+    let other = |prompt: std::ops::Range<usize>| {
+        request(&filler[prompt], 48, SamplerSettings::default(), 1)
+    };
     match situation {
         Situation::Alone => {}
         Situation::AmongOthers => {
@@ -78,8 +87,9 @@ fn run<B: Backend>(
         }
         Situation::AfterPrefixHit => {
             // Another conversation, which shares the first page and drafts nothing.
-            let shared = [&subject().prompt.tokens()[..PAGE_TOKENS], &filler[..9]].concat();
-            rig.add(request(&shared, 5, Settings::default(), 2));
+            let shared =
+                [&subject().choices[0].prompt.tokens()[..PAGE_TOKENS], &filler[..9]].concat();
+            rig.add(request(&shared, 5, SamplerSettings::default(), 2));
             rig.run(0);
         }
         Situation::AfterPreemption => _ = rig.add(other(0..31)),
@@ -103,14 +113,14 @@ fn prompt() -> Vec<TokenId> {
     [Golden::xing().tokens("b.input_ids"), Golden::xing().tokens("b.greedy")[..4].into()].concat()
 }
 
-pub fn samplers() -> [Settings; 4] {
-    let base = Settings {
+pub fn samplers() -> [SamplerSettings; 4] {
+    let base = SamplerSettings {
         report: Some(Report { alternatives: 3, after_chain: false }),
-        ..Settings::default()
+        ..SamplerSettings::default()
     };
     [
-        Settings { temperature: 0.0, ..base.clone() },
-        Settings {
+        SamplerSettings { temperature: 0.0, ..base.clone() },
+        SamplerSettings {
             temperature: 0.3,
             top_n_sigma: 1.0,
             repeat_penalty: 1.2,
@@ -119,13 +129,17 @@ pub fn samplers() -> [Settings; 4] {
             dynatemp_range: 0.2,
             ..base.clone()
         },
-        Settings { mirostat: 2, mirostat_tau: 1.5, ..base.clone() },
-        Settings { stages: vec![Stage::MinP, Stage::AdaptiveP], adaptive_target: 0.6, ..base },
+        SamplerSettings { mirostat: 2, mirostat_tau: 1.5, ..base.clone() },
+        SamplerSettings {
+            stages: vec![Stage::MinP, Stage::AdaptiveP],
+            adaptive_target: 0.6,
+            ..base
+        },
     ]
 }
 
-fn cpu() -> Cpu {
-    Cpu::new(2, None).unwrap()
+pub fn cpu() -> Placement<Cpu> {
+    Placement::on(Cpu::new(2, None).unwrap())
 }
 
 fn check_everything(model: &str) -> usize {
@@ -136,18 +150,18 @@ fn check_everything(model: &str) -> usize {
 
 /// Returns how many drafts were accepted.
 pub fn check_same_output<B: Backend>(
-    backend: fn() -> B,
+    place: fn() -> Placement<B>,
     model: &str,
-    samplers: &[Settings],
+    samplers: &[SamplerSettings],
     cases: &[(Situation, usize)],
 ) -> usize {
     let (mut accepted, prompt) = (0, within_vocabulary(model, prompt()));
     for (index, settings) in samplers.iter().enumerate() {
         let subject = || request(&prompt, 40, settings.clone(), 5);
-        let expected = run(backend(), model, Situation::Alone, 0, subject).sampled();
+        let expected = run(place(), model, Situation::Alone, 0, subject).sampled();
         assert_eq!(expected.len(), 40);
         for &(situation, depth) in cases {
-            let transcript = run(backend(), model, situation, depth, subject);
+            let transcript = run(place(), model, situation, depth, subject);
             assert!(
                 transcript.sampled() == expected,
                 "sampler {index}, {situation:?}, depth {depth}"
@@ -177,13 +191,13 @@ fn so_it_does_on_llama() {
 
 #[test]
 fn so_it_does_on_every_deepseek() {
-    let with_drafts = deepseek_with_draft_block();
+    let with_drafts = deepseek_with_mtp_head();
     let cases = SITUATIONS.map(|situation| (situation, 2));
     let accepted = [DEEPSEEKS[0], DEEPSEEKS[1], with_drafts.path()]
         .map(|model| check_same_output(cpu, model, &samplers()[..2], &cases));
     assert!(
         accepted.map(|count| count > 0) == [false, false, true],
-        "only the last model has a draft block: {accepted:?}"
+        "only the last model has an MTP head: {accepted:?}"
     );
 }
 
@@ -193,15 +207,25 @@ fn so_it_does_on_openpangu() {
 }
 
 #[test]
+fn so_it_does_in_two_stages() {
+    let staged = || Placement { earlier: vec![(cpu().last, 2)], ..cpu() };
+    let cases = SITUATIONS.map(|situation| (situation, 2));
+    assert!(check_same_output(staged, XING, &samplers()[..1], &cases) > 10);
+    check_chained_drafts(staged, &[17]);
+}
+
+#[test]
 fn a_chain_drafts_what_one_pass_over_the_same_tokens_would() {
     check_chained_drafts(cpu, &[1, 2, 17, 50]);
 }
 
 /// Each prompt is asked twice, so that the heads also go on from a saved ring.
-pub fn check_chained_drafts<B: Backend>(backend: fn() -> B, prompt_lens: &[usize]) {
+pub fn check_chained_drafts<B: Backend>(place: fn() -> Placement<B>, prompt_lens: &[usize]) {
     let tokens = within_vocabulary(OPENPANGU, Golden::xing().tokens("a.input_ids"));
-    let (mut rig, mut whole) =
-        (rig_for(backend(), OPENPANGU, 16, 20), load(backend(), &[OPENPANGU], 8).unwrap());
+    let (mut rig, mut whole) = (
+        rig_for(place(), OPENPANGU, 16, 20),
+        load_sized(place(), &[OPENPANGU], cache_size(8)).unwrap(),
+    );
     for &len in prompt_lens {
         for pause in [1, 3] {
             let id = rig.add(request(&tokens[..len], pause + 4, samplers()[0].clone(), 0));
@@ -229,8 +253,9 @@ pub fn check_chained_drafts<B: Backend>(backend: fn() -> B, prompt_lens: &[usize
 
 #[test]
 fn looked_up_drafts_change_nothing_whether_right_or_wrong() {
-    // Two tokens remain, one nine times as likely, so that runs repeat and sometimes break.
-    let settings = Settings {
+    // The bias leaves two possible tokens, at odds of 9 to 1. The output then repeats itself, so prompt
+    // lookup is often right and sometimes wrong.
+    let settings = SamplerSettings {
         logit_bias: vec![(TokenId(40), 2220.0), (TokenId(41), 2000.0)],
         stages: vec![Stage::Temperature],
         temperature: 100.0,
@@ -258,13 +283,13 @@ fn greedy_tokens_and_drafts_are_the_fixtures_in_every_situation() {
     check_fixtures_drafts(cpu);
 }
 
-pub fn check_fixtures_drafts<B: Backend>(backend: fn() -> B) {
+pub fn check_fixtures_drafts<B: Backend>(place: fn() -> Placement<B>) {
     let golden = Golden::xing();
     let [greedy, first, second] =
         ["b.greedy", "b.draft1", "b.draft2"].map(|key| golden.tokens(key));
     for situation in SITUATIONS {
         let transcript =
-            run(backend(), XING, situation, 2, || request(&prompt(), 40, samplers()[0].clone(), 0));
+            run(place(), XING, situation, 2, || request(&prompt(), 40, samplers()[0].clone(), 0));
         assert_eq!(transcript.tokens()[..20], greedy[4..], "{situation:?}");
         // `chosen` indexes the greedy token that a step's drafts follow.
         let (mut chosen, mut checked) = (3, 0);
@@ -285,8 +310,8 @@ pub fn check_fixtures_drafts<B: Backend>(backend: fn() -> B) {
 #[test]
 fn drafts_are_the_same_after_a_pause_in_drafting_on_pages_that_others_have_just_left() {
     let last_drafts = |pause: usize, others: usize| {
-        let worker = ModelWorker::new(load(cpu(), &[XING], 8).unwrap());
-        let mut rig = Rig::new(worker, capacity(8, 64));
+        let worker = ModelWorker::new(load_sized(cpu(), &[XING], cache_size(8)).unwrap());
+        let mut rig = Rig::new(worker, config(8, 64));
         for other in 0..others {
             rig.add(request(&prompt()[5 + other..][..3], 4, samplers()[0].clone(), 0));
             rig.run(0);
@@ -299,8 +324,8 @@ fn drafts_are_the_same_after_a_pause_in_drafting_on_pages_that_others_have_just_
     };
     for pause in [2, 13, 20, 45, 70] {
         let (known, drafts) = last_drafts(pause, 2);
-        // One pass over the same tokens leaves nothing waiting to be cached.
-        let mut decoder = load(cpu(), &[XING], 8).unwrap();
+        // The expected draft comes from a single pass over the same tokens, which uses no MTP backlog.
+        let mut decoder = load_sized(cpu(), &[XING], cache_size(8)).unwrap();
         let logits = decoder.run_sequence(&known, known.len()).draft;
         assert_eq!(drafts[0], crate::sampling::best_token(&logits[logits.len() - 768..]));
         assert_eq!(drafts, last_drafts(pause, 0).1, "after {pause} steps");
@@ -309,16 +334,17 @@ fn drafts_are_the_same_after_a_pause_in_drafting_on_pages_that_others_have_just_
 
 #[test]
 fn prompt_scores_are_the_fixtures_even_when_the_prompt_is_cached() {
-    let (golden, decoder) = (Golden::xing(), load(cpu(), &[XING], 16).unwrap());
+    let (golden, decoder) = (Golden::xing(), load_sized(cpu(), &[XING], cache_size(16)).unwrap());
     let (tokens, logits) = (golden.tokens("a.input_ids"), golden.floats("a.logits"));
     let logprob = |(row, token): (&[f32], &TokenId)| {
         row[token.index()] - row.iter().map(|x| x.exp()).sum::<f32>().ln()
     };
     let expected: Vec<f32> = logits.chunks(768).zip(&tokens[1..]).map(logprob).collect();
-    let mut rig = Rig::new(ModelWorker::new(decoder), capacity(16, 70));
+    let mut rig = Rig::new(ModelWorker::new(decoder), config(16, 70));
     for _ in 0..2 {
-        let id = rig
-            .add(Request { score_prompt: true, ..request(&tokens, 0, samplers()[0].clone(), 0) });
+        let mut request = request(&tokens, 0, samplers()[0].clone(), 0);
+        request.options.score_prompt = true;
+        let id = rig.add(request);
         rig.run(2);
         let scores = Vec::from_iter(rig.transcripts[&id].scores().iter().map(|score| score.chosen));
         crate::fixtures::assert_close(&scores, &expected, 2e-2, "scores");

@@ -1,6 +1,6 @@
-//! How many tokens to take from the draft block.
+//! Chooses the depth: how many tokens the MTP heads draft in a step.
 //!
-//! A draft is not free: it runs the draft block, and its row wakes more experts in the trunk.
+//! A draft is not free: it runs an MTP head, and its row activates more experts in the trunk.
 //! Whether it pays depends on the text, the load and the machine, so both sides are measured: how
 //! often drafts are accepted, and how long a step takes at each depth for each number of sequences.
 
@@ -8,24 +8,31 @@ use std::{collections::HashMap, ops::RangeInclusive, time::Duration};
 
 use crate::worker::Outcome;
 
-/// A neighbouring depth is tried now and then, to keep its figures fresh: at most once in so many
-/// steps,
+/// A *trial* is a step at a depth next to the best one, which keeps that depth's figures fresh. Trials
+/// are at least this many steps apart.
 const TRIAL_INTERVAL: f64 = 24.0;
-/// and so seldom that trials waste no more than this share of the time.
+/// Trials are also rare enough to waste no more than this share of the time.
 const TRIAL_WASTE: f64 = 0.005;
-/// A depth is not timed while it would give less than this many times the tokens of the one before.
+/// But trials are never further apart than this, or figures from a slow spell could stay for good.
+const LONGEST_TRIAL_INTERVAL: f64 = 256.0;
+/// A step counts as at most this many times as long as the average, since it may have been stalled
+/// by something that has nothing to do with its depth.
+const OUTLIER_FACTOR: f64 = 1.5;
+/// An untimed depth is tried only if its expected tokens per step exceed the previous depth's by this
+/// factor.
 const PROMISING_GAIN: f64 = 1.15;
-/// What is left of a depth's acceptance counts after a step that tested it.
+/// Multiplies a depth's acceptance counts after each step that tested it, so that old steps fade.
 const COUNT_DECAY: f64 = 0.99;
-/// And after one that did not. The estimate creeps back to the assumed one, so that drafting gets
-/// another chance.
+/// Replaces `COUNT_DECAY` after a step that tested no draft at that depth. The estimate then creeps
+/// back to the assumed acceptance, so that drafting gets another chance.
 const IDLE_DECAY: f64 = 0.998;
 const ASSUMED_ACCEPTANCE: f64 = 0.7;
-/// The assumption counts as this many drafts, so that a few early misses do not end drafting.
+/// `ASSUMED_ACCEPTANCE` is a prior with the weight of this many drafts, so that a few early misses do
+/// not end drafting.
 const ASSUMED_DRAFTS: f64 = 4.0;
-/// The weight of a new time.
+/// The weight of a new step's time in the moving average.
 const TIME_WEIGHT: f64 = 0.3;
-/// The first steps of a new shape also grow buffers and build graphs.
+/// The first steps at a new batch size are slow, because they also grow buffers and build CUDA graphs.
 const WARM_UP_STEPS: usize = 3;
 
 #[derive(Clone, Copy)]
@@ -34,7 +41,7 @@ struct StepTime {
     observed: usize,
 }
 
-/// Of the drafts at one depth whose predecessors were accepted.
+/// Counts the drafts at one depth. A draft is tested only if all drafts before it were accepted.
 #[derive(Clone, Default)]
 struct Counts {
     tested: f64,
@@ -73,7 +80,7 @@ impl DepthPolicy {
             .fold(1.0, |later, counts| 1.0 + chance(counts) * later)
     }
 
-    /// Whether the choice does not wait for more typical steps of this kind.
+    /// Whether this depth needs no more timing with so many sequences.
     pub fn is_settled(&self, sequences: usize, depth: usize) -> bool {
         self.allowed.start() == self.allowed.end() || self.seconds(sequences, depth).is_some()
     }
@@ -88,7 +95,8 @@ impl DepthPolicy {
         let (mut best, mut best_rate) = (least, 0.0);
         for depth in least..=most {
             let Some(seconds) = self.seconds(sequences, depth) else {
-                // Climb for as long as it helps.
+                // This depth is not timed yet. Try it if the depth before is the best so far, and it
+                // promises enough more tokens.
                 let gain = self.expected_tokens(depth) / self.expected_tokens(best);
                 if depth == least || depth == best + 1 && gain >= PROMISING_GAIN {
                     return depth;
@@ -102,19 +110,23 @@ impl DepthPolicy {
         }
         let trial = if self.next_trial_is_deeper { best + 1 } else { best.saturating_sub(1) };
         let trial = trial.clamp(least, most);
-        // In steps at the best depth. A trial that has never been timed is taken to waste one.
+        // `waste` is the time that a trial loses against the best depth, in units of one step at the
+        // best depth. An untimed depth is assumed to lose one such step.
         let waste = self.seconds(sequences, trial).map_or(1.0, |seconds| {
             (seconds * best_rate - self.expected_tokens(trial)) / self.expected_tokens(best)
         });
         self.steps_since_trial += 1;
-        if (self.steps_since_trial as f64) < TRIAL_INTERVAL.max(waste / TRIAL_WASTE) {
+        if (self.steps_since_trial as f64)
+            < (waste / TRIAL_WASTE).clamp(TRIAL_INTERVAL, LONGEST_TRIAL_INTERVAL)
+        {
             return best;
         }
         (self.steps_since_trial, self.next_trial_is_deeper) = (0, !self.next_trial_is_deeper);
         trial
     }
 
-    /// `time` is `None` for a step that also read prompts or verified looked-up drafts.
+    /// `time` is `None` for a step that also ran prefill or verified prompt-lookup drafts, since its
+    /// time says nothing about the depth.
     pub fn observe(&mut self, outcomes: &[&Outcome], time: Option<Duration>) {
         for (i, counts) in self.acceptance.iter_mut().enumerate() {
             let tested = outcomes.iter().filter(|o| i < o.drafts.len() && i <= o.accepted_drafts());
@@ -131,6 +143,7 @@ impl DepthPolicy {
                 .step_times
                 .entry((outcomes.len(), depth))
                 .or_insert(StepTime { seconds, observed: 0 });
+            let seconds = seconds.min(OUTLIER_FACTOR * known.seconds);
             // Noise only ever slows a step, so a faster one is believed at once.
             known.seconds = seconds.min(known.seconds + TIME_WEIGHT * (seconds - known.seconds));
             known.observed += 1;
@@ -192,6 +205,22 @@ mod tests {
             observe(&mut policy, depth, 0, 0.3);
         }
         assert_eq!(policy.choose(1), 1);
+    }
+
+    #[test]
+    fn drafting_recovers_from_stalls_whenever_they_come() {
+        for (stalls, first_stall) in [(1, 0), (1, 4), (1, 100), (30, 2), (30, 100)] {
+            let (mut policy, mut depths) = (DepthPolicy::new(0..=3), Vec::new());
+            for step in 0..2000 {
+                let depth = policy.choose(1);
+                let is_stalled = (first_stall..first_stall + stalls).contains(&step);
+                observe(&mut policy, depth, depth, if is_stalled { 2000.0 } else { 0.3 });
+                depths.push(depth);
+            }
+            let recovered = if stalls == 1 { &depths[150..250] } else { &depths[1900..] };
+            let deepest = recovered.iter().filter(|&&depth| depth == 3).count();
+            assert!(deepest > 90, "{stalls} from step {first_stall}: {deepest}");
+        }
     }
 
     #[test]

@@ -13,15 +13,15 @@ use crate::token::TokenId;
 
 const KEY_TOKENS: usize = 3;
 const NEEDED_MATCH: RangeInclusive<usize> = KEY_TOKENS..=16;
-/// Matches are measured no further.
+/// A match's length is capped at this many tokens, to bound the cost of comparing.
 const LONG_MATCH: usize = 64;
 /// Occurrences of a key that are compared, latest first.
 const CANDIDATES: usize = 16;
 
 pub struct Lookup {
-    /// A position stands for the key that ends just before it.
+    /// For each key (a run of `KEY_TOKENS` tokens), the position just after its latest occurrence.
     latest: HashMap<[TokenId; KEY_TOKENS], u32>,
-    /// For each position from `KEY_TOKENS` on, the previous one with its key.
+    /// For each position from `KEY_TOKENS` on, the nearest earlier position that follows the same key.
     previous: Vec<Option<u32>>,
     needed_match: usize,
 }
