@@ -1,32 +1,45 @@
-//! Writes variants out again, as a schema with only those keywords that llguidance follows exactly.
+//! Writes variants out as a JSON Schema again, with only those keywords that llguidance enforces
+//! exactly. A place at which no value fits is written as `false`.
 
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, bail, ensure};
 use serde_json::{Map, Value as Json, json};
 
-use super::{Kind, Object, Place, Rigor, Schema, Variant, numbers, variant::Size};
-use crate::text::grammar::pattern;
+use super::{
+    numbers::{self, Numbers},
+    objects::Object,
+    pattern,
+    place::ValuePlace,
+    state::{Rigor, Schema},
+    variant::{JsonType, SizeBounds, Variant},
+};
 
-/// A larger schema is written once, and referred to.
+/// A larger subschema is written once under `$defs`, and referred to.
 const MAX_INLINE_BYTES: usize = 256;
-const MAX_EXCERPT_CHARS: usize = 200;
-/// Without `\u`, a key has only one spelling.
+/// Both this writer and llguidance recurse once for each value within a value.
+const MAX_NESTING: usize = 512;
+/// No `maxLength` is lowered below this to make a pattern tractable.
+const MIN_SHORTENED_CHARS: u64 = 60;
+/// The work that each number of a written `enum` counts as.
+const WORK_PER_NUMBER: usize = 32;
+/// The escapes to allow where keys must be told apart. Without `\u`, a key has only one spelling.
 const PLAIN_ESCAPES: &str = "nrbtf\\\"";
 
-pub struct Writer<'s, 'a> {
+pub struct SchemaWriter<'s, 'a> {
     schema: &'s Schema<'a>,
-    written: HashMap<Place<'a>, Json>,
-    /// The places that are being written, with their names, and those of them that were met again.
-    open: HashMap<Place<'a>, String>,
+    written: HashMap<ValuePlace<'a>, Json>,
+    /// The places that are being written, with their names under `$defs`.
+    open: HashMap<ValuePlace<'a>, String>,
+    /// The names of the places that were reached again from within themselves.
     recursive: HashSet<String>,
     definitions: Map<String, Json>,
     needs_plain_escapes: bool,
-    /// The last place at which no value fitted.
-    contradiction: Option<Place<'a>>,
+    /// The latest place at which no value fitted, for the error message.
+    contradiction: Option<ValuePlace<'a>>,
 }
 
-impl<'s, 'a> Writer<'s, 'a> {
+impl<'s, 'a> SchemaWriter<'s, 'a> {
     pub fn new(schema: &'s Schema<'a>) -> Self {
         Self {
             schema,
@@ -39,19 +52,19 @@ impl<'s, 'a> Writer<'s, 'a> {
         }
     }
 
-    /// The whole of a schema.
+    /// Writes the whole schema.
     pub fn value(mut self) -> Result<Json> {
         let root = self.place(&self.schema.root())?;
         self.finish_root(root)
     }
 
-    /// The same, as the arguments of a call.
+    /// Writes the whole schema as that of a call's arguments (see `Schema::arguments`).
     pub fn arguments(mut self) -> Result<Json> {
         let root = self.objects(&self.schema.arguments()?)?;
         self.finish_root(root)
     }
 
-    /// Some of the variants of a place; `None` if no value fits them.
+    /// Writes only the given variants. `None` if no value fits them.
     pub fn some(mut self, variants: &[Variant<'a>]) -> Result<Option<Json>> {
         let root = self.variants(variants)?;
         Ok((root != false).then(|| self.finish(root)))
@@ -62,6 +75,7 @@ impl<'s, 'a> Writer<'s, 'a> {
             bail!(self.contradiction.unwrap_or_else(|| self.schema.root()).explain_contradiction());
         }
         let options = self.schema.root["x-guidance"].as_object().cloned().unwrap_or_default();
+        pattern::check_size(&self.schema.root["x-guidance"].to_string())?;
         let mut whole = self.finish(root);
         options.into_iter().for_each(|(name, option)| whole["x-guidance"][name] = option);
         Ok(whole)
@@ -75,7 +89,7 @@ impl<'s, 'a> Writer<'s, 'a> {
         json!({"allOf": [root], "$defs": self.definitions, "x-guidance": options})
     }
 
-    fn place(&mut self, place: &Place<'a>) -> Result<Json> {
+    fn place(&mut self, place: &ValuePlace<'a>) -> Result<Json> {
         let reference = |name: &str| json!({"$ref": format!("#/$defs/{name}")});
         if let Some(known) = self.written.get(place) {
             return Ok(known.clone());
@@ -84,6 +98,7 @@ impl<'s, 'a> Writer<'s, 'a> {
             self.recursive.insert(name.clone());
             return Ok(reference(name));
         }
+        ensure!(self.open.len() < MAX_NESTING, "values are nested over {MAX_NESTING} deep");
         let name = format!("d{}", self.written.len() + self.open.len());
         self.open.insert(place.clone(), name.clone());
         let choices = self.schema.choices(place)?;
@@ -102,7 +117,7 @@ impl<'s, 'a> Writer<'s, 'a> {
     }
 
     fn variants(&mut self, variants: &[Variant<'a>]) -> Result<Json> {
-        if Kind::ALL
+        if JsonType::ALL
             .iter()
             .all(|&kind| variants.iter().any(|v| v.kind == kind && v.is_whole_kind()))
         {
@@ -121,25 +136,73 @@ impl<'s, 'a> Writer<'s, 'a> {
             ensure!(is_forgiving, "the constant {unwritable} has more digits than can be followed");
         }
         match variant.kind {
-            Kind::Number => match variant.numbers.write() {
-                Err(_) if is_forgiving => {
-                    Ok(variant.numbers.loosened().iter().find_map(|less| less.write().ok()).into())
-                }
-                written => written,
-            },
-            Kind::String => self.string(variant),
-            Kind::Array => self.array(variant),
+            JsonType::Number => self.number(&variant.numbers),
+            JsonType::String => self.string(variant),
+            JsonType::Array => self.array(variant),
             _ => self.objects(&self.schema.objects(&variant.with(|v| v.listed = None), false)?),
         }
     }
 
-    fn string(&self, variant: &Variant<'a>) -> Result<Json> {
-        let mut variant = variant.clone();
-        while self.schema.rigor != Rigor::Strict && self.schema.has_no_string(&variant)?.is_none() {
-            if std::mem::take(&mut variant.size) == Size::default() {
-                variant.patterns.pop();
+    fn number(&self, numbers: &Numbers) -> Result<Json> {
+        let may_stand_in = |less: &Numbers| match self.schema.rigor {
+            Rigor::Strict => false,
+            Rigor::Loose => less.has_steps() == numbers.has_steps(),
+            Rigor::Forgiving => true,
+        };
+        let written = numbers.write().or_else(|error| {
+            numbers.loosened().filter(may_stand_in).find_map(|less| less.write().ok()).ok_or(error)
+        })?;
+        self.schema.spend(WORK_PER_NUMBER * written["enum"].as_array().map_or(0, Vec::len))?;
+        Ok(written)
+    }
+
+    /// Simplifies a string's conditions until llguidance can tell whether any text meets them.
+    fn tractable(&self, mut string: Variant<'a>) -> Result<Variant<'a>> {
+        let is_hard = |string: &Variant| self.schema.has_no_string(string).map(|is| is.is_none());
+        if !is_hard(&string)? {
+            return Ok(string);
+        }
+        if let Some(merged) = self.schema.patterns.merge(&string.patterns) {
+            let merged = string.with(|string| string.patterns = vec![merged]);
+            if !is_hard(&merged)? {
+                return Ok(merged);
             }
         }
+        // A pattern that keeps its texts short enough needs no check of their length.
+        for (index, regex) in string.patterns.iter().enumerate() {
+            let most = string.size.most.filter(|_| self.schema.rigor == Rigor::Strict);
+            let Some(most) = most else { break };
+            self.schema.spend(regex.len())?;
+            let Some(short) = pattern::shortened(regex, most) else { continue };
+            let short = string.with(|string| {
+                (string.patterns[index], string.size.most) = (short.into(), None);
+            });
+            if self.schema.has_no_string(&short)? == Some(false) {
+                return Ok(short);
+            }
+        }
+        // A strict schema may lose values, so its strings get shorter. Any other loses conditions:
+        // the length first, and then the patterns.
+        while is_hard(&string)? {
+            let SizeBounds { least, most } = string.size;
+            match (self.schema.rigor, most) {
+                (Rigor::Strict, Some(most)) if most / 2 >= least.max(MIN_SHORTENED_CHARS) => {
+                    string.size.at_most(most / 2);
+                }
+                (Rigor::Strict, _) => {
+                    let cause = "a string's pattern, format and length cannot be followed together";
+                    return self.schema.leave_out(cause).map(|()| string);
+                }
+                _ if std::mem::take(&mut string.size) != SizeBounds::default() => {}
+                _ => _ = string.patterns.pop(),
+            }
+        }
+        Ok(string)
+    }
+
+    fn string(&self, variant: &Variant<'a>) -> Result<Json> {
+        let variant = self.tractable(variant.clone())?;
+        self.schema.spend(variant.patterns.iter().map(|pattern| pattern.len() / 8).sum())?;
         let mut schema = sized("string", "Length", variant.size);
         if !variant.patterns.is_empty() {
             let patterns = variant.patterns.iter().map(|regex| pattern::for_json(regex));
@@ -180,7 +243,7 @@ impl<'s, 'a> Writer<'s, 'a> {
             patterned.insert(pattern::for_json(regex)?, self.place(place)?);
         }
         let mut rest = object.rest.as_ref().map_or(Ok(json!(false)), |rest| self.place(rest))?;
-        let mut size = Size::default();
+        let mut size = SizeBounds::default();
         if object.others.least > 0
             && rest == false
             && patterned.values().all(|value| value == false)
@@ -189,17 +252,18 @@ impl<'s, 'a> Writer<'s, 'a> {
         } else if object.others.most.is_some()
             && properties.values().filter(|value| **value != false).count() > required.len()
         {
-            // llguidance counts other members only beside required ones.
+            // llguidance can bound the count of unnamed members only if no named one is optional.
             (rest, patterned) = (json!(false), Map::new());
         } else if object.others != size {
             let count = required.len() as u64;
-            size = Size {
+            size = SizeBounds {
                 least: object.others.least + count,
                 most: object.others.most.map(|most| most + count),
             };
         }
-        // llguidance lets an additional key be a named one in disguise, such as "\u0061" for "a".
-        // It does not do so for a key that matches a pattern.
+        // Under `additionalProperties`, llguidance lets a key repeat a named one through escapes,
+        // such as "\u0061" for "a". Under `patternProperties` it does not. So additional keys are
+        // allowed through the empty pattern, which matches every key.
         if rest == true && patterned.is_empty() && !properties.is_empty() {
             patterned.insert(String::new(), std::mem::replace(&mut rest, json!(false)));
         }
@@ -214,15 +278,6 @@ impl<'s, 'a> Writer<'s, 'a> {
     }
 }
 
-impl Place<'_> {
-    /// The error for a place at which no value fits.
-    pub fn explain_contradiction(&self) -> String {
-        let schemas = Vec::from_iter(self.0.iter().map(|demand| demand.1.to_string()));
-        let excerpt = String::from_iter(schemas.join(" and ").chars().take(MAX_EXCERPT_CHARS));
-        format!("no value that can be written fits {excerpt}")
-    }
-}
-
 fn any_of(mut options: Vec<Json>) -> Json {
     options.retain(|option| option != false);
     if options.len() > 1 {
@@ -232,12 +287,12 @@ fn any_of(mut options: Vec<Json>) -> Json {
     }
 }
 
-fn sized(kind: &str, unit: &str, size: Size) -> Json {
+fn sized(kind: &str, unit: &str, size: SizeBounds) -> Json {
     let mut schema = json!({"type": kind});
     if size.least > 0 {
         schema[format!("min{unit}")] = json!(size.least);
     }
-    // No answer is as long as the bounds that generated schemas give for "no limit".
+    // Generated schemas write "no limit" as a huge bound, which no answer could reach.
     if let Some(most) = size.most.filter(|&most| most < i32::MAX as u64) {
         schema[format!("max{unit}")] = json!(most);
     }

@@ -9,7 +9,8 @@ use super::variant::Keywords;
 
 #[derive(Default)]
 pub struct References<'a> {
-    /// For each schema with a `$ref`: the nearest one around it that has an `$id`, or the root.
+    /// For each schema with a `$ref`, its base: the nearest enclosing schema with an `$id`, or the
+    /// root.
     bases: HashMap<*const Keywords, &'a Json>,
     by_id: Vec<(&'a str, &'a Json)>,
     by_anchor: HashMap<(*const Json, &'a str), &'a Json>,
@@ -56,7 +57,8 @@ impl<'a> References<'a> {
         target.with_context(|| format!("the $ref {reference} points to nothing in the schema"))
     }
 
-    /// Either address may be relative, and then it is the end of the other.
+    /// The schema whose `$id` is `address`. Either may be a relative URI, which matches the end of
+    /// the other.
     fn with_id(&self, address: &str) -> Option<&'a Json> {
         let ends = |whole: &str, end: &str| {
             whole.ends_with(&format!("/{}", end.trim_start_matches(['.', '/'])))

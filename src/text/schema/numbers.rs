@@ -1,19 +1,27 @@
-//! Ranges and multiples, narrowed to what llguidance's arithmetic gets right.
+//! The conditions on a number: its range, `multipleOf`, and whether it is an integer. They are
+//! written for llguidance in a form that avoids the cases which its arithmetic gets wrong.
+
+use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Number, Value as Json, json};
 
-/// Up to here, every integer is a float.
+/// Up to this size, an `f64` holds every integer exactly.
 const EXACT: f64 = (1u64 << 53) as f64;
-/// llguidance counts in 64 bits, and nests a group for each digit of a fraction.
+/// The largest and smallest sizes of a bound that llguidance can take. It counts in 64 bits, and
+/// nests a regex group for each digit of a fraction.
 const LARGEST: f64 = 999_999_999_999_999_872.0;
 const SMALLEST: f64 = 1e-40;
-/// It takes remainders in 32 bits, which is enough for this many decimals and such a divisor.
+/// llguidance takes remainders in 32 bits, which limits a `multipleOf` to this many decimals.
 const DECIMALS: i32 = 8;
-const MAX_DIVISOR: u128 = 300_000_000;
 const UNITS_IN_ONE: u128 = 10u128.pow(DECIMALS as u32);
-/// So few multiples are listed, which is exact however large they are.
-const MAX_LISTED: f64 = 256.0;
+/// The most that the digits of a `multipleOf` may come to for llguidance, which searches through
+/// the remainders for a way to end a number.
+pub const MAX_DIVISOR: u128 = 10_000;
+/// Multiples are written as an `enum`, which is exact at any size, if a range has about this few.
+const FEW_MULTIPLES: i128 = 256;
+/// For a step above `MAX_DIVISOR`, about this many multiples are listed: those nearest to zero.
+const MAX_LISTED: i128 = 2048;
 
 #[derive(Clone, Copy)]
 pub enum Side {
@@ -43,6 +51,7 @@ impl Bound {
         Self::inclusive(if self.is_exclusive { next } else { self.value.ceil() })
     }
 
+    /// Tightens a bound that is too large or too near zero for llguidance.
     fn within_reach(self) -> Self {
         match self.value {
             value if value < -LARGEST => Self::inclusive(-LARGEST),
@@ -73,7 +82,8 @@ impl Decimal {
         Self { digits: digits.parse().unwrap_or_default(), exponent }
     }
 
-    /// Its least multiple that is a whole count of tens to the power of `exponent`, as that count.
+    /// The least multiple of this number that is also a multiple of `10^exponent`, in units of
+    /// `10^exponent`. For 0.25 and the exponent -1, that is 0.5, so the result is 5.
     fn in_units(self, exponent: i32) -> Option<u128> {
         if self.exponent >= exponent {
             return self.digits.checked_mul(10u128.checked_pow(self.exponent.abs_diff(exponent))?);
@@ -96,6 +106,7 @@ fn gcd(a: u128, b: u128) -> u128 {
 pub struct Numbers {
     pub is_integer: bool,
     bounds: [Option<Bound>; 2],
+    /// The value of each `multipleOf`.
     steps: Vec<Decimal>,
 }
 
@@ -103,7 +114,7 @@ impl Numbers {
     pub fn bound(&mut self, side: Side, number: &Number, is_exclusive: bool) {
         let sign = [1.0, -1.0][side as usize];
         let value = number.as_f64().unwrap_or_default() * sign;
-        // The float of a larger number may lie on either side of what was written.
+        // Such a large bound may have been rounded either way, so it is tightened to be safe.
         let bound =
             if value.abs() > EXACT || number.as_i128().is_some_and(|n| n.abs() > EXACT as i128) {
                 Bound::inclusive(value.next_up().next_up())
@@ -152,15 +163,16 @@ impl Numbers {
             && self.steps.iter().all(|step| step.divides(Decimal::of(number)))
     }
 
-    /// The same with one condition less, for each that it has.
-    pub fn loosened(&self) -> [Self; 4] {
+    /// Weaker forms to try in order: without either bound, without both, and last without the steps.
+    pub fn loosened(&self) -> impl Iterator<Item = Self> {
         let [lower, upper] = self.bounds;
-        [
-            Self { steps: Vec::new(), ..self.clone() },
-            Self { bounds: [None, upper], ..self.clone() },
-            Self { bounds: [lower, None], ..self.clone() },
-            Self { is_integer: self.is_integer, ..Self::default() },
-        ]
+        let bounded = [[None, upper], [lower, None], [None, None]];
+        let plain = Self { is_integer: self.is_integer, ..Self::default() };
+        bounded.map(|bounds| Self { bounds, ..self.clone() }).into_iter().chain([plain])
+    }
+
+    pub fn has_steps(&self) -> bool {
+        !self.steps.is_empty()
     }
 
     /// A schema for llguidance, or `false` if no number fits.
@@ -170,7 +182,8 @@ impl Numbers {
             !is_empty(bounds) && bounds.iter().flatten().all(|bound| bound.value <= LARGEST),
             "a minimum or maximum leaves only numbers above 1e18 or below {SMALLEST:e} in size"
         );
-        // Where a range lies within one unit, llguidance admits its whole end even if excluded.
+        // In a range narrower than 1, llguidance admits an integer bound even if it is exclusive.
+        // So such a bound moves slightly inwards.
         if let [Some(lower), Some(upper)] = &mut bounds {
             let width = -upper.value - lower.value;
             for bound in [lower, upper] {
@@ -190,17 +203,20 @@ impl Numbers {
         }
         if !self.steps.is_empty() {
             let units = self.step_in_units().context("multipleOf is too large")?;
-            if let Some(all) = few_multiples(units, bounds) {
+            let (counts, divisor) = (counts_within(units, bounds), divisor(units));
+            if divisor.is_none() || counts.end() - counts.start() <= FEW_MULTIPLES {
+                let all = list_multiples(units, counts, bounds);
                 let is_exact = self.steps.iter().all(|step| step.exponent >= -DECIMALS);
                 ensure!(is_exact || !all.is_empty(), "multipleOf has over {DECIMALS} decimals");
                 return Ok(if all.is_empty() { json!(false) } else { json!({"enum": all}) });
             }
-            schema["multipleOf"] = json!(divisor(units).context("multipleOf has too many digits")?);
+            schema["multipleOf"] = json!(divisor);
         }
         Ok(schema)
     }
 
-    /// The least common multiple of the steps that has no more than `DECIMALS`.
+    /// The least common multiple of the steps that has at most `DECIMALS` decimals, in units of the
+    /// last decimal.
     fn step_in_units(&self) -> Option<u128> {
         self.steps.iter().try_fold(if self.is_integer { UNITS_IN_ONE } else { 1 }, |all, step| {
             let step = step.in_units(-DECIMALS)?;
@@ -217,23 +233,35 @@ fn is_within([lower, upper]: [Option<Bound>; 2], value: f64) -> bool {
     lower.is_none_or(|lower| lower.admits(value)) && upper.is_none_or(|upper| upper.admits(-value))
 }
 
-fn few_multiples(units: u128, bounds: [Option<Bound>; 2]) -> Option<Vec<Json>> {
+/// The factors by which a step of `units` stays within `bounds`, and perhaps one more at each end.
+fn counts_within(units: u128, bounds: [Option<Bound>; 2]) -> RangeInclusive<i128> {
     let step = units as f64 / UNITS_IN_ONE as f64;
-    let [first, last] = [(bounds[0]?.value / step).floor(), (-bounds[1]?.value / step).ceil()];
+    let [first, last] = bounds.map(|bound| (bound.map_or(-LARGEST, |b| b.value) / step).floor());
+    first as i128..=-last as i128
+}
+
+fn list_multiples(
+    units: u128,
+    counts: RangeInclusive<i128>,
+    bounds: [Option<Bound>; 2],
+) -> Vec<Json> {
     let multiple = |count: i128| {
         let text = format!("{}e-{DECIMALS}", count.checked_mul(units.try_into().ok()?)?);
         let value: f64 = text.parse().ok().filter(|&value| is_within(bounds, value))?;
-        let number = Number::from_f64(value).filter(is_writable)?;
+        let integer = (value.fract() == 0.0).then(|| Number::from(value as i64));
+        let number = integer.or(Number::from_f64(value)).filter(is_writable)?;
         Decimal { digits: units, exponent: -DECIMALS }
             .divides(Decimal::of(&number))
             .then(|| number.into())
     };
-    let is_few = last - first <= MAX_LISTED && first.abs().max(last.abs()) < EXACT;
-    is_few.then(|| (first as i128..=last as i128).filter_map(multiple).collect())
+    let (first, last) = counts.into_inner();
+    let first = first.max((-MAX_LISTED / 2).min(last - MAX_LISTED));
+    (first..=last.min(first + MAX_LISTED)).filter_map(multiple).collect()
 }
 
-/// A float from which llguidance gets the right digits. It multiplies by ten until no fraction is
-/// left, which fails for 0.07 and works for a neighbour of it.
+/// The `multipleOf` to give llguidance for a step of `units`. llguidance finds the digits by
+/// multiplying by ten until no fraction is left, which fails for 0.07 but works for a neighbouring
+/// float.
 fn divisor(units: u128) -> Option<f64> {
     let decimals =
         (0..=DECIMALS as u32).find(|&n| units.is_multiple_of(UNITS_IN_ONE / 10u128.pow(n)))?;

@@ -1,20 +1,11 @@
-//! Patterns and formats, as regular expressions that the whole of a string must match.
+//! Formats, lengths and excluded values, as regular expressions that the whole of a string must
+//! match.
 
-use std::{
-    cell::RefCell,
-    collections::{BTreeMap, HashMap},
-    rc::Rc,
-};
+use std::collections::BTreeMap;
 
-use anyhow::Result;
-use llguidance::derivre::{Regex, RegexAst, RegexBuilder};
 use regex_syntax::escape;
 
-use super::{Schema, Variant, variant::Size};
-use crate::text::grammar::pattern::{self, ANY_TEXT};
-
-/// As much as llguidance spends on the same question.
-const EMPTINESS_FUEL: u64 = 10_000;
+use super::{pattern::ANY_TEXT, variant::SizeBounds};
 
 const YEAR: &str = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])";
 const MULTIPLE_OF_FOUR: &str = "(0[48]|[2468][048]|[13579][26])";
@@ -31,8 +22,8 @@ const URI_CHARACTER: &str = "[a-zA-Z0-9._~!$&'()*+,;=-]|%[0-9a-fA-F]{2}";
 const JSON_POINTER: &str = "(/([^/~]|~[01])*)*";
 const MAX_HOSTNAME: u64 = 253;
 
-/// The pattern of a format, and the greatest length that it allows. Rare spellings are left out,
-/// such as leap seconds, which few readers accept.
+/// The regex for a `format`, and its greatest length if it has one. Rare spellings that few parsers
+/// accept, such as leap seconds, are left out.
 pub fn format(name: &str) -> Option<(String, Option<u64>)> {
     let date = format!("({YEAR}-{DAY}|([0-9]{{2}}{MULTIPLE_OF_FOUR}|{MULTIPLE_OF_FOUR}00)-02-29)");
     let subdomain = format!(r"([a-zA-Z0-9]{LABEL_END}\.)");
@@ -44,7 +35,7 @@ pub fn format(name: &str) -> Option<(String, Option<u64>)> {
             "P([0-9]+W|{CLOCK_SPAN}|([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)({CLOCK_SPAN})?)"
         ),
         "uuid" => uuid("[0-9a-fA-F]", "[0-9a-fA-F]"),
-        // pydantic names the version.
+        // pydantic's formats name the UUID's version.
         "uuid1" | "uuid3" | "uuid4" | "uuid5" | "uuid6" | "uuid7" | "uuid8" => {
             uuid(&name[4..], "[89abAB]")
         }
@@ -87,7 +78,7 @@ fn ipv6() -> String {
     groups(8, 8) + &String::from_iter(short)
 }
 
-/// By RFC 3986.
+/// A URI by RFC 3986.
 fn uri(may_be_relative: bool) -> String {
     let [plain, in_path] = ["", "|[:@]"].map(|more| format!("({URI_CHARACTER}{more})"));
     let (segments, ipv6) = (format!("(/{in_path}*)*"), ipv6());
@@ -99,7 +90,7 @@ fn uri(may_be_relative: bool) -> String {
     format!(r"({absolute}{relative})(\?({in_path}|[/?])*)?(#({in_path}|[/?])*)?")
 }
 
-/// Those that every dialect reads, with groups nested twice at most.
+/// A regex for the regexes that every dialect reads, with groups nested at most two deep.
 fn plain_regex() -> String {
     let class = r"\[\^?(a-z|A-Z|0-9|\\[dsw]|[a-zA-Z0-9_ .,@/+])+\]";
     let atom = format!(r"[^\\^$*+?()\[\]{{}}|]|\\[dDsSwWnt\\^$.*+?()\[\]{{}}|/]|{class}");
@@ -108,7 +99,8 @@ fn plain_regex() -> String {
     (0..2).fold(pieces(""), |inner, _| pieces(&format!(r"|\((\?:)?{inner}\)")))
 }
 
-/// Any string but `texts`: one that stops short of them, or goes another way at some character.
+/// A regex for any string but `texts`: one that is a shorter prefix of them, or that departs from
+/// all of them at some character.
 pub fn other_than<'a>(texts: impl Iterator<Item = &'a str>) -> String {
     let mut prefixes = BTreeMap::<&str, (String, bool)>::new();
     for text in texts {
@@ -124,51 +116,7 @@ pub fn other_than<'a>(texts: impl Iterator<Item = &'a str>) -> String {
     Vec::from_iter(prefixes.into_iter().map(way)).join("|")
 }
 
-pub fn of_length(Size { least, most }: Size) -> String {
+pub fn of_length(SizeBounds { least, most }: SizeBounds) -> String {
     let most = most.filter(|&most| most < i32::MAX as u64).map(|most| most.to_string());
     format!("(?s:.){{{least},{}}}", most.unwrap_or_default())
-}
-
-type Parsed = Result<Rc<str>, Rc<str>>;
-
-/// Those of one schema, each compiled once.
-#[derive(Default)]
-pub struct Patterns {
-    searches: RefCell<HashMap<String, Parsed>>,
-    matchers: RefCell<HashMap<Rc<str>, Option<Regex>>>,
-}
-
-impl Patterns {
-    /// The strings in which a search for `regex` finds something, or why they cannot be told.
-    pub fn search(&self, regex: &str) -> Parsed {
-        let parse = || match pattern::searched(regex) {
-            Ok(whole) => Ok(pattern::print(&whole).into()),
-            Err(error) => Err(format!("the pattern {regex} cannot be followed: {error}").into()),
-        };
-        self.searches.borrow_mut().entry(regex.to_owned()).or_insert_with(parse).clone()
-    }
-
-    pub fn matches(&self, pattern: &Rc<str>, text: &str) -> bool {
-        let mut matchers = self.matchers.borrow_mut();
-        let matcher =
-            matchers.entry(Rc::clone(pattern)).or_insert_with(|| Regex::new(pattern).ok());
-        matcher.as_mut().is_some_and(|matcher| matcher.is_match(text))
-    }
-}
-
-impl Schema<'_> {
-    /// Whether the conditions on a string contradict each other; `None` if that is too hard to tell.
-    pub(super) fn has_no_string(&self, variant: &Variant) -> Result<Option<bool>> {
-        let length = (variant.size != Size::default()).then(|| of_length(variant.size));
-        let all = variant.patterns.iter().map(|pattern| pattern.to_string()).chain(length);
-        let all = Vec::from_iter(all.map(RegexAst::Regex));
-        if all.len() < 2 {
-            return Ok(Some(false));
-        }
-        self.spend(EMPTINESS_FUEL as usize / 10)?;
-        let mut builder = RegexBuilder::new();
-        let both = builder.mk(&RegexAst::And(all));
-        let regex = both.and_then(|both| builder.into_regex_limited(both, EMPTINESS_FUEL));
-        Ok(regex.ok().map(|mut regex| regex.always_empty()))
-    }
 }

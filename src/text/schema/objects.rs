@@ -1,22 +1,30 @@
-//! An object's variant, as the list of members that a grammar goes through.
+//! Turns an object variant into the ordered list of members that a grammar has the model write.
 
 use std::{collections::HashSet, rc::Rc};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::Value as Json;
 
 use super::{
-    Demand, NOTHING, Place, Relation, Schema,
-    variant::{Keywords, Kind, Size, Variant},
+    place::{Demand, NOTHING, Relation, ValuePlace},
+    state::{Rigor, Schema},
+    strings::of_length,
+    variant::{JsonType, SizeBounds, Variant},
 };
 
-/// Bounds on the count of members are met by listing which are there, in at most so many ways.
+/// `minProperties` and `maxProperties` are enforced by enumerating which optional members are
+/// present. This limits the count of combinations.
 const MAX_SELECTIONS: usize = 256;
+/// llguidance recurses once for each member of an object, and takes quadratic time.
+const MAX_MEMBERS: usize = 4096;
+/// The regex for a pattern and a length together grows with the length. If it is too large, a strict
+/// schema's keys are held to this length.
+const MAX_KEY_CHARS: u64 = 32;
 
 #[derive(Clone)]
 pub struct Member<'a> {
     pub key: &'a str,
-    pub place: Place<'a>,
+    pub place: ValuePlace<'a>,
     pub is_required: bool,
 }
 
@@ -25,40 +33,19 @@ pub struct Object<'a> {
     /// In the schema's order.
     pub named: Vec<Member<'a>>,
     /// Members with other keys: those that match a pattern, and then all the rest.
-    pub patterned: Vec<(Rc<str>, Place<'a>)>,
-    pub rest: Option<Place<'a>>,
-    /// How many of those there are.
-    pub others: Size,
-}
-
-impl<'a> Variant<'a> {
-    /// The keys that the schema mentions, in its order.
-    pub(super) fn names(&self) -> Vec<&'a str> {
-        let declared = self.layers.iter().flat_map(|layer| entries(layer, "properties"));
-        let others = self.required.iter().copied().chain(self.members.iter().map(|(key, _)| *key));
-        let mut seen = HashSet::new();
-        declared
-            .map(|(key, _)| key.as_str())
-            .chain(others)
-            .filter(|key| seen.insert(*key))
-            .collect()
-    }
-}
-
-fn entries<'a>(
-    layer: &'a Keywords,
-    keyword: &str,
-) -> impl Iterator<Item = (&'a String, &'a Json)> + use<'a> {
-    layer.get(keyword).and_then(Json::as_object).into_iter().flatten()
+    pub patterned: Vec<(Rc<str>, ValuePlace<'a>)>,
+    pub rest: Option<ValuePlace<'a>>,
+    /// Bounds on the count of members that are not `named`.
+    pub others: SizeBounds,
 }
 
 impl<'a> Schema<'a> {
-    /// The objects that may be a call's arguments. Those have only the members that their schema
-    /// lists, unless it says otherwise.
+    /// The objects that may be a call's arguments. Unlike in JSON Schema, arguments with
+    /// `properties` have no other members unless `additionalProperties` allows them.
     pub fn arguments(&self) -> Result<Vec<Object<'a>>> {
         let mut all = Vec::new();
         for variant in
-            self.choices(&self.root())?.iter().filter(|variant| variant.kind == Kind::Object)
+            self.choices(&self.root())?.iter().filter(|variant| variant.kind == JsonType::Object)
         {
             let has = |keyword| variant.layers.iter().any(|layer| layer.contains_key(keyword));
             let is_closed =
@@ -68,8 +55,9 @@ impl<'a> Schema<'a> {
         Ok(all)
     }
 
-    /// The places of `object` that a member with `key` may be in; for no key, one that is not named.
-    pub fn places(&self, object: &Object<'a>, key: Option<&str>) -> Vec<Place<'a>> {
+    /// The places that may apply to the member `key` of `object`. With no key, those of any unnamed
+    /// member.
+    pub fn places(&self, object: &Object<'a>, key: Option<&str>) -> Vec<ValuePlace<'a>> {
         if let Some(member) = object.named.iter().find(|member| Some(member.key) == key) {
             return vec![member.place.clone()];
         }
@@ -80,48 +68,8 @@ impl<'a> Schema<'a> {
         places
     }
 
-    pub(super) fn member(&self, variant: &Variant<'a>, key: &str) -> Result<Place<'a>> {
-        self.spend(variant.weight())?;
-        if !variant.keys.is_undeclared() && !self.fits(&key.into(), &variant.keys)? {
-            return Ok(Place::of(&NOTHING));
-        }
-        let matches = |pattern: &Rc<str>| self.patterns.matches(pattern, key);
-        let mut place = self.place_of_key(variant, Some(key), matches);
-        variant
-            .members
-            .iter()
-            .filter(|(own, _)| *own == key)
-            .for_each(|(_, more)| place.add(*more));
-        Ok(place)
-    }
-
-    fn place_of_key(
-        &self,
-        variant: &Variant<'a>,
-        key: Option<&str>,
-        matches: impl Fn(&Rc<str>) -> bool,
-    ) -> Place<'a> {
-        let mut place = Place::default();
-        for layer in &variant.layers {
-            let declared = key.and_then(|key| layer.get("properties")?.get(key));
-            let patterned = self.patterned(layer).filter(|(pattern, _)| matches(pattern));
-            let own =
-                Vec::from_iter(declared.into_iter().chain(patterned.map(|(_, schema)| schema)));
-            let rest = layer.get("additionalProperties").filter(|_| own.is_empty());
-            own.into_iter()
-                .chain(rest)
-                .for_each(|schema| place.add(Demand(Relation::Fits, schema)));
-        }
-        place
-    }
-
-    /// A pattern that cannot be followed has left a gap, and stands for any key.
-    fn patterned(&self, layer: &'a Keywords) -> impl Iterator<Item = (Rc<str>, &'a Json)> {
-        entries(layer, "patternProperties").filter_map(|(regex, schema)| {
-            Some((self.patterns.search(regex).or_else(|_| self.patterns.search("")).ok()?, schema))
-        })
-    }
-
+    /// The objects that together make up `variant`. If it `is_closed`, keys that it neither names
+    /// nor has a pattern for are forbidden.
     pub(super) fn objects(
         &self,
         variant: &Variant<'a>,
@@ -130,7 +78,7 @@ impl<'a> Schema<'a> {
         if let Some(listed) = &variant.listed {
             let member = |(key, value): (&'a String, _)| Member {
                 key,
-                place: Place(vec![Demand(Relation::Equals, value)]),
+                place: ValuePlace(vec![Demand(Relation::Equals, value)]),
                 is_required: true,
             };
             let named =
@@ -155,6 +103,7 @@ impl<'a> Schema<'a> {
         object.rest = (!is_closed && !self.variants(&rest)?.is_empty()).then_some(rest);
         let mut names = variant.names();
         self.limit_keys(&variant.keys, &mut object, &mut names)?;
+        ensure!(names.len() <= MAX_MEMBERS, "an object has over {MAX_MEMBERS} properties");
         let required = HashSet::<&str>::from_iter(variant.required.iter().copied());
         for key in names {
             let (place, is_required) = (self.member(variant, key)?, required.contains(key));
@@ -163,7 +112,7 @@ impl<'a> Schema<'a> {
         self.counted(object, variant.size)
     }
 
-    fn may_overlap(&self, patterned: &[(Rc<str>, Place<'a>)]) -> Result<bool> {
+    fn may_overlap(&self, patterned: &[(Rc<str>, ValuePlace<'a>)]) -> Result<bool> {
         for (index, (one, _)) in patterned.iter().enumerate() {
             for (other, _) in &patterned[..index] {
                 let both =
@@ -176,43 +125,64 @@ impl<'a> Schema<'a> {
         Ok(false)
     }
 
-    /// Follows `propertyNames`, for the keys that are not named.
+    /// Applies `propertyNames` to the keys that the schema does not name.
     fn limit_keys(
         &self,
-        keys: &Place<'a>,
+        keys: &ValuePlace<'a>,
         object: &mut Object<'a>,
         names: &mut Vec<&'a str>,
     ) -> Result<()> {
         let mut strings = self.choices(keys)?;
-        strings.retain(|variant| variant.kind == Kind::String);
+        strings.retain(|variant| variant.kind == JsonType::String);
         if strings.iter().any(Variant::is_whole_kind)
             || object.rest.is_none() && object.patterned.is_empty()
         {
             return Ok(());
         }
-        match &strings[..] {
-            _ if strings.iter().all(|variant| variant.listed.is_some()) => {
-                let listed = strings.iter().flat_map(|variant| variant.listed.iter().flatten());
-                let mut seen = HashSet::<&str>::from_iter(names.iter().copied());
-                names.extend(listed.filter_map(|key| key.as_str()).filter(|key| seen.insert(key)));
-                *object = Object::default();
-            }
-            [only]
-                if object.patterned.is_empty()
-                    && only.patterns.len() + usize::from(only.size != Size::default()) == 1 =>
-            {
-                let length = || super::strings::of_length(only.size).into();
-                let pattern = only.patterns.first().cloned().unwrap_or_else(length);
-                object.patterned.extend(object.rest.take().map(|rest| (pattern, rest)));
-            }
-            _ => self.leave_out("propertyNames cannot be followed")?,
+        let listed = strings.iter().flat_map(|variant| variant.listed.iter().flatten());
+        let mut seen = HashSet::<&str>::from_iter(names.iter().copied());
+        names.extend(listed.filter_map(|key| key.as_str()).filter(|key| seen.insert(key)));
+        strings.retain(|variant| variant.listed.is_none());
+        if strings.is_empty() {
+            *object = Object::default();
+            return Ok(());
+        }
+        // Beside `patternProperties`, keys that match none of them are left out.
+        let kinds = Vec::from_iter(match &object.rest {
+            Some(rest) if object.patterned.is_empty() => vec![(None, rest)],
+            _ => object.patterned.iter().map(|(own, place)| (Some(own), place)).collect(),
+        });
+        let limited = kinds.into_iter().map(|(pattern, place)| {
+            let options = strings.iter().map(|string| self.key_regex(string, pattern));
+            let options: Vec<_> = options.collect::<Option<_>>()?;
+            Some((format!("(?:{})", options.join("|")).into(), place.clone()))
+        });
+        match limited.collect() {
+            Some(patterned) => (object.patterned, object.rest) = (patterned, None),
+            None => self.leave_out("propertyNames cannot be followed")?,
         }
         Ok(())
     }
 
-    /// The ways in which an object has a `size` of members, each with no optional one that matters.
-    fn counted(&self, object: Object<'a>, size: Size) -> Result<Vec<Object<'a>>> {
-        let nothing = Place::of(&NOTHING);
+    /// One regex for the keys that fit `string` and match `pattern`.
+    fn key_regex(&self, string: &Variant, pattern: Option<&Rc<str>>) -> Option<Rc<str>> {
+        let mut all = Vec::from_iter(string.patterns.iter().chain(pattern).cloned());
+        let mut size = string.size;
+        if all.is_empty() || size != SizeBounds::default() {
+            let exact = [&all[..], &[of_length(size).into()]].concat();
+            if let Some(exact) = self.patterns.merge(&exact) {
+                return Some(exact);
+            }
+            size.at_most(MAX_KEY_CHARS.max(size.least));
+            all.push(of_length(size).into());
+        }
+        self.patterns.merge(&all).filter(|_| size == string.size || self.rigor == Rigor::Strict)
+    }
+
+    /// Splits `object` so that its count of members is within `size`. Each split makes one optional
+    /// member required or forbidden, until those that are left cannot break the bounds.
+    fn counted(&self, object: Object<'a>, size: SizeBounds) -> Result<Vec<Object<'a>>> {
+        let nothing = ValuePlace::of(&NOTHING);
         let (mut all, mut pending) = (Vec::new(), vec![object.clone()]);
         while let Some(mut next) = pending.pop() {
             self.spend(next.named.len())?;
@@ -236,7 +206,7 @@ impl<'a> Schema<'a> {
                     pending.push(next);
                 }
                 None => {
-                    next.others = Size {
+                    next.others = SizeBounds {
                         least: size.least.saturating_sub(least),
                         most: size.most.map(|limit| limit - most),
                     };
@@ -248,7 +218,8 @@ impl<'a> Schema<'a> {
                 return Ok(vec![object]);
             }
         }
-        // A grammar cannot keep a model from giving one key twice.
+        // A grammar cannot keep a model from repeating a key. So among the keys that the schema
+        // does not name, it can guarantee one distinct member, but not two or more.
         if all.iter().any(|object| object.others.least <= 1) {
             all.retain(|object| object.others.least <= 1);
         } else if !all.is_empty() {

@@ -1,15 +1,19 @@
-//! What a single keyword does to a variant, both where it holds and where it fails.
+//! What a single keyword does to a variant, both where the value must meet it and where, under a
+//! negation, it must fail it. Nothing here recurses into subschemas; `logic` does that.
 
-use std::slice;
+use std::{rc::Rc, slice};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value as Json;
 
 use super::{
-    ANYTHING, Demand, FORBIDDEN, Relation, Schema,
     numbers::Side,
+    pattern::ANY_TEXT,
+    place::{Demand, FORBIDDEN, Relation, ValuePlace},
+    search,
+    state::Schema,
     strings,
-    variant::{Gap, Keywords, Kind, Variant, item_schemas},
+    variant::{Gap, JsonType, Keywords, Variant, entries, item_schemas},
 };
 
 pub type Variants<'a> = Vec<Variant<'a>>;
@@ -24,22 +28,23 @@ pub struct Keyword<'a> {
 }
 
 impl<'a> Keyword<'a> {
-    /// The type comes first, since it leaves less for the others to do.
+    /// The keywords of a schema. `type` comes first, since it leaves fewer variants for the others.
     pub fn all(siblings: &'a Keywords, holds: bool) -> impl Iterator<Item = Self> + Clone {
         let others = siblings.iter().filter(|(name, _)| *name != "type");
         let all = siblings.get_key_value("type").into_iter().chain(others);
         all.map(move |(name, value)| Self { name, value, siblings, holds })
     }
 
-    /// The only kind of value that it says anything about.
-    pub fn kind(self) -> Option<Kind> {
+    /// The one type that the keyword constrains, if there is one. Values of other types always meet
+    /// it.
+    pub fn kind(self) -> Option<JsonType> {
         Some(match self.name {
             "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum" | "multipleOf" => {
-                Kind::Number
+                JsonType::Number
             }
-            "minLength" | "maxLength" | "pattern" | "format" => Kind::String,
+            "minLength" | "maxLength" | "pattern" | "format" => JsonType::String,
             "items" | "prefixItems" | "minItems" | "maxItems" | "uniqueItems" | "contains"
-            | "unevaluatedItems" => Kind::Array,
+            | "unevaluatedItems" => JsonType::Array,
             "properties"
             | "patternProperties"
             | "additionalProperties"
@@ -50,9 +55,24 @@ impl<'a> Keyword<'a> {
             | "dependencies"
             | "dependentRequired"
             | "dependentSchemas"
-            | "unevaluatedProperties" => Kind::Object,
+            | "unevaluatedProperties" => JsonType::Object,
             _ => return None,
         })
+    }
+
+    /// Whether the keyword says which members an object has, or what they are.
+    pub fn is_about_members(self) -> bool {
+        self.kind() == Some(JsonType::Object)
+            && !["minProperties", "maxProperties", "unevaluatedProperties"].contains(&self.name)
+    }
+
+    /// Whether every array meets this `uniqueItems` or `contains`, given its siblings.
+    fn binds_nothing(self) -> bool {
+        let count = |name| self.siblings.get(name).and_then(Json::as_f64);
+        if self.name == "contains" {
+            return count("minContains") == Some(0.0) && count("maxContains").is_none();
+        }
+        self.value == false || count("maxItems").is_some_and(|most| most <= 1.0)
     }
 
     fn expected(self, what: &str) -> String {
@@ -63,7 +83,7 @@ impl<'a> Keyword<'a> {
         Ok(self.value.as_array().with_context(|| self.expected("an array"))?)
     }
 
-    fn map(self) -> Result<&'a Keywords> {
+    pub fn map(self) -> Result<&'a Keywords> {
         self.value.as_object().with_context(|| self.expected("an object"))
     }
 
@@ -71,12 +91,12 @@ impl<'a> Keyword<'a> {
         self.value.as_str().with_context(|| self.expected("a string"))
     }
 
-    fn texts(self, list: &'a [Json]) -> Result<Vec<&'a str>> {
+    pub fn texts(self, list: &'a [Json]) -> Result<Vec<&'a str>> {
         let texts: Option<_> = list.iter().map(Json::as_str).collect();
         texts.with_context(|| self.expected("an array of strings"))
     }
 
-    /// The variant, marked as holding more than it should.
+    /// The variant, marked as inexact because this keyword cannot be enforced.
     fn unfollowed(self, variant: &Variant<'a>) -> Variant<'a> {
         let name = self.name;
         variant.with(|variant| {
@@ -89,14 +109,17 @@ impl<'a> Keyword<'a> {
         })
     }
 
-    /// What is left of a variant whose values all meet the keyword.
+    /// For a variant whose values all meet the keyword: the variant itself, or nothing under a
+    /// negation.
     pub fn met_by(self, variant: Variant<'a>) -> Variants<'a> {
         Vec::from_iter(self.holds.then_some(variant))
     }
 }
 
 impl<'a> Schema<'a> {
-    /// The keywords that bear on one variant, which is of their kind.
+    /// Narrows a variant by a keyword that applies to its type. `logic` handles the cases that
+    /// recurse: a `const` or `enum` that is not negated, dependencies, and negated keywords about
+    /// members.
     pub(super) fn restrict(
         &self,
         mut variant: Variant<'a>,
@@ -105,8 +128,13 @@ impl<'a> Schema<'a> {
         let Keyword { name, value, siblings, holds } = keyword;
         match name {
             "type" => return typed(variant, keyword),
-            "const" => return Ok(other_than(variant, slice::from_ref(value), keyword)),
-            "enum" => return Ok(other_than(variant, keyword.list()?, keyword)),
+            "const" | "enum" => {
+                let values = if name == "enum" { keyword.list()? } else { slice::from_ref(value) };
+                // The regex for other strings spells out each prefix of these.
+                let lengths = values.iter().filter_map(Json::as_str).map(str::len);
+                self.spend(lengths.map(|length| length * length / 16).sum())?;
+                return Ok(other_than(variant, values, keyword));
+            }
             "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum" => {
                 let is_lower = name.ends_with("inimum");
                 // In draft 4, a boolean makes the plain bound exclusive.
@@ -137,32 +165,36 @@ impl<'a> Schema<'a> {
                 let step = value.as_number().filter(|step| step.as_f64() > Some(0.0));
                 variant.numbers.step_by(step.with_context(|| keyword.expected("above zero"))?);
             }
-            "pattern" if holds => match self.patterns.search(keyword.text()?) {
-                Ok(pattern) => variant.patterns.push(pattern),
-                Err(cause) => _ = variant.gap.get_or_insert(Gap::Unfollowed(cause)),
+            "pattern" => match self.patterns.search(keyword.text()?, holds) {
+                Ok(patterns) => variant.patterns.extend(patterns.iter().cloned()),
+                Err(cause) => {
+                    self.spend(keyword.text()?.len())?;
+                    ensure!(!search::is_malformed(keyword.text()?), "{cause}");
+                    if holds {
+                        variant.gap.get_or_insert(Gap::Unfollowed(cause));
+                    } else {
+                        variant = keyword.unfollowed(&variant);
+                    }
+                }
             },
             "format" => match strings::format(keyword.text()?) {
                 Some((pattern, most)) if holds => {
                     variant.patterns.push(pattern.into());
                     most.into_iter().for_each(|most| variant.size.at_most(most));
                 }
-                // A format that the standard does not define is only a remark.
+                // An unknown format is only an annotation.
                 None => return Ok(keyword.met_by(variant)),
                 _ => variant = keyword.unfollowed(&variant),
             },
-            "uniqueItems"
-                if value == false || siblings.get("maxItems").is_some_and(|most| most == 1) =>
-            {
+            "uniqueItems" | "contains" if keyword.binds_nothing() => {
                 return Ok(keyword.met_by(variant));
             }
-            "unevaluatedItems" | "unevaluatedProperties" | "additionalProperties"
-                if value == true && !holds =>
-            {
-                return Ok(Vec::new());
+            // Where they hold, `logic` applies these after all their siblings.
+            "unevaluatedItems" | "unevaluatedProperties" if holds || value == true => {
+                return Ok(keyword.met_by(variant));
             }
             "items" | "prefixItems" => return items(variant, keyword),
             "multipleOf"
-            | "pattern"
             | "uniqueItems"
             | "contains"
             | "unevaluatedItems"
@@ -171,19 +203,6 @@ impl<'a> Schema<'a> {
             | "$recursiveRef" => {
                 variant = keyword.unfollowed(&variant);
             }
-            _ if keyword.kind() == Some(Kind::Object) && holds => {
-                return self.members(variant, keyword);
-            }
-            _ if keyword.kind() == Some(Kind::Object) => {
-                return self.failing_members(&variant, keyword);
-            }
-            _ => return Ok(keyword.met_by(variant)),
-        }
-        Ok(vec![variant])
-    }
-
-    fn members(&self, mut variant: Variant<'a>, keyword: Keyword<'a>) -> Result<Variants<'a>> {
-        match keyword.name {
             "required" => {
                 self.spend(keyword.list()?.len().pow(2) / 256)?;
                 keyword.texts(keyword.list()?)?.into_iter().for_each(|key| variant.require(key));
@@ -193,64 +212,78 @@ impl<'a> Schema<'a> {
             "additionalProperties" => add_layer(&mut variant, keyword.siblings),
             "patternProperties" => {
                 add_layer(&mut variant, keyword.siblings);
-                for cause in keyword.map()?.keys().filter_map(|key| self.patterns.search(key).err())
+                for cause in
+                    keyword.map()?.keys().filter_map(|key| self.patterns.search_as_one(key).err())
                 {
                     variant.gap.get_or_insert(Gap::Unfollowed(cause));
                 }
             }
-            _ => {
-                return keyword.map()?.iter().try_fold(vec![variant], |variants, (key, then)| {
-                    self.either(&variants, [false, true], |mut variants, is_present| {
-                        let others = then.as_array().map(|keys| keyword.texts(keys)).transpose()?;
-                        for variant in &mut variants {
-                            if is_present {
-                                variant.require(key);
-                                others.iter().flatten().for_each(|other| variant.require(other));
-                            } else {
-                                variant.demand(key, FORBIDDEN);
-                            }
-                        }
-                        self.apply(
-                            variants,
-                            if is_present && others.is_none() { then } else { &ANYTHING },
-                            true,
-                        )
-                    })
-                });
-            }
+            _ => return Ok(keyword.met_by(variant)),
         }
         Ok(vec![variant])
     }
 
-    fn failing_members(&self, variant: &Variant<'a>, keyword: Keyword<'a>) -> Result<Variants<'a>> {
-        let failing = |key: &'a str, schema: &'a Json| {
-            variant.with(|variant| {
-                variant.require(key);
-                variant.demand(key, Demand(Relation::Fails, schema));
-            })
+    /// The demands on a member, from `properties`, `patternProperties` and `additionalProperties`.
+    /// `key` is `None` for an unnamed member, and `matches` says which patterns its key matches.
+    pub(super) fn place_of_key(
+        &self,
+        variant: &Variant<'a>,
+        key: Option<&str>,
+        matches: impl Fn(&Rc<str>) -> bool,
+    ) -> ValuePlace<'a> {
+        let mut place = ValuePlace::default();
+        let schemas_in = |layer: &&'a Keywords| {
+            let declared = key.and_then(|key| layer.get("properties")?.get(key));
+            let patterned = self.patterned(layer).filter(|(pattern, _)| matches(pattern));
+            let mut own =
+                Vec::from_iter(declared.into_iter().chain(patterned.map(|(_, schema)| schema)));
+            own.extend(layer.get("additionalProperties").filter(|_| own.is_empty()));
+            own
         };
-        let mut ways = match keyword.name {
-            "required" => {
-                let keys = keyword.texts(keyword.list()?)?.into_iter();
-                keys.map(|key| variant.with(|variant| variant.demand(key, FORBIDDEN))).collect()
-            }
-            "properties" => {
-                keyword.map()?.iter().map(|(key, schema)| failing(key, schema)).collect()
-            }
-            "additionalProperties" if !keyword.siblings.contains_key("patternProperties") => {
-                let declared = keyword.siblings.get("properties").unwrap_or_default();
-                let keys = variant.names().into_iter().filter(|key| declared.get(key).is_none());
-                keys.map(|key| failing(key, keyword.value))
-                    .chain([keyword.unfollowed(variant)])
-                    .collect()
-            }
-            _ => vec![keyword.unfollowed(variant)],
-        };
-        self.spend(ways.len() * variant.weight())?;
-        // Dropping dead ends early keeps a row of negations from multiplying them.
-        ways.retain(|way| !self.is_impossible(way, 1).unwrap_or(false));
-        Ok(ways.iter().find(|way| way.is_all_of(variant)).cloned().map_or(ways, |all| vec![all]))
+        let unevaluated = variant.unevaluated.iter().filter_map(|(layers, rest)| {
+            layers.iter().all(|layer| schemas_in(layer).is_empty()).then_some(*rest)
+        });
+        for schema in variant.layers.iter().flat_map(schemas_in).chain(unevaluated) {
+            place.add(Demand(Relation::Fits, schema));
+        }
+        place
     }
+
+    /// The `patternProperties` of a layer. An unsupported pattern has already marked the variant as
+    /// inexact, and here matches any key.
+    pub(super) fn patterned(
+        &self,
+        layer: &'a Keywords,
+    ) -> impl Iterator<Item = (Rc<str>, &'a Json)> {
+        entries(layer, "patternProperties").map(|(regex, schema)| {
+            (self.patterns.search_as_one(regex).unwrap_or_else(|_| ANY_TEXT.into()), schema)
+        })
+    }
+}
+
+/// The ways in which an object can fail a keyword about its members. Some may be impossible.
+pub fn failing_members<'a>(variant: &Variant<'a>, keyword: Keyword<'a>) -> Result<Variants<'a>> {
+    let failing = |key: &'a str, schema: &'a Json| {
+        variant.with(|variant| {
+            variant.require(key);
+            variant.demand(key, Demand(Relation::Fails, schema));
+        })
+    };
+    Ok(match keyword.name {
+        "required" => {
+            let keys = keyword.texts(keyword.list()?)?.into_iter();
+            keys.map(|key| variant.with(|variant| variant.demand(key, FORBIDDEN))).collect()
+        }
+        "properties" => keyword.map()?.iter().map(|(key, schema)| failing(key, schema)).collect(),
+        "additionalProperties" if !keyword.siblings.contains_key("patternProperties") => {
+            let declared = keyword.siblings.get("properties").unwrap_or_default();
+            let keys = variant.names().into_iter().filter(|key| declared.get(key).is_none());
+            keys.map(|key| failing(key, keyword.value))
+                .chain([keyword.unfollowed(variant)])
+                .collect()
+        }
+        _ => vec![keyword.unfollowed(variant)],
+    })
 }
 
 fn add_layer<'a>(variant: &mut Variant<'a>, layer: &'a Keywords) {
@@ -266,13 +299,18 @@ fn typed<'a>(mut variant: Variant<'a>, keyword: Keyword<'a>) -> Result<Variants<
         let name =
             name.as_str().with_context(|| keyword.expected("a string or an array of them"))?;
         // Gemini's clients write types in capitals.
-        match Kind::ALL.into_iter().find(|kind| name.eq_ignore_ascii_case(kind.name())) {
+        match JsonType::ALL.into_iter().find(|kind| name.eq_ignore_ascii_case(kind.name())) {
             Some(kind) => has_kind |= kind == variant.kind,
             None if name.eq_ignore_ascii_case("integer") => has_integers = true,
             None => bail!("there is no type {name}"),
         }
     }
-    if has_kind || !has_integers || variant.kind != Kind::Number {
+    // OpenAPI 3.0 has no type for null, and spells it as a nullable type that lists only null.
+    let sibling = |name| keyword.siblings.get(name).unwrap_or_default();
+    has_kind |= variant.kind == JsonType::Null
+        && sibling("nullable") == true
+        && sibling("enum").as_array().is_some_and(|listed| listed == &[Json::Null]);
+    if has_kind || !has_integers || variant.kind != JsonType::Number {
         return Ok(Vec::from_iter((has_kind == keyword.holds).then_some(variant)));
     }
     if !keyword.holds {
@@ -284,15 +322,16 @@ fn typed<'a>(mut variant: Variant<'a>, keyword: Keyword<'a>) -> Result<Variants<
     Ok(vec![variant])
 }
 
+/// Narrows a variant by a negated `const` or `enum`.
 fn other_than<'a>(variant: Variant<'a>, values: &'a [Json], keyword: Keyword<'a>) -> Variants<'a> {
-    let values = Vec::from_iter(values.iter().filter(|value| Kind::of(value) == variant.kind));
+    let values = Vec::from_iter(values.iter().filter(|value| JsonType::of(value) == variant.kind));
     match variant.kind {
         _ if values.is_empty() => vec![variant],
-        Kind::String => {
+        JsonType::String => {
             let pattern = strings::other_than(values.iter().filter_map(|value| value.as_str()));
             vec![variant.with(|variant| variant.patterns.push(pattern.into()))]
         }
-        Kind::Number => {
+        JsonType::Number => {
             let ranges =
                 variant.numbers.around(values.iter().filter_map(|value| value.as_number()));
             ranges

@@ -1,17 +1,21 @@
 //! One way in which a value can fit a schema: a type, and conditions that must all hold.
 
-use std::rc::Rc;
+use std::{collections::HashSet, rc::Rc};
 
 use serde_json::{Map, Value as Json};
 
-use super::{Demand, FORBIDDEN, Place, Relation, numbers::Numbers};
+use super::{
+    numbers::Numbers,
+    place::{Demand, FORBIDDEN, Relation, ValuePlace},
+};
 
 pub type Keywords = Map<String, Json>;
 
+/// All values of the types null and boolean.
 static WORDS: [Json; 3] = [Json::Null, Json::Bool(true), Json::Bool(false)];
 
 #[derive(Clone, Copy, Default, PartialEq)]
-pub enum Kind {
+pub enum JsonType {
     #[default]
     Null,
     Boolean,
@@ -21,7 +25,7 @@ pub enum Kind {
     Object,
 }
 
-impl Kind {
+impl JsonType {
     pub const ALL: [Self; 6] =
         [Self::Null, Self::Boolean, Self::Number, Self::String, Self::Array, Self::Object];
 
@@ -41,22 +45,25 @@ impl Kind {
     }
 }
 
-/// Why a variant may hold values that do not fit.
+/// Why a variant is inexact, and may hold values that do not fit. Each has the message for the
+/// client.
 #[derive(Clone)]
 pub enum Gap {
+    /// A keyword could not be enforced.
     Unfollowed(Rc<str>),
-    /// It stands for the rest of a negation, of which other variants may spell out a part.
+    /// A keyword could not be negated. The variant holds the values that fail the keyword, but may
+    /// also hold some that meet it. Other variants may describe some of the failing values exactly.
     Rest(Rc<str>),
 }
 
 /// Bounds on the count of characters, items or members.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub struct Size {
+pub struct SizeBounds {
     pub least: u64,
     pub most: Option<u64>,
 }
 
-impl Size {
+impl SizeBounds {
     pub fn at_least(&mut self, least: u64) {
         self.least = self.least.max(least);
     }
@@ -72,28 +79,34 @@ impl Size {
 
 #[derive(Clone, Default)]
 pub struct Variant<'a> {
-    pub kind: Kind,
-    /// The only values, if there is such a list. Null and booleans always have one.
+    pub kind: JsonType,
+    /// The only allowed values, as from `enum` or `const`. Null and booleans always have such a
+    /// list.
     pub listed: Option<Vec<&'a Json>>,
-    pub size: Size,
+    pub size: SizeBounds,
     /// Regular expressions, each of which the whole of a string must match.
     pub patterns: Vec<Rc<str>>,
     pub(super) numbers: Numbers,
-    /// The schemas that say what the items or members are.
+    /// The schemas whose `properties`, `items` and the like apply. `allOf` can stack several.
     pub(super) layers: Vec<&'a Keywords>,
+    /// The schema of each `unevaluatedItems` or `unevaluatedProperties`, after the layers whose
+    /// items or members are exempt from it.
+    pub(super) unevaluated: Vec<(Vec<&'a Keywords>, &'a Json)>,
     pub(super) required: Vec<&'a str>,
-    /// Demands that come from negations, on single members and on single items.
+    /// Demands on single members, and below on single items, which come from negations and
+    /// dependencies.
     pub(super) members: Vec<(&'a str, Demand<'a>)>,
     pub(super) items: Vec<(usize, Demand<'a>)>,
-    pub(super) keys: Place<'a>,
+    /// The demands of `propertyNames`.
+    pub(super) keys: ValuePlace<'a>,
     pub(super) gap: Option<Gap>,
 }
 
 impl<'a> Variant<'a> {
-    /// Between them, every value.
+    /// One variant for each JSON type, which together hold every value.
     pub(super) fn all() -> Vec<Self> {
-        Vec::from(Kind::ALL.map(|kind| {
-            let words = Vec::from_iter(WORDS.iter().filter(|word| Kind::of(word) == kind));
+        Vec::from(JsonType::ALL.map(|kind| {
+            let words = Vec::from_iter(WORDS.iter().filter(|word| JsonType::of(word) == kind));
             Self { kind, listed: (!words.is_empty()).then_some(words), ..Self::default() }
         }))
     }
@@ -104,10 +117,16 @@ impl<'a> Variant<'a> {
         changed
     }
 
-    /// A measure of what it costs to copy.
+    /// The cost of copying the variant, in the units of the schema's limit on work.
     pub(super) fn weight(&self) -> usize {
         let listed = self.listed.as_ref().map_or(0, Vec::len);
-        1 + (listed + self.required.len() + self.members.len() + self.layers.len()) / 16
+        1 + (listed
+            + self.required.len()
+            + self.members.len()
+            + self.layers.len()
+            + self.patterns.len()
+            + self.unevaluated.len())
+            / 16
     }
 
     pub(super) fn is_contradictory(&self) -> bool {
@@ -121,12 +140,14 @@ impl<'a> Variant<'a> {
                 .any(|(key, demand)| *demand == FORBIDDEN && self.required.contains(key))
     }
 
-    /// Whether nothing was lost in narrowing `whole` to this. Narrowing only adds conditions.
+    /// Whether this variant, which was narrowed from `whole`, still holds all of it. Narrowing only
+    /// adds conditions, so counting them is enough.
     pub(super) fn is_all_of(&self, whole: &Self) -> bool {
         let counts = |of: &Self| {
             let lists = [
                 of.patterns.len(),
                 of.layers.len(),
+                of.unevaluated.len(),
                 of.required.len(),
                 of.members.len(),
                 of.items.len(),
@@ -137,11 +158,11 @@ impl<'a> Variant<'a> {
         counts(self) == counts(whole) && self.numbers == whole.numbers
     }
 
-    /// Whether every value of its kind fits.
+    /// Whether every value of the variant's type fits.
     pub fn is_whole_kind(&self) -> bool {
-        let words = WORDS.iter().filter(|word| Kind::of(word) == self.kind).count();
+        let words = WORDS.iter().filter(|word| JsonType::of(word) == self.kind).count();
         self.listed.as_ref().is_none_or(|listed| listed.len() == words)
-            && self.size == Size::default()
+            && self.size == SizeBounds::default()
             && self.numbers == Numbers::default()
             && self.patterns.is_empty()
             && self.required.is_empty()
@@ -157,9 +178,10 @@ impl<'a> Variant<'a> {
     }
 
     pub(super) fn describes_members(&self) -> bool {
-        !self.layers.is_empty()
+        !self.layers.is_empty() || self.unevaluated.iter().any(|(_, rest)| **rest != true)
     }
 
+    /// Whether `value` is in the list of allowed values, or there is no such list.
     pub(super) fn lists(&self, value: &Json) -> bool {
         self.listed.as_ref().is_none_or(|listed| listed.iter().any(|own| are_equal(own, value)))
     }
@@ -185,14 +207,26 @@ impl<'a> Variant<'a> {
         }
     }
 
+    /// The keys that the schema mentions, in its order.
+    pub(super) fn names(&self) -> Vec<&'a str> {
+        let declared = self.layers.iter().flat_map(|layer| entries(layer, "properties"));
+        let others = self.required.iter().copied().chain(self.members.iter().map(|(key, _)| *key));
+        let mut seen = HashSet::new();
+        declared
+            .map(|(key, _)| key.as_str())
+            .chain(others)
+            .filter(|key| seen.insert(*key))
+            .collect()
+    }
+
     /// How many of the first items have demands of their own.
     pub(super) fn prefix_len(&self) -> usize {
         let layers = self.layers.iter().map(|layer| item_schemas(layer).0.len());
         layers.chain(self.items.iter().map(|(index, _)| index + 1)).max().unwrap_or(0)
     }
 
-    pub(super) fn item(&self, index: usize) -> Place<'a> {
-        let mut place = Place::default();
+    pub(super) fn item(&self, index: usize) -> ValuePlace<'a> {
+        let mut place = ValuePlace::default();
         for (prefix, rest) in self.layers.iter().map(|layer| item_schemas(layer)) {
             prefix
                 .get(index)
@@ -200,12 +234,27 @@ impl<'a> Variant<'a> {
                 .into_iter()
                 .for_each(|s| place.add(Demand(Relation::Fits, s)));
         }
+        for (layers, rest) in &self.unevaluated {
+            let mut exempt = layers.iter().map(|layer| item_schemas(layer));
+            if !exempt.any(|(prefix, rest)| index < prefix.len() || rest.is_some()) {
+                place.add(Demand(Relation::Fits, rest));
+            }
+        }
         self.items.iter().filter(|(own, _)| *own == index).for_each(|(_, more)| place.add(*more));
         place
     }
 }
 
-/// Those of the first items, and that of the rest. Older drafts list the first in `items`.
+/// The entries of an object-valued keyword of `layer`, such as `properties`.
+pub fn entries<'a>(
+    layer: &'a Keywords,
+    keyword: &str,
+) -> impl Iterator<Item = (&'a String, &'a Json)> + use<'a> {
+    layer.get(keyword).and_then(Json::as_object).into_iter().flatten()
+}
+
+/// The schemas of an array's first items, and the schema of the rest. Older drafts use `items` and
+/// `additionalItems` for `prefixItems` and `items`.
 pub fn item_schemas(schema: &Keywords) -> (&[Json], Option<&Json>) {
     match (schema.get("prefixItems"), schema.get("items")) {
         (_, Some(Json::Array(prefix))) => (prefix, schema.get("additionalItems")),
@@ -214,7 +263,7 @@ pub fn item_schemas(schema: &Keywords) -> (&[Json], Option<&Json>) {
     }
 }
 
-/// As JSON Schema has it: 1 equals 1.0.
+/// Equality as JSON Schema defines it, by which 1 equals 1.0.
 pub fn are_equal(a: &Json, b: &Json) -> bool {
     match (a, b) {
         (Json::Number(a), Json::Number(b)) if a.is_f64() || b.is_f64() => a.as_f64() == b.as_f64(),
