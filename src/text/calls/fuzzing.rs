@@ -2,21 +2,19 @@
 
 use serde_json::{Value, json};
 
-use super::{CallReader, FORMATS, Tool, Toolbox};
+use super::{formats::FORMATS, reader::CallReader, tool::Tool, toolbox::Toolbox};
 use crate::{
-    text::{
-        Output, Segment,
-        segments::{Piece, Tag},
-    },
+    text::segments::{Output, Segment, Tag, TokenText},
     token::TokenId,
 };
 
-/// Stand for the two tags where they are tokens.
+/// These two characters of the input stand for the tokens of the opening and the closing tag.
 const OPEN: char = '\u{1}';
 const CLOSE: char = '\u{2}';
 
-/// The first byte picks the format and the switches; the rest is what the model says. It must read
-/// the same however it is cut, and a whole call's arguments must be a JSON object.
+/// The first byte picks the format and the options; the rest is the model's output. The output must
+/// parse the same however it is cut into pieces, and a complete call's arguments must be a JSON
+/// object.
 pub fn fuzz_calls(bytes: &[u8]) {
     let Some((&choice, text)) = bytes.split_first() else { return };
     let [allows_parallel, was_cut, has_tag_tokens] = [3, 4, 5].map(|bit| choice >> bit & 1 == 1);
@@ -42,7 +40,9 @@ pub fn fuzz_calls(bytes: &[u8]) {
                     true => (Tag::OpenCall, open),
                     false => (Tag::CloseCall, close),
                 };
-                output.append(reader.read_piece(&Piece { tag: Some(tag), text: text.to_owned() }));
+                output.append(
+                    reader.read_piece(&TokenText { tag: Some(tag), text: text.to_owned() }),
+                );
             }
         }
         output.append(reader.finish(was_cut));

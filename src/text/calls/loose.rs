@@ -1,17 +1,18 @@
-//! Values as models write them: JSON, or else a Python literal.
+//! Lenient parsing of values as models write them: JSON, or else a Python literal.
 
 use std::mem;
 
 use serde_json::Value as Json;
 
-/// The value, and its text as JSON. Text that is JSON already is kept, so that no digit is lost.
+/// Returns the value, and its text as JSON. Valid JSON is kept as written, so that no digit is
+/// rounded.
 pub fn parse(text: &str) -> Option<(Json, String)> {
     let read = |json: String| Some((serde_json::from_str(&json).ok()?, json));
     read(text.trim().to_owned()).or_else(|| read(from_python(text.trim())))
 }
 
-/// Makes the inside of a quoted string fit for JSON, as it comes. Models leave line ends unescaped,
-/// and write `\d` for `\\d`.
+/// Turns the inside of a quoted string into valid JSON, a character at a time. Models leave
+/// newlines unescaped, and write `\d` for `\\d`.
 #[derive(Default)]
 pub struct StringMender {
     /// An escape that may yet turn out valid.
@@ -42,7 +43,7 @@ impl StringMender {
         }
     }
 
-    /// At the end of the string, where an unfinished escape stands for itself.
+    /// Ends the string. An unfinished escape becomes literal text.
     pub fn flush(&mut self) -> String {
         let mut rest = if self.held.is_empty() { String::new() } else { self.push(' ') };
         rest.pop();

@@ -1,36 +1,43 @@
 //! Finds the calls in an answer, and leaves the rest as content.
+//!
+//! An opening tag starts a body, whose text is held back until it names a tool. If it never does,
+//! as in "write <tool_call> to call", the tag and the text become content after all.
 
 use std::mem;
 
-use super::{Body, Closing, Format, Toolbox, Writer};
-use crate::text::{
-    Output, Segment,
-    segments::{Piece, Tag},
+use super::{
+    format::{CallBody, CallFormat, Closing},
+    toolbox::Toolbox,
+    writer::CallWriter,
 };
+use crate::text::segments::{Output, Segment, Tag, TokenText};
 
 pub struct CallReader {
-    format: &'static dyn Format,
-    /// The tags to look for in text, where the vocabulary has no tokens for them.
+    format: &'static dyn CallFormat,
+    /// The tags to match in the text, if the vocabulary has no tokens for them.
     spelled_tags: Option<[&'static str; 2]>,
     allows_parallel: bool,
-    writer: Writer,
+    writer: CallWriter,
     open: Option<OpenBody>,
     /// What may be the start of a spelled tag.
     held: String,
-    /// A closing tag in a string, and the whitespace after it. It ends the call only if nothing else
-    /// follows.
+    /// A closing tag inside a string, and the whitespace after it. If the output ends here, the tag
+    /// ends the call; if anything else follows, it was part of the string.
     doubtful_end: String,
-    /// Whitespace beside a call belongs to the markup, unless it is needed to keep two texts apart.
-    /// `space` may yet turn out to be such.
+    /// Whitespace that is held back. Next to a call it is dropped, unless it is needed to keep the
+    /// content before and after the call apart.
     space: String,
+    /// Whether no content has come since the latest call.
     follows_call: bool,
+    /// Whether any content has been passed on.
     has_said: bool,
 }
 
 struct OpenBody {
-    body: Box<dyn Body>,
+    body: Box<dyn CallBody>,
     calls_before: usize,
-    /// All of it until it names a tool, since until then it may turn out to be content.
+    /// The opening tag and the body's text until it names a tool. If it never does, this becomes
+    /// content.
     text: String,
 }
 
@@ -40,7 +47,7 @@ impl CallReader {
             format,
             spelled_tags: format.tags().filter(|_| tag_tokens.is_none()),
             allows_parallel,
-            writer: Writer::new(tools),
+            writer: CallWriter::new(tools),
             open: None,
             held: String::new(),
             doubtful_end: String::new(),
@@ -54,11 +61,12 @@ impl CallReader {
         reader
     }
 
+    /// Whether the only call that is allowed has ended.
     pub fn is_over(&self) -> bool {
         !self.allows_parallel && self.writer.calls > 0 && !self.writer.is_in_call
     }
 
-    pub fn read_piece(&mut self, piece: &Piece) -> Output {
+    pub fn read_piece(&mut self, piece: &TokenText) -> Output {
         match piece.tag {
             Some(tag @ (Tag::OpenCall | Tag::CloseCall)) => {
                 self.take_tag(&piece.text, tag == Tag::OpenCall);
@@ -70,12 +78,13 @@ impl CallReader {
     }
 
     pub fn read(&mut self, text: &str) -> Output {
-        self.read_piece(&Piece { tag: None, text: text.to_owned() })
+        self.read_piece(&TokenText { tag: None, text: text.to_owned() })
     }
 
+    /// Ends the answer, and returns all that was held back. `was_cut` says that a limit ended it.
     pub fn finish(&mut self, was_cut: bool) -> Output {
         let how = loop {
-            // After a call, what is held is the start of its closing tag.
+            // After a call's arguments, the held text is an unfinished closing tag, and is dropped.
             let held = mem::take(&mut self.held);
             if !self.is_in_call_body() || self.is_in_string() {
                 held.chars().for_each(|c| self.take(c));
@@ -88,7 +97,8 @@ impl CallReader {
             else {
                 break if self.doubtful_end.is_empty() { Closing::End } else { Closing::Tag };
             };
-            // Tags that were tokens have become text by now.
+            // `rest` is plain text, so tags that came as tokens must now be matched by their
+            // spelling.
             self.spelled_tags = self.format.tags();
             let rest = rest + &mem::take(&mut self.doubtful_end);
             self.take_text(&rest);
@@ -180,9 +190,11 @@ impl CallReader {
         held_call
     }
 
+    /// Passes a character on as content.
     fn say(&mut self, c: char) {
         if c.is_whitespace() {
-            // The whitespace before a call is enough, if there was any.
+            // Text on both sides of a call needs only one separator. So if whitespace came before
+            // the call, none after it is kept; otherwise one character is.
             self.space.extend((!self.follows_call || self.space.is_empty()).then_some(c));
             return;
         }

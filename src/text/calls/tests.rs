@@ -1,9 +1,12 @@
-use serde_json::json;
+use serde_json::{Value as Json, json};
 
-use super::{bare_json::BareJson, pairs::XING4_0, *};
-use crate::text::Output;
+use super::{
+    formats::{BareJson, XING4_0},
+    *,
+};
+use crate::text::{Output, Segment};
 
-fn toolbox(format: &'static dyn Format) -> Toolbox {
+fn toolbox(format: &'static dyn CallFormat) -> Toolbox {
     let parameters = json!({"$defs": {"count": {"type": "integer"}}, "properties": {
            "zip": {"type": "string"},
            "kg": {"$ref": "#/$defs/count"},
@@ -44,7 +47,7 @@ fn show(output: &Output) -> String {
 }
 
 #[track_caller]
-fn check(format: &'static dyn Format, text: &str, expected: &str) {
+fn check(format: &'static dyn CallFormat, text: &str, expected: &str) {
     assert_eq!(show(&read(toolbox(format), [text], false)), expected);
 }
 
@@ -270,7 +273,8 @@ fn each_familys_markup_is_recognised_and_read() {
     }
 }
 
-/// Then even the model's makers could not tell where the value ends.
+/// Whether `text` has a value's closing tag right before other markup. The format is ambiguous
+/// there.
 fn looks_like_the_end_of_a_value(text: &str) -> bool {
     let next_markup = ["<param_key>", "<tool_call>", "</tool_call>"];
     let mut after_tags = text.split("</param_value>").skip(1);

@@ -1,22 +1,26 @@
-//! Writes calls out as a name and a growing JSON object, giving each value the type that the
-//! tool's schema asks for. A string is passed on as it comes; any other value waits for its end.
+//! Turns what a format's reader finds into segments: a call's name, and then its arguments as a
+//! growing JSON object. Each value gets the type that the tool's schema asks for. A string is
+//! streamed as it comes; any other value waits for its end.
+//!
+//! A *bare* value is one that is written without JSON's quotes and escapes, as between
+//! `<arg_value>` tags.
 
 use std::sync::Arc;
 
 use serde::de::IgnoredAny;
 use serde_json::Value as Json;
 
-use super::{Tool, schema::Types};
-use crate::text::{Output, Segment};
+use super::{argument_types::ArgumentTypes, tool::Tool};
+use crate::text::segments::{Output, Segment};
 
 pub const MAX_NAME_BYTES: usize = 256;
 
-pub struct Writer {
+pub struct CallWriter {
     tools: Arc<[Tool]>,
     pub out: Output,
-    /// Text within a call's tags that is no part of a call.
+    /// Text within a call's tags that is no part of the call. It follows the call as content.
     pub strays: String,
-    /// How many have begun.
+    /// How many calls have begun.
     pub calls: usize,
     pub is_in_call: bool,
     /// Whether text stands before the opening tag, on the same line.
@@ -24,12 +28,12 @@ pub struct Writer {
     key: String,
     tool: Option<usize>,
     has_members: bool,
-    /// Of the value that is being written.
-    pub types: Types,
+    /// The types that the current argument may have.
+    pub types: ArgumentTypes,
     is_in_string: bool,
 }
 
-impl Writer {
+impl CallWriter {
     pub fn new(tools: Arc<[Tool]>) -> Self {
         Self {
             tools,
@@ -41,17 +45,18 @@ impl Writer {
             key: String::new(),
             tool: None,
             has_members: false,
-            types: Types::default(),
+            types: ArgumentTypes::default(),
             is_in_string: false,
         }
     }
 
-    /// Returns false if `name` cannot be one. A tool that was not offered is passed on, so that the
-    /// client can tell the model of its mistake.
+    /// Begins a call, or returns false if `written` cannot be a tool's name. An unknown tool is
+    /// passed on, so that the client can tell the model of its mistake.
     pub fn begin(&mut self, written: &str) -> bool {
         let name = written.trim();
         self.tool = self.find(name);
-        // In "between <tool_call> and </tool_call>", the spaces show that "and" is no name.
+        // An unknown name must not start with a space. Otherwise the prose "between <tool_call> and
+        // </tool_call>" would call a tool named "and".
         let looks_like_name = name.contains(char::is_alphanumeric)
             && name.chars().all(is_name_character)
             && !written.starts_with(' ');
@@ -76,7 +81,8 @@ impl Writer {
                 || self.tools.iter().any(|tool| tool.name.starts_with(name)))
     }
 
-    /// Models drop the `namespace__` from a name, which does no harm while only one tool is left.
+    /// The index of the tool with this name. Models drop the prefix of `namespace__name`, so the
+    /// short name counts too if only one tool has it.
     fn find(&self, name: &str) -> Option<usize> {
         let names = || self.tools.iter().map(|tool| &tool.name).enumerate();
         let ending = format!("__{name}");
@@ -87,7 +93,7 @@ impl Writer {
 
     pub fn key(&mut self, key: &str) {
         let tool = self.tool.map(|tool| &self.tools[tool]);
-        self.types = tool.map(|tool| Types::of_argument(tool, key)).unwrap_or_default();
+        self.types = tool.map(|tool| ArgumentTypes::of_argument(tool, key)).unwrap_or_default();
         self.json(&format!("{}{}:", if self.has_members { ',' } else { '{' }, Json::from(key)));
         (self.has_members, self.key) = (true, key.to_owned());
     }
@@ -98,23 +104,24 @@ impl Writer {
         key != self.key && properties.is_some_and(|properties| properties.get(key).is_some())
     }
 
+    /// Appends raw JSON to the arguments.
     pub fn json(&mut self, json: &str) {
         self.out.push(Segment::Arguments { index: self.calls - 1, json: json.to_owned() });
     }
 
-    /// Whether a value that is written bare and starts so can only be a string.
+    /// Whether a bare value that begins with `start` can only be a string, and so can be streamed.
     pub fn is_string(&self, start: &str) -> bool {
         self.is_in_string || self.types.is_string(start)
     }
 
-    /// Part of a bare value that `is_string`.
+    /// Appends part of a bare string, escaped, after an opening quote if it is the first part.
     pub fn text(&mut self, text: &str) {
         let quoted = Json::from(text).to_string();
         self.json(&quoted[usize::from(self.is_in_string)..quoted.len() - 1]);
         self.is_in_string = true;
     }
 
-    /// A bare value, or the rest of one.
+    /// Writes a whole bare value, or the rest of one that `text` has begun.
     pub fn value(&mut self, text: &str) {
         if self.is_in_string {
             self.text(text);
@@ -125,7 +132,7 @@ impl Writer {
         }
     }
 
-    /// The start of a key, where the output ends.
+    /// Writes the start of a key inside which the output has ended.
     pub fn unfinished_key(&mut self, start: &str) {
         if !start.is_empty() {
             self.json(if self.has_members { "," } else { "{" });
@@ -133,7 +140,8 @@ impl Writer {
         }
     }
 
-    /// The same for a value. The arguments remain the start of valid JSON, which clients parse.
+    /// Writes the start of a value inside which the output has ended. The arguments remain a prefix
+    /// of valid JSON, since clients parse partial arguments.
     pub fn unfinished_value(&mut self, start: &str) {
         let parsed = serde_json::from_str::<IgnoredAny>(start);
         if self.is_string(start) || parsed.is_err_and(|error| !error.is_eof()) {

@@ -1,39 +1,52 @@
-//! Puts calls together into an answer: their tags, how many there may be, and the text around them.
+//! The grammar around tool calls: their tags, how many there may be, and the text between them.
 
-use super::{Lark, SPACE, literal};
+use super::{arguments, lark::Lark};
 use crate::{
-    text::{Tokenizer, Tool, Toolbox, calls::CALL_TAGS, output::MARKUP},
+    text::{
+        calls::{
+            Tool, Toolbox,
+            lark_terms::{SPACE, literal},
+        },
+        segments::{CALL_TAGS, MARKUP},
+        tokenizer::Tokenizer,
+    },
     token::TokenId,
 };
 
 const ANY_TEXT: &str = "(?s:.*)";
 
+/// Which tools an answer may call, and whether it must call one.
 #[derive(Clone, Copy)]
 pub struct Calling<'a> {
     pub toolbox: &'a Toolbox,
-    /// The names of the tools that may be called; none for all.
+    /// The names of the tools that may be called. Empty means all.
     pub among: &'a [String],
     pub is_required: bool,
 }
 
 impl Calling<'_> {
-    /// An expression for the body of one call, of any of the `tools`. With an expression for any
-    /// `text`, that is what the arguments of a tool that is not strict may be.
+    /// An expression for the body of one call of any of the `tools`. `text` is an expression for
+    /// free text. If it is given, the arguments of a tool that is not strict are unconstrained:
+    /// after the name and the first `<arg_key>`, any `text` may follow.
     pub(super) fn any_call(self, tools: &[Tool], text: Option<&str>, lark: &mut Lark) -> String {
         let Toolbox { format, tag_tokens, .. } = self.toolbox;
-        // Text that is free could hold a closing tag that is spelled out, so the tag must be a token.
-        let free = format.key_tag().zip(text).filter(|_| tag_tokens.is_some());
+        // Free text could run past a closing tag that is spelled out, so the tag must be a token.
+        let free =
+            format.pair_tags().map(|tags| tags.key[0]).zip(text).filter(|_| tag_tokens.is_some());
         let body = |tool: &Tool| match free.filter(|_| !tool.is_bound()) {
             Some((key, text)) => {
                 format!("{} ({SPACE}? {} {text})?", literal(&tool.name), literal(key))
             }
-            None => format.grammar(tool, lark),
+            None => {
+                format.grammar(&tool.name, &arguments::expression(tool, format.pair_tags(), lark))
+            }
         };
         let bodies = Vec::from_iter(tools.iter().map(body));
         lark.rule(&bodies.join(" | "))
     }
 
-    /// An expression for one call or more, from that for the body of one `call` of any tool.
+    /// An expression for an answer of only calls, at least one, given the expression for one
+    /// `call`.
     pub(super) fn alone(self, call: &str, lark: &mut Lark) -> String {
         let Toolbox { format, tag_tokens, .. } = self.toolbox;
         let Some([open, _]) = format.tags() else { return lark.rule(&self.body(call)) };
@@ -43,18 +56,19 @@ impl Calling<'_> {
         lark.rule(&if may_repeat { format!("{call} ({SPACE}? {call})*") } else { call })
     }
 
-    /// The same for any `text`, with any number of calls in it.
+    /// An expression for an answer of free `text` with any number of calls in it.
     pub(super) fn among_text(self, call: &str, text: &str, lark: &mut Lark) -> String {
         let Toolbox { format, tag_tokens, .. } = self.toolbox;
         let Some([open, _]) = format.tags() else {
-            // Without tags, an answer is a call by how it starts.
+            // In a format without tags, the first character decides whether the answer is a call.
             let text = lark.regex(r"[^{,;\s\p{White_Space}](?s:.*)");
             return format!("{SPACE}? ({text} | {})?", self.body(call));
         };
         let rest = self.after_opening_tag(call, lark);
         match *tag_tokens {
             Some(tokens) => {
-                // Punctuation after the opening tag shows that the text only mentions it.
+                // If punctuation follows the opening tag, as in "use `<tool_call>`", the text only
+                // mentions the tag and no call has to follow.
                 let [open, close] = tokens.map(|token| tag(Some(token), ""));
                 let mention = format!("{SPACE}? {}", lark.regex(r#"[`'",.;:)](?s:.*)"#));
                 format!("({text} ({open} ({rest} | {mention}) | {close}))* {text}")
@@ -63,7 +77,7 @@ impl Calling<'_> {
         }
     }
 
-    /// Up to and with the closing tag.
+    /// An expression for a body and its closing tag.
     fn after_opening_tag(self, call: &str, lark: &mut Lark) -> String {
         let Toolbox { format, tag_tokens, .. } = self.toolbox;
         let close = tag(tag_tokens.map(|tags| tags[1]), format.tags().unwrap_or_default()[1]);
@@ -78,7 +92,8 @@ impl Calling<'_> {
     }
 }
 
-/// An expression for any text. It may mention a think tag, for which the model has a special token.
+/// An expression for free text. It may mention markup such as `<think>`, which has to be listed
+/// because a regex matches no special token.
 pub(super) fn any_text(tokenizer: &Tokenizer, lark: &mut Lark) -> String {
     let mentioned = MARKUP.into_iter().filter(|spelling| !CALL_TAGS.contains(spelling));
     let tokens =

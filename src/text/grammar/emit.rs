@@ -1,5 +1,7 @@
-//! Hands rules over to whatever follows them exactly. Rules that do not recurse are one regular
-//! expression, which is llguidance's fastest case. Any others go to a chart.
+//! Writes parsed rules into the Lark source without changing their language. Rules that do not
+//! recurse become one terminal, a regex, which is llguidance's fastest case. Rules that recurse or
+//! name tokens go to the sampler's Earley parser, since llguidance's greedy lexer would reject some
+//! of their texts. So do very long chains of rules, which llguidance would compile recursively.
 
 use std::{collections::HashMap, ops::RangeInclusive};
 
@@ -10,19 +12,25 @@ use regex_syntax::{
 };
 
 use super::{
-    Lark,
-    lark::{ANY_BYTES, regex_term},
-    literal,
+    lark::{ANY_BYTES, Lark, regex_term},
     rules::{Id, Node, Rules},
 };
-use crate::sampling::{Network, Part};
+use crate::{
+    sampling::{ByteGrammar, Symbol},
+    text::calls::lark_terms::literal,
+};
 
-/// Returns the name of `root`. If there is an `end`, it follows, and is allowed earlier only where
-/// it cannot be mistaken for the end.
+/// The most levels of nodes that are written as a regex.
+const MAX_HEIGHT: usize = 256;
+
+/// Returns an expression for `root` followed by the closing tag `end`, which may be empty. The text
+/// may contain that tag earlier only where a reader cannot mistake it for the end.
 pub fn emit(mut rules: Rules, root: Id, end: &str, lark: &mut Lark) -> Result<String> {
-    if is_regular(&rules.nodes, root, &mut vec![None; rules.nodes.len()])? {
+    check_defined(&rules.nodes, root)?;
+    if height(&rules.nodes, root, 0, &mut vec![None; rules.nodes.len()]).is_some() {
         let (text, tag) = (terminal(&rules.nodes, root, lark, &mut HashMap::new()), literal(end));
-        // Where whitespace or another tag follows it, a reader would take the tag for the end.
+        // Within the text, the tag may not be followed by whitespace or `<`, or a reader would take
+        // it for the end.
         let ended =
             format!(r"({text} {tag}) & ~({ANY_BYTES} {tag} /[<\p{{White_Space}}]/ {ANY_BYTES})");
         return Ok(lark.terminal(if end.is_empty() { &text } else { &ended }));
@@ -30,24 +38,35 @@ pub fn emit(mut rules: Rules, root: Id, end: &str, lark: &mut Lark) -> Result<St
     let tag = rules.text(end);
     let root = rules.add(Node::Sequence(vec![root, tag]));
     rules.share_prefixes();
-    lark.network(network(rules.nodes, root, end))
+    lark.chart(byte_grammar(rules.nodes, root, end))
 }
 
-/// Whether `id` reaches no recursion and no token. It also finds the rules that are missing.
-fn is_regular(nodes: &[Node], id: Id, known: &mut [Option<bool>]) -> Result<bool> {
-    if let Some(known) = known[id] {
-        return Ok(known);
+/// Fails if `root` reaches a rule that is not defined.
+fn check_defined(nodes: &[Node], root: Id) -> Result<()> {
+    let (mut is_seen, mut pending) = (vec![false; nodes.len()], vec![root]);
+    while let Some(id) = pending.pop() {
+        if let Node::Missing(name) = &nodes[id] {
+            bail!("there is no rule {name}");
+        }
+        if !std::mem::replace(&mut is_seen[id], true) {
+            pending.extend(nodes[id].children());
+        }
     }
-    if let Node::Missing(name) = &nodes[id] {
-        bail!("there is no rule {name}");
+    Ok(())
+}
+
+/// How many levels lie below `id`, which is `depth` levels below the root. `None` if it cannot be a
+/// regex: it reaches a token, or goes deeper than `MAX_HEIGHT`, as any recursion does.
+fn height(nodes: &[Node], id: Id, depth: usize, known: &mut [Option<usize>]) -> Option<usize> {
+    if depth > MAX_HEIGHT || matches!(nodes[id], Node::Tokens(_)) {
+        return None;
     }
-    known[id] = Some(false);
-    let mut all = !matches!(nodes[id], Node::Tokens(_));
-    for &child in nodes[id].children() {
-        all &= is_regular(nodes, child, known)?;
+    if known[id].is_none() {
+        known[id] = Some(nodes[id].children().iter().try_fold(0, |most, &child| {
+            Some(most.max(1 + height(nodes, child, depth + 1, known)?))
+        })?);
     }
-    known[id] = Some(all);
-    Ok(all)
+    known[id].filter(|height| depth + height <= MAX_HEIGHT)
 }
 
 fn terminal(nodes: &[Node], id: Id, lark: &mut Lark, names: &mut HashMap<Id, String>) -> String {
@@ -77,36 +96,37 @@ fn terminal(nodes: &[Node], id: Id, lark: &mut Lark, names: &mut HashMap<Id, Str
     name
 }
 
-/// Each node keeps its index, and the bytes of texts and classes become further parts.
-fn network(nodes: Vec<Node>, root: Id, end: &str) -> Network {
-    let mut more = MoreParts { first: nodes.len(), parts: Vec::new(), leaves: HashMap::new() };
+/// Converts rules over characters to a grammar over UTF-8 bytes. Each node keeps its index, and the
+/// symbols for bytes are added after the nodes.
+fn byte_grammar(nodes: Vec<Node>, root: Id, end: &str) -> ByteGrammar {
+    let mut more = ExtraSymbols { first: nodes.len(), symbols: Vec::new(), leaves: HashMap::new() };
     let ids = |children: Vec<Id>| children.into_iter().map(|id| id as u32).collect();
-    let part = |node| match node {
+    let symbol = |node| match node {
         Node::Text(text) => {
-            Part::Sequence(text.bytes().map(|byte| more.leaf(vec![byte..=byte])).collect())
+            Symbol::Sequence(text.bytes().map(|byte| more.leaf(vec![byte..=byte])).collect())
         }
         Node::Class(class) => more.class(&class),
-        Node::Tokens(ranges) => Part::Tokens(ranges),
-        Node::Sequence(parts) => Part::Sequence(ids(parts)),
-        Node::Choice(options) => Part::Choice(ids(options)),
-        Node::Repeat(inner, least, most) => Part::Repeat(inner as u32, least, most),
-        Node::Missing(_) => Part::Choice(Vec::new()),
+        Node::Tokens(ranges) => Symbol::Tokens(ranges),
+        Node::Sequence(parts) => Symbol::Sequence(ids(parts)),
+        Node::Choice(options) => Symbol::Choice(ids(options)),
+        Node::Repeat(inner, least, most) => Symbol::Repeat(inner as u32, least, most),
+        Node::Missing(_) => Symbol::Choice(Vec::new()),
     };
-    let mut parts = Vec::from_iter(nodes.into_iter().map(part));
-    parts.extend(more.parts);
-    Network::new(parts, root as u32, end)
+    let mut symbols = Vec::from_iter(nodes.into_iter().map(symbol));
+    symbols.extend(more.symbols);
+    ByteGrammar::new(symbols, root as u32, end)
 }
 
-struct MoreParts {
+struct ExtraSymbols {
     first: usize,
-    parts: Vec<Part>,
+    symbols: Vec<Symbol>,
     leaves: HashMap<Vec<RangeInclusive<u8>>, u32>,
 }
 
-impl MoreParts {
-    fn add(&mut self, part: Part) -> u32 {
-        self.parts.push(part);
-        (self.first + self.parts.len() - 1) as u32
+impl ExtraSymbols {
+    fn add(&mut self, symbol: Symbol) -> u32 {
+        self.symbols.push(symbol);
+        (self.first + self.symbols.len() - 1) as u32
     }
 
     fn leaf(&mut self, bytes: Vec<RangeInclusive<u8>>) -> u32 {
@@ -114,12 +134,13 @@ impl MoreParts {
             .leaves
             .get(&bytes)
             .copied()
-            .unwrap_or_else(|| self.add(Part::Bytes(bytes.clone())));
+            .unwrap_or_else(|| self.add(Symbol::Bytes(bytes.clone())));
         *self.leaves.entry(bytes).or_insert(leaf)
     }
 
-    /// One leaf for its ASCII characters, and a sequence for each run of longer spellings.
-    fn class(&mut self, class: &ClassUnicode) -> Part {
+    /// A class of characters: one terminal for those in ASCII, and a sequence of byte ranges for
+    /// each run of longer UTF-8 encodings.
+    fn class(&mut self, class: &ClassUnicode) -> Symbol {
         let (mut ascii, mut options) = (Vec::new(), Vec::new());
         for spelling in
             class.iter().flat_map(|range| Utf8Sequences::new(range.start(), range.end()))
@@ -129,10 +150,10 @@ impl MoreParts {
                 ascii.extend(bytes);
             } else {
                 let leaves = bytes.map(|range| self.leaf(vec![range])).collect();
-                options.push(self.add(Part::Sequence(leaves)));
+                options.push(self.add(Symbol::Sequence(leaves)));
             }
         }
         options.push(self.leaf(ascii));
-        Part::Choice(options)
+        Symbol::Choice(options)
     }
 }

@@ -1,4 +1,4 @@
-//! Reads llama.cpp's GBNF.
+//! Parses llama.cpp's GBNF into [`Rules`], by recursive descent.
 
 use anyhow::{Context, Result, bail, ensure};
 use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
@@ -7,15 +7,15 @@ use super::{
     rules::{Id, Node, Rules},
     scanner::{MAX_NESTING, Scanner},
 };
-use crate::text::Tokenizer;
+use crate::text::tokenizer::Tokenizer;
 
 pub fn is_gbnf(source: &str) -> bool {
     definition(&mut Scanner::new(source)).is_some()
 }
 
-/// With the root.
+/// Returns the rules and the id of their root.
 pub fn read(source: &str, tokenizer: &Tokenizer) -> Result<(Rules, Id)> {
-    let mut parser = Parser { text: Scanner::new(source), rules: Rules::default(), tokenizer };
+    let mut parser = GbnfParser { text: Scanner::new(source), rules: Rules::default(), tokenizer };
     parser.grammar().map_err(|error| parser.text.locate(&error))?;
     let root = parser.rules.named("root");
     Ok((parser.rules, root))
@@ -45,13 +45,13 @@ fn definition<'a>(text: &mut Scanner<'a>) -> Option<&'a str> {
     })
 }
 
-struct Parser<'a> {
+struct GbnfParser<'a> {
     text: Scanner<'a>,
     rules: Rules,
     tokenizer: &'a Tokenizer,
 }
 
-impl Parser<'_> {
+impl GbnfParser<'_> {
     fn grammar(&mut self) -> Result<()> {
         while let Some(name) = definition(&mut self.text) {
             let body = self.alternatives(0)?;
@@ -129,7 +129,7 @@ impl Parser<'_> {
         Ok(class)
     }
 
-    /// After the `<` of `<name>`, or of a list like `<[1,5-9]>`.
+    /// Parses a token after its `<`: by name, as in `<think>`, or by ids, as in `<[1,5-9]>`.
     fn tokens(&mut self, is_negated: bool) -> Result<Node> {
         let name = self.text.take_while(|c| c != '>' && !c.is_whitespace());
         ensure!(self.text.take(">"), "a token is not closed");

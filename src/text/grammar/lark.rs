@@ -1,8 +1,9 @@
-//! Writes a grammar in llguidance's Lark dialect. Each method defines something, and returns the
-//! name by which to use it.
+//! Builds a grammar's source in llguidance's Lark dialect. Most methods define a rule or a
+//! terminal, and return the name by which an expression can use it.
 //!
-//! A terminal is a regular expression, which is fast to follow; a rule may recurse. The lexer is
-//! greedy and never goes back, so text of any length shares a terminal with whatever ends it.
+//! A terminal is a regular expression, which is fast to follow; a rule may recurse. llguidance's
+//! lexer is greedy and never backtracks, so free text must be in one terminal with whatever ends
+//! it.
 
 use std::fmt::Write;
 
@@ -10,29 +11,34 @@ use anyhow::{Error, Result, ensure};
 use llguidance::regex_to_lark;
 use serde_json::{Value as Json, json};
 
-use super::pattern::ANY_TEXT;
-use crate::sampling::{Grammar, Network};
+use crate::{
+    sampling::{ByteGrammar, Grammar},
+    text::{
+        calls::lark_terms::{SPACE, literal},
+        schema::{MAX_WORK, pattern::ANY_TEXT},
+    },
+};
 
-/// A little whitespace. It is bounded, like that in JSON, so that a model cannot get lost in it.
-pub const SPACE: &str = "SPACE";
 pub const SPACE_PATTERN: &str = r"[ \n]{1,3}";
 pub const JSON_SPACE_PATTERN: &str = r" |\n[ \t]{0,40}";
-/// Under a negation, llguidance sees at once that nothing can follow this. With any *text* in its
-/// place, it would search through all that a bound on the length allows.
+/// Any bytes, written as the complement of the empty set. When this is negated, llguidance sees at
+/// once that nothing can match. With `.*` in its place, it would search every text up to the length
+/// bound to find that out.
 pub const ANY_BYTES: &str = "(~/[a&&b]/)";
 const MAX_BYTES: usize = 16 << 20;
+/// The limit for all schemas of a grammar together. Each one has a limit of its own too.
+const MAX_TOTAL_WORK: usize = 2 * MAX_WORK;
 
 pub struct Lark {
     source: String,
     names: usize,
     error: Option<Error>,
-    /// The count of the model's tokens. Those after them stand for the networks.
+    /// The size of the model's vocabulary. The ids after it are placeholders for the
+    /// `byte_grammars`.
     vocabulary: usize,
-    networks: Vec<Network>,
-}
-
-pub fn literal(text: &str) -> String {
-    Json::from(text).to_string().replace('\x7f', r"\u007f")
+    byte_grammars: Vec<ByteGrammar>,
+    /// What converting the schemas has taken so far.
+    pub work: usize,
 }
 
 pub fn regex_term(regex: &str) -> String {
@@ -41,27 +47,36 @@ pub fn regex_term(regex: &str) -> String {
 
 impl Lark {
     pub fn new(vocabulary: usize) -> Self {
-        Self { source: String::new(), names: 0, error: None, vocabulary, networks: Vec::new() }
+        Self {
+            source: String::new(),
+            names: 0,
+            error: None,
+            vocabulary,
+            byte_grammars: Vec::new(),
+            work: 0,
+        }
     }
 
-    /// One that starts with a capital is a terminal's.
+    /// A fresh name. In Lark, terminals' names are in upper case, and rules' names in lower case.
     fn name(&mut self, prefix: &str) -> String {
         self.names += 1;
         format!("{prefix}{}", self.names)
     }
 
-    pub fn is_too_large(&self) -> bool {
-        self.source.len() > MAX_BYTES
+    pub fn check_size(&self) -> Result<()> {
+        ensure!(self.source.len() <= MAX_BYTES && self.work <= MAX_TOTAL_WORK, "it is too large");
+        Ok(())
     }
 
-    /// Keeps the first error for [`Self::finish`], and returns a name that stands for nothing.
+    /// Keeps the first error for [`Self::finish`] to return, and gives the caller a dummy name to
+    /// go on with.
     pub fn fail(&mut self, error: Error) -> String {
         self.error.get_or_insert(error);
         self.name("r")
     }
 
     fn define(&mut self, name: &str, expression: &str) {
-        if !self.is_too_large() {
+        if self.source.len() <= MAX_BYTES {
             _ = writeln!(self.source, "{name}: {expression}");
         }
     }
@@ -80,7 +95,7 @@ impl Lark {
         self.add("T", expression)
     }
 
-    /// The whole text must match.
+    /// A terminal that matches `regex` from its start to its end.
     pub fn regex(&mut self, regex: &str) -> String {
         self.terminal(&regex_term(regex))
     }
@@ -89,7 +104,7 @@ impl Lark {
         self.terminal(&Vec::from_iter(texts.map(literal)).join(" | "))
     }
 
-    /// Any text, up to and with the first `end`.
+    /// Any text up to and including the first `end`.
     pub fn text_through(&mut self, end: &str) -> String {
         self.shortest(&format!("/{ANY_TEXT}/ {}", literal(end)))
     }
@@ -101,7 +116,7 @@ impl Lark {
         name
     }
 
-    /// Of a schema from [`super::schema::Writer`].
+    /// A rule for the JSON that fits `schema`, which must come from a `SchemaWriter`.
     pub fn json(&mut self, schema: &Json) -> String {
         let mut schema = schema.clone();
         if let Json::Object(options) = &mut schema["x-guidance"] {
@@ -110,22 +125,27 @@ impl Lark {
         self.rule(&format!("%json {schema}"))
     }
 
-    /// A stretch of text that a chart follows. It starts and ends where a token does.
-    pub fn network(&mut self, network: Network) -> Result<String> {
-        let (index, most) = (self.networks.len(), Grammar::MAX_NETWORKS);
+    /// A placeholder token for text that the Earley parser follows. That text starts and ends
+    /// between tokens.
+    pub fn chart(&mut self, byte_grammar: ByteGrammar) -> Result<String> {
+        let (index, most) = (self.byte_grammars.len(), Grammar::MAX_CHARTS);
         ensure!(index < most, "at most {most} grammars may recurse");
-        self.networks.push(network);
+        self.byte_grammars.push(byte_grammar);
         Ok(format!("<[{}]>", self.vocabulary + index))
     }
 
-    pub fn finish(mut self, start: &str) -> Result<(String, Vec<Network>)> {
+    pub fn finish(mut self, start: &str) -> Result<(String, Vec<ByteGrammar>)> {
         self.error.take().map_or(Ok(()), Err)?;
-        ensure!(!self.is_too_large(), "it is too large");
-        Ok((format!("start: {start}\n{SPACE}: /{SPACE_PATTERN}/\n{}", self.source), self.networks))
+        self.check_size()?;
+        Ok((
+            format!("start: {start}\n{SPACE}: /{SPACE_PATTERN}/\n{}", self.source),
+            self.byte_grammars,
+        ))
     }
 }
 
-/// llguidance's message, without its places in a source that the client never saw.
+/// llguidance's error message, without its excerpts of a generated source that the client never
+/// saw.
 pub fn explain(error: &Error) -> String {
     let message = error.to_string();
     if message.starts_with("NoExtension") {

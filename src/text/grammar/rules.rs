@@ -1,4 +1,5 @@
-//! A context-free grammar over characters: what GBNF, Lark and regular expressions are read into.
+//! A context-free grammar over characters, into which GBNF, Lark and regular expressions are
+//! parsed.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -9,8 +10,9 @@ use anyhow::{Context, Result, bail};
 use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind};
 use serde_json::Value as Json;
 
-use super::pattern;
+use crate::text::schema::pattern;
 
+/// A choice among more options than this is turned into a trie.
 const MAX_PLAIN_OPTIONS: usize = 16;
 
 pub type Id = usize;
@@ -24,7 +26,7 @@ pub enum Node {
     Sequence(Vec<Id>),
     Choice(Vec<Id>),
     Repeat(Id, u32, Option<u32>),
-    /// A rule that is used and not defined so far.
+    /// A rule that has been used but not defined so far.
     Missing(String),
 }
 
@@ -36,6 +38,12 @@ impl Node {
             _ => &[],
         }
     }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum End {
+    First,
+    Last,
 }
 
 /// The nodes refer to each other by their indices, and so can form cycles.
@@ -68,43 +76,73 @@ impl Rules {
         self.names[name]
     }
 
-    /// A rule that uses itself only at its end becomes a loop, which is much faster to follow.
+    /// Defines a rule. Recursion at either end becomes a loop, which is much faster to follow:
+    /// `list ::= item list | end` becomes `item* end`.
+    ///
+    /// In general, the rule is `s ::= prefix s | s suffix | s infix s | atom`, which becomes
+    /// `term (infix term)*` with `term ::= prefix* atom suffix*`. That has the same texts, but no
+    /// longer a parse for each way of bracketing them.
     pub fn define(&mut self, name: &str, body: Id) {
         let rule = self.named(name);
         self.nodes[rule] = Node::Missing(name.to_owned());
-        let body = self.around_tail(body, rule).map_or(body, |[round, exit]| {
-            let rounds = self.add(Node::Repeat(round, 0, None));
-            self.add(Node::Sequence(vec![rounds, exit]))
+        let [rounds, exits] = self.split(Some(body), rule, End::Last);
+        let [infix, prefix] = self.split(rounds, rule, End::First);
+        let [suffix, atom] = self.split(exits, rule, End::First);
+        let atom = atom.unwrap_or_else(|| self.add(Node::Choice(Vec::new())));
+        let [before, after] = [prefix, suffix].map(|part| part.map(|part| self.any_count(part)));
+        let term =
+            self.add(Node::Sequence([before, Some(atom), after].into_iter().flatten().collect()));
+        let body = infix.map_or(term, |infix| {
+            let next = self.add(Node::Sequence(vec![infix, term]));
+            let parts = vec![term, self.any_count(next)];
+            self.add(Node::Sequence(parts))
         });
         self.nodes[rule] = Node::Sequence(vec![body]);
     }
 
-    /// If `id` can end with `rule`: what comes before it then, and what `id` is otherwise.
-    fn around_tail(&mut self, id: Id, rule: Id) -> Option<[Id; 2]> {
-        let ways = match self.nodes[id].clone() {
-            _ if id == rule => [Node::Sequence(Vec::new()), Node::Choice(Vec::new())],
-            // Only a rule is a sequence of one part, and this is another rule.
-            Node::Sequence(parts) if parts.len() == 1 => return None,
-            Node::Sequence(parts) => {
-                let (&last, before) = parts.split_last()?;
-                self.around_tail(last, rule)?.map(|end| Node::Sequence([before, &[end]].concat()))
+    fn any_count(&mut self, inner: Id) -> Id {
+        self.add(Node::Repeat(inner, 0, None))
+    }
+
+    /// Splits node `id` into the ways that have `rule` at one `end`, less that `rule`, and all other
+    /// ways. `None` stands for no way at all. For `item list | stop`, the rule `list` and the last
+    /// end, the result is `[item, stop]`.
+    fn split(&mut self, id: Option<Id>, rule: Id, end: End) -> [Option<Id>; 2] {
+        let unchanged = [None, id];
+        let Some(id) = id else { return unchanged };
+        if id == rule {
+            return [Some(self.add(Node::Sequence(Vec::new()))), None];
+        }
+        match self.nodes[id].clone() {
+            // A sequence of one part is always a named rule. The search does not enter other rules.
+            Node::Sequence(mut parts) if parts.len() > 1 => {
+                let at = if end == End::First { 0 } else { parts.len() - 1 };
+                let ways @ [Some(_), _] = self.split(Some(parts[at]), rule, end) else {
+                    return unchanged;
+                };
+                ways.map(|way| {
+                    parts[at] = way?;
+                    Some(self.add(Node::Sequence(parts.clone())))
+                })
             }
             Node::Choice(options) => {
-                let (mut rounds, mut exits) = (Vec::new(), Vec::new());
-                for option in options {
-                    let ways = self.around_tail(option, rule);
-                    rounds.extend(ways.map(|[round, _]| round));
-                    exits.push(ways.map_or(option, |[_, exit]| exit));
+                let ways = options.into_iter().map(|option| self.split(Some(option), rule, end));
+                let ways = Vec::from_iter(ways);
+                let sides = [0, 1].map(|side| Vec::from_iter(ways.iter().filter_map(|w| w[side])));
+                if sides[0].is_empty() {
+                    return unchanged;
                 }
-                (!rounds.is_empty()).then_some([rounds, exits].map(Node::Choice))?
+                sides.map(|side| (!side.is_empty()).then(|| self.add(Node::Choice(side))))
             }
-            Node::Repeat(inner, 0, Some(1)) => {
-                let [round, exit] = self.around_tail(inner, rule)?;
-                [Node::Sequence(vec![round]), Node::Repeat(exit, 0, Some(1))]
-            }
-            _ => return None,
-        };
-        Some(ways.map(|way| self.add(way)))
+            Node::Repeat(inner, 0, Some(1)) => match self.split(Some(inner), rule, end) {
+                [None, _] => unchanged,
+                [with_rule, other] => {
+                    let optional = |other| Node::Repeat(other, 0, Some(1));
+                    [with_rule, Some(self.add(other.map_or(Node::Sequence(Vec::new()), optional)))]
+                }
+            },
+            _ => unchanged,
+        }
     }
 
     /// `inner` between two texts that match the regexes.
@@ -113,7 +151,7 @@ impl Rules {
         Ok(self.add(Node::Sequence(parts)))
     }
 
-    /// Of a regex that the whole of a text must match.
+    /// Adds the nodes for a regex that a whole text must match.
     pub fn regex(&mut self, regex: &str) -> Result<Id> {
         self.parsed_regex(&pattern::whole(regex)?)
     }
@@ -139,7 +177,7 @@ impl Rules {
         Ok(self.add(node))
     }
 
-    /// Turns long lists of texts into trees, so that a parser need not try each text.
+    /// Turns long choices among texts into tries, so that the Earley parser need not try each text.
     pub fn share_prefixes(&mut self) {
         let mut id = 0;
         while let Some(node) = self.nodes.get(id) {
@@ -166,7 +204,8 @@ impl Rules {
             }
         }
         for (first, rests) in rests {
-            // The texts are sorted, so all share what the first and the last do.
+            // The texts are sorted, so the common prefix of the first and the last is common to
+            // all.
             let [low, high] =
                 [rests.first(), rests.last()].map(|rest| rest.map_or("", String::as_str).chars());
             let shared = String::from_iter(low.zip(high).map_while(|(a, b)| (a == b).then_some(a)));
@@ -177,7 +216,7 @@ impl Rules {
         Node::Choice(others)
     }
 
-    /// Turns every text into its spelling in a JSON string.
+    /// Changes the grammar to match its texts as they are escaped inside a JSON string.
     pub fn escape(&mut self) {
         let escape = |text: &str| {
             let quoted = Json::from(text).to_string();

@@ -1,4 +1,5 @@
-//! What the readers of GBNF and of Lark share: a place in the source, escapes and counts.
+//! The scanner that the parsers of GBNF and Lark share: a position in the source, escapes, and
+//! counts of repetitions.
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 
@@ -15,7 +16,7 @@ impl<'a> Scanner<'a> {
         Self { source, rest: source }
     }
 
-    /// Adds the line that has been reached.
+    /// Puts the current line's number before an error.
     pub fn locate(&self, error: &Error) -> Error {
         let line = self.source[..self.source.len() - self.rest.len()].matches('\n').count() + 1;
         anyhow!("line {line}: {error}")
@@ -38,12 +39,12 @@ impl<'a> Scanner<'a> {
         Ok(c)
     }
 
-    /// With the spaces around it.
+    /// Takes a number, and the spaces around it.
     pub fn number(&mut self) -> Option<u32> {
         self.take_while(|c| c.is_ascii_digit() || c == ' ').trim().parse().ok()
     }
 
-    /// The least and the most of a repeat, if one comes next.
+    /// Takes `*`, `+`, `?` or `{m,n}`, if one comes next, and returns its least and greatest count.
     pub fn count(&mut self) -> Result<Option<(u32, Option<u32>)>> {
         if !self.take("{") {
             let signs = [("*", (0, None)), ("+", (1, None)), ("?", (0, Some(1)))];
@@ -56,7 +57,7 @@ impl<'a> Scanner<'a> {
         Ok(Some((least, most)))
     }
 
-    /// In a literal or a class.
+    /// Takes one character of a literal or a class, which may be escaped.
     pub fn character(&mut self) -> Result<char> {
         if !self.take("\\") {
             return self.take_char();

@@ -3,9 +3,9 @@
 use fastrand::Rng;
 
 use super::*;
-use crate::text::{Output, calls::Format};
+use crate::text::{Output, calls::CallFormat};
 
-/// What a model with nothing to say picks from, if it can: the ends of things, and a little more.
+/// What the model picks from when the grammar forbids its text: mostly ways to close what is open.
 const FILLERS: [&str; 14] = [
     "\"",
     "]",
@@ -34,9 +34,9 @@ pub fn parse(json: &str) -> Option<Json> {
     parsed.inspect_err(|error| assert!(error.to_string().contains("out of range"), "{json}")).ok()
 }
 
-impl Bench {
-    pub fn toolbox(&self, format: &'static dyn Format, tools: Vec<Tool>) -> Toolbox {
-        Toolbox::new(&self.tokenizer, format, tools, false)
+impl GrammarRig {
+    pub fn toolbox(&self, format: &'static dyn CallFormat, tools: Vec<Tool>) -> Toolbox {
+        Toolbox::new(format, tools, false, |tags| self.tokenizer.tags(tags))
     }
 
     pub fn forced(&self, toolbox: &Toolbox) -> Result<Grammar> {
@@ -50,7 +50,8 @@ impl Bench {
 
     /// The longest token that is allowed next, and with which `text` starts.
     fn towards(&self, grammar: &Grammar, text: &[u8]) -> Option<TokenId> {
-        // A token that reaches into a call's closing tag would keep that tag's own token out.
+        // Stop before `</tool_call>`. If an ordinary token took the tag's first bytes, the tag
+        // could no longer be written as its special token.
         let may_be_tag = |&at: &usize| text[at..].starts_with(b"</tool_call>");
         let tag = (1..text.len().min(32)).find(may_be_tag);
         let text = &text[..tag.unwrap_or(text.len())];
@@ -70,7 +71,8 @@ impl Bench {
         Some(grammar.into_owned())
     }
 
-    /// The tokens up to the end token, if that comes in time.
+    /// Says as much of `wish` as `grammar` allows, and then fillers. Returns the tokens before the
+    /// end token, or `None` if that does not come in time.
     pub fn say(&self, grammar: &Grammar, wish: &str, rng: &mut Rng) -> Option<Vec<TokenId>> {
         let (mut grammar, mut rest, mut tokens) = (grammar.clone(), wish.as_bytes(), Vec::new());
         for _ in 0..wish.len() + 300 {

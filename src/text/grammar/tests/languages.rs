@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use fastrand::Rng;
 
 use super::*;
+use crate::text::calls::lark_terms::literal;
 
 const LETTERS: [&str; 3] = ["a", "b", "\""];
 const LONGEST: usize = 5;
@@ -12,16 +13,16 @@ const NAMES: [&str; 3] = ["root", "one", "two"];
 
 type Texts = BTreeSet<String>;
 
-enum Part {
+enum Expression {
     Text(String),
     Class(Vec<&'static str>),
     Rule(usize),
-    Sequence(Vec<Part>),
-    Choice(Vec<Part>),
-    Repeat(Box<Part>, usize, Option<usize>),
+    Sequence(Vec<Expression>),
+    Choice(Vec<Expression>),
+    Repeat(Box<Expression>, usize, Option<usize>),
 }
 
-impl Part {
+impl Expression {
     fn random(rng: &mut Rng, depth: usize) -> Self {
         let mut parts = || {
             Vec::from_iter((0..rng.usize(2..4)).map(|_| Self::random(rng, depth.saturating_sub(1))))
@@ -45,7 +46,7 @@ impl Part {
         }
     }
 
-    /// In GBNF, which is Lark too but for its classes.
+    /// The expression in GBNF. Apart from its classes, that is valid Lark too.
     fn write(&self, around_class: &str) -> String {
         let all =
             |parts: &[Self]| Vec::from_iter(parts.iter().map(|part| part.write(around_class)));
@@ -62,7 +63,8 @@ impl Part {
         }
     }
 
-    /// Its short texts, given those that are known of each rule.
+    /// The short texts that the expression matches, given those that are known so far for each
+    /// rule.
     fn texts(&self, known: &[Texts]) -> Texts {
         let join = |heads: &Texts, tails: &Texts| {
             let joined = heads.iter().flat_map(|head| {
@@ -92,11 +94,11 @@ impl Part {
 }
 
 /// The rules, and the short texts of the first. Each rule has some, so that there is no dead end.
-fn random_grammar(rng: &mut Rng) -> ([Part; 3], Texts) {
+fn random_grammar(rng: &mut Rng) -> ([Expression; 3], Texts) {
     loop {
         let rules = [1, 2, 2].map(|depth| {
             let depth = depth + usize::from(rng.u8(..4) == 0);
-            Part::random(rng, depth)
+            Expression::random(rng, depth)
         });
         let (mut known, mut before) = (vec![Texts::new(); 3], Vec::new());
         while known != before {
@@ -109,7 +111,7 @@ fn random_grammar(rng: &mut Rng) -> ([Part; 3], Texts) {
     }
 }
 
-impl Bench {
+impl GrammarRig {
     /// The short texts that `grammar` allows before `end`, with each letter spelled by `spell`.
     fn short_texts(&self, grammar: Grammar, spell: impl Fn(&str) -> String, end: &str) -> Texts {
         let (mut found, mut pending) = (Texts::new(), vec![(String::new(), grammar)]);
@@ -129,21 +131,21 @@ impl Bench {
 
 #[test]
 fn gbnf_allows_the_texts_that_brute_force_finds() {
-    let (bench, mut rng) = (Bench::new(XING), Rng::with_seed(1));
+    let (rig, mut rng) = (GrammarRig::new(XING), Rng::with_seed(1));
     for _ in 0..rounds(150) {
         let (rules, expected) = random_grammar(&mut rng);
         let lines =
             NAMES.iter().zip(&rules).map(|(name, rule)| format!("{name} ::= {}\n", rule.write("")));
         let source = String::from_iter(lines);
         let grammar =
-            bench.grammars.compile(shaped(&Constraint::Grammar(source.clone()))).expect(&source);
-        assert_eq!(bench.short_texts(grammar, str::to_owned, ""), expected, "{source}");
+            rig.grammars.compile(constrained(&Constraint::Grammar(source.clone()))).expect(&source);
+        assert_eq!(rig.short_texts(grammar, str::to_owned, ""), expected, "{source}");
     }
 }
 
 #[test]
 fn a_custom_tool_allows_the_texts_that_brute_force_finds() {
-    let (bench, mut rng) = (Bench::new(XING), Rng::with_seed(2));
+    let (rig, mut rng) = (GrammarRig::new(XING), Rng::with_seed(2));
     for _ in 0..rounds(30) {
         let (rules, expected) = random_grammar(&mut rng);
         let lines =
@@ -151,23 +153,23 @@ fn a_custom_tool_allows_the_texts_that_brute_force_finds() {
         let source = String::from_iter(lines) + "start: root";
         for format in [calls::FORMATS[0], calls::FORMATS[1]] {
             let toolbox =
-                bench.toolbox(format, vec![custom_tool(Constraint::Grammar(source.clone()))]);
+                rig.toolbox(format, vec![custom_tool(Constraint::Grammar(source.clone()))]);
             let call = |input: &str| calls::example(format, "t", &json!({"input": input}));
             let frame = call("@");
             let (start, end) = frame.split_once('@').unwrap();
             let spell =
                 |letter: &str| call(letter)[start.len()..].strip_suffix(end).unwrap().to_owned();
-            let grammar = bench.after(&bench.forced(&toolbox).expect(&source), start).unwrap();
-            assert_eq!(bench.short_texts(grammar, spell, end), expected, "{source}");
+            let grammar = rig.after(&rig.forced(&toolbox).expect(&source), start).unwrap();
+            assert_eq!(rig.short_texts(grammar, spell, end), expected, "{source}");
         }
     }
 }
 
 #[test]
 fn text_gives_back_what_a_recursive_rule_needs() {
-    let bench = Bench::new(XING);
+    let rig = GrammarRig::new(XING);
     let check = |source: &str, allowed: &[&str], refused: &[&str]| {
-        bench.check(shaped(&Constraint::Grammar(source.to_owned())), allowed, refused);
+        rig.check(constrained(&Constraint::Grammar(source.to_owned())), allowed, refused);
     };
     let item = "\nitem ::= \"a\" | \"重\" | \"(\" item \")\"";
     check(
@@ -200,7 +202,7 @@ fn custom_tool(constraint: Constraint) -> Tool {
     Tool { name: "t".into(), parameters, is_strict: false, input_constraint: Some(constraint) }
 }
 
-/// It uses what the grammar of Codex CLI's `apply_patch` does.
+/// A grammar with the same features as that of Codex CLI's `apply_patch`.
 const EDITS: &str = r#"start: opening edit+ "== done" LF?
 opening: "== edits" LF
 
@@ -225,7 +227,7 @@ NAME: LETTER+
 
 #[test]
 fn a_custom_tools_input_follows_its_grammar_in_every_format() {
-    let bench = Bench::new(XING);
+    let rig = GrammarRig::new(XING);
     let lark = |source: &str| Constraint::Grammar(source.to_owned());
     let edits = "== edits\n== new a b.html\n+<p class=\"重\">\t\\n</p>\n \n== move x\n==\n== done";
     for (constraint, allowed, refused) in [
@@ -240,12 +242,12 @@ fn a_custom_tools_input_follows_its_grammar_in_every_format() {
         (lark(SUMS), &["1+ (2.5 +PI)\n", "<b> + \"<\\\"\"", "xyz!"], &["1 2", "(1", "x", "1+"]),
     ] {
         for format in calls::FORMATS {
-            let toolbox = bench.toolbox(format, vec![custom_tool(constraint.clone())]);
-            let grammar = bench.forced(&toolbox).unwrap();
+            let toolbox = rig.toolbox(format, vec![custom_tool(constraint.clone())]);
+            let grammar = rig.forced(&toolbox).unwrap();
             for (inputs, is_allowed) in [(allowed, true), (refused, false)] {
                 for input in inputs {
                     let arguments = json!({"input": input});
-                    let said = bench.call(&toolbox, &grammar, &arguments, &mut Rng::with_seed(0));
+                    let said = rig.call(&toolbox, &grammar, &arguments, &mut Rng::with_seed(0));
                     assert_eq!(said == Some(arguments), is_allowed, "{input:?}: {said:?}");
                 }
             }
@@ -255,26 +257,26 @@ fn a_custom_tools_input_follows_its_grammar_in_every_format() {
 
 #[test]
 fn a_bare_input_cannot_hold_what_would_be_read_as_its_end() {
-    let bench = Bench::new(XING);
+    let rig = GrammarRig::new(XING);
     for source in ["start: /.+/", "start: /./ | /./ start /./"] {
         let toolbox =
-            bench.toolbox(calls::FORMATS[1], vec![custom_tool(Constraint::Grammar(source.into()))]);
+            rig.toolbox(calls::FORMATS[1], vec![custom_tool(Constraint::Grammar(source.into()))]);
         let start = "<tool_call>t<param_key>input</param_key><param_value>a</param_value>";
-        let grammar = bench.after(&bench.forced(&toolbox).unwrap(), start).unwrap();
+        let grammar = rig.after(&rig.forced(&toolbox).unwrap(), start).unwrap();
         assert!(
-            bench.after(&grammar, "</tool_call>").is_some()
-                && bench.after(&grammar, "<param_key>").is_none()
+            rig.after(&grammar, "</tool_call>").is_some()
+                && rig.after(&grammar, "<param_key>").is_none()
         );
     }
 }
 
 #[test]
 fn a_recursive_grammar_goes_with_a_lead_and_with_tools() {
-    let bench = Bench::new(XING);
+    let rig = GrammarRig::new(XING);
     let constraint = Constraint::Grammar(r#"root ::= "<" root? ">""#.into());
-    let toolbox = bench.template.toolbox(&bench.tokenizer, tools(true), true);
+    let toolbox = rig.template.toolbox(&rig.tokenizer, tools(true), true);
     let calling = Some(Calling { toolbox: &toolbox, among: &[], is_required: false });
-    bench.check(
+    rig.check(
         Answer { constraint: Some(&constraint), calling, allows_lead: true },
         &["<<>>", "\n <>", "\n<tool_call>wait</tool_call>"],
         &["<<>", "\n\n\n\n<>", "<><tool_call>wait</tool_call>"],
@@ -283,25 +285,41 @@ fn a_recursive_grammar_goes_with_a_lead_and_with_tools() {
 
 #[test]
 fn a_long_text_outlasts_the_cache_of_states() {
-    let bench = Bench::new(XING);
+    let rig = GrammarRig::new(XING);
     let constraint = Constraint::Grammar(r#"root ::= [a-z ]{0,9000} "!" | "(" root ")""#.into());
-    let grammar = bench.grammars.compile(shaped(&constraint)).unwrap();
-    let grammar = bench.after(&grammar, &format!("((({}", "z".repeat(9000))).unwrap();
-    assert!(bench.after(&grammar, "!)))").is_some());
-    assert!(bench.after(&grammar, "z").is_none() && bench.after(&grammar, "!))))").is_none());
+    let grammar = rig.grammars.compile(constrained(&constraint)).unwrap();
+    let grammar = rig.after(&grammar, &format!("((({}", "z".repeat(9000))).unwrap();
+    assert!(rig.after(&grammar, "!)))").is_some());
+    assert!(rig.after(&grammar, "z").is_none() && rig.after(&grammar, "!))))").is_none());
+}
+
+#[test]
+fn an_ambiguous_grammar_follows_a_long_text() {
+    let rig = GrammarRig::new(XING);
+    let text = "some more text, ".repeat(250);
+    for rules in [
+        "s ::= [a-z ,] | s s",
+        r#"s ::= [a-z,] | s s | s " " s | s " " | "(" s ")""#,
+        "s ::= [a-z ,] t\nt ::= [a-z ,] s | \"\"",
+    ] {
+        let constraint = Constraint::Grammar(format!("root ::= s \"#\"\n{rules}"));
+        let grammar = rig.grammars.compile(constrained(&constraint)).unwrap();
+        let grammar = rig.after(&grammar, &format!("{text}a")).expect(rules);
+        assert!(rig.after(&grammar, "#").is_some() && rig.after(&grammar, "!").is_none());
+    }
 }
 
 #[test]
 fn a_custom_tools_grammar_that_cannot_be_followed_says_why() {
-    let bench = Bench::new(XING);
+    let rig = GrammarRig::new(XING);
     let lark = |source: &str| Constraint::Grammar(source.to_owned());
     for (constraint, cause) in [
         (Constraint::Regex("(?=a)".into()), "tool t: look-around"),
         (lark("start: a\n%declare B"), "line 2"),
         (lark("start: other"), "no rule other"),
     ] {
-        let toolbox = bench.toolbox(calls::FORMATS[1], vec![custom_tool(constraint)]);
-        let error = format!("{:#}", bench.forced(&toolbox).err().expect(cause));
+        let toolbox = rig.toolbox(calls::FORMATS[1], vec![custom_tool(constraint)]);
+        let error = format!("{:#}", rig.forced(&toolbox).err().expect(cause));
         assert!(error.contains(cause), "{error}");
     }
 }

@@ -3,39 +3,47 @@ mod judge;
 mod languages;
 mod schemas;
 
-use serde_json::json;
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde_json::{Value as Json, json};
 
 use self::driver::{parse, rounds};
 use super::*;
 use crate::{
     fixtures::XING,
-    sampling::{Candidates, Guide, Sampler, Settings},
+    sampling::{Candidates, Grammar, Guide, Sampler, SamplerSettings},
     text::{
-        ChatTemplate, Encoding, OutputReader, Reading, Segment, StopStrings, Toolbox, tests::open,
+        ChatTemplate, Constraint, Encoding, OutputReader, Segment, StopStrings, Tokenizer,
+        calls::{self, Tool, Toolbox},
+        output::Reading,
+        tests::open,
     },
+    token::TokenId,
 };
 
-struct Bench {
+struct GrammarRig {
     tokenizer: Arc<Tokenizer>,
     template: ChatTemplate,
     grammars: Grammars,
 }
 
-impl Bench {
+impl GrammarRig {
     fn new(model: &str) -> Self {
         let (tokenizer, template) = open(model);
         let tokenizer = Arc::new(tokenizer);
         Self { grammars: Grammars::new(Arc::clone(&tokenizer)), tokenizer, template }
     }
 
-    /// Up to the end token, if that comes in time.
+    /// Samples greedily from `logit` under `grammar`. Returns the tokens before the end token, or
+    /// `None` if that does not come in time.
     fn generate(
         &self,
         grammar: &Grammar,
         mut logit: impl FnMut(usize, TokenId) -> f32,
     ) -> Option<Vec<TokenId>> {
         let ends = self.tokenizer.end_tokens();
-        let settings = Arc::new(Settings { temperature: 0.0, ..Settings::default() });
+        let settings = Arc::new(SamplerSettings { temperature: 0.0, ..SamplerSettings::default() });
         let mut sampler =
             Sampler::new(settings, 0, &[]).guided(Guide::new(None, Some(grammar.clone()), ends));
         let mut tokens = Vec::new();
@@ -72,15 +80,16 @@ impl Bench {
     }
 }
 
-fn shaped(constraint: &Constraint) -> Answer<'_> {
+fn constrained(constraint: &Constraint) -> Answer<'_> {
     Answer { constraint: Some(constraint), ..Answer::default() }
 }
 
 #[test]
 fn each_kind_of_constraint_binds_the_whole_text() {
-    let bench = Bench::new(XING);
+    let rig = GrammarRig::new(XING);
     let tree = json!({"type": "array", "items": {"anyOf": [{"type": "integer"}, {"$ref": "#"}]}});
-    let check = |constraint, allowed, refused| bench.check(shaped(&constraint), allowed, refused);
+    let check =
+        |constraint, allowed, refused| rig.check(constrained(&constraint), allowed, refused);
     check(
         Constraint::Schema(tree),
         &["[]", "[1, [2,[]]]", "[\n  1\n]"],
@@ -106,13 +115,13 @@ fn each_kind_of_constraint_binds_the_whole_text() {
 
 #[test]
 fn gbnf_means_what_it_means_to_llama_cpp() {
-    let bench = Bench::new(XING);
+    let rig = GrammarRig::new(XING);
     let check = |source: &str, allowed: &[&str], refused: &[&str]| {
         for source in [
             source.to_owned(),
             format!("\u{feff}# saved on Windows\n{source}\n").replace('\n', "\r\n"),
         ] {
-            bench.check(shaped(&Constraint::Grammar(source)), allowed, refused);
+            rig.check(constrained(&Constraint::Grammar(source)), allowed, refused);
         }
     };
     check(
@@ -131,17 +140,17 @@ fn gbnf_means_what_it_means_to_llama_cpp() {
 
 #[test]
 fn a_long_gbnf_list_stays_within_the_budget() {
-    let bench = Bench::new(XING);
+    let rig = GrammarRig::new(XING);
     let names = Vec::from_iter((0..5000).map(|number| format!("\"n{}\"", number * 7)));
     let choice = Constraint::Grammar(format!("root ::= {}", names.join(" | ")));
-    bench.check(shaped(&choice), &["n0", "n34993"], &["n8"]);
+    rig.check(constrained(&choice), &["n0", "n34993"], &["n8"]);
     let sequence = Constraint::Grammar(format!("root ::= \"a\" | {}", names.join(" [0-9]+ ")));
-    bench.check(shaped(&sequence), &["a"], &["n0"]);
+    rig.check(constrained(&sequence), &["a"], &["n0"]);
 }
 
 #[test]
 fn what_cannot_be_compiled_says_why() {
-    let bench = Bench::new(XING);
+    let rig = GrammarRig::new(XING);
     let gbnf = |source: &str| Constraint::Grammar(source.to_owned());
     for (constraint, cause) in [
         (Constraint::Schema(json!({"type": "colour"})), "colour"),
@@ -156,7 +165,7 @@ fn what_cannot_be_compiled_says_why() {
         (gbnf(&format!("root ::= {}", "(".repeat(10_000))), "nested too deeply"),
         (gbnf(&format!("root ::= \"a\"{}", "?".repeat(500_000))), "nested too deeply"),
     ] {
-        let error = bench.grammars.compile(shaped(&constraint)).err().expect(cause).to_string();
+        let error = rig.grammars.compile(constrained(&constraint)).err().expect(cause).to_string();
         assert!(error.contains(cause), "{error}");
     }
 }
@@ -181,25 +190,19 @@ fn tools(is_strict: bool) -> Vec<Tool> {
 #[test]
 fn whatever_a_model_says_under_a_forced_call_reads_as_a_call_that_fits() {
     let mut rng = fastrand::Rng::with_seed(3);
-    let benches =
+    let rigs =
         [XING, "llama-tiny/model-f16.gguf", "deepseek3-tiny/model-f16.gguf", "openpangu-tiny"]
-            .map(Bench::new);
-    for (bench, format) in
-        benches.iter().flat_map(|bench| calls::FORMATS.map(|format| (bench, format)))
-    {
-        let toolbox = Toolbox::new(&bench.tokenizer, format, tools(false), false);
+            .map(GrammarRig::new);
+    for (rig, format) in rigs.iter().flat_map(|rig| calls::FORMATS.map(|format| (rig, format))) {
+        let toolbox = rig.toolbox(format, tools(false));
         let calling =
             Some(Calling { toolbox: &toolbox, among: &["ship".into()], is_required: true });
-        let grammar = bench.grammars.compile(Answer { calling, ..Answer::default() }).unwrap();
+        let grammar = rig.grammars.compile(Answer { calling, ..Answer::default() }).unwrap();
         for _ in 0..8 {
-            let tokens = bench.generate(&grammar, |_, _| rng.f32()).unwrap();
+            let tokens = rig.generate(&grammar, |_, _| rng.f32()).unwrap();
             let reading = Reading { tools: Some(toolbox.clone()), ..Reading::default() };
-            let mut reader = OutputReader::new(
-                Arc::clone(&bench.tokenizer),
-                &[],
-                StopStrings::default(),
-                reading,
-            );
+            let mut reader =
+                OutputReader::new(Arc::clone(&rig.tokenizer), &[], StopStrings::default(), reading);
             let mut output = Default::default();
             tokens.iter().for_each(|&token| reader.push(token, &mut output));
             let [Segment::Call { name, .. }, Segment::Arguments { json, .. }, Segment::CallEnd] =
@@ -225,13 +228,13 @@ fn whatever_a_model_says_under_a_forced_call_reads_as_a_call_that_fits() {
 
 #[test]
 fn a_format_that_lists_its_calls_does_so_in_one_pair_of_tags() {
-    let bench = Bench::new(XING);
-    let toolbox = Toolbox::new(&bench.tokenizer, calls::FORMATS[3], tools(true), true);
+    let rig = GrammarRig::new(XING);
+    let toolbox = Toolbox { allows_parallel: true, ..rig.toolbox(calls::FORMATS[3], tools(true)) };
     let calling = Some(Calling { toolbox: &toolbox, among: &[], is_required: true });
     let (call, list) = (r#"{"name": "wait", "arguments": {}}"#, |calls: &str| {
         format!("<|tool_call_start|>\n[{calls}]\n<|tool_call_end|>")
     });
-    bench.check(
+    rig.check(
         Answer { calling, ..Answer::default() },
         &[&list(&format!("{call}, {call}"))],
         &[&list(call).repeat(2), &list("")],
@@ -240,15 +243,15 @@ fn a_format_that_lists_its_calls_does_so_in_one_pair_of_tags() {
 
 #[test]
 fn a_strict_tool_binds_its_calls_and_leaves_the_text_free() {
-    let bench = Bench::new(XING);
-    let toolbox = bench.template.toolbox(&bench.tokenizer, tools(true), true);
+    let rig = GrammarRig::new(XING);
+    let toolbox = rig.template.toolbox(&rig.tokenizer, tools(true), true);
     let calling = Some(Calling { toolbox: &toolbox, among: &[], is_required: false });
     let ship = |zip, kg| {
         let pair =
             |key, value| format!("<param_key>{key}</param_key><param_value>{value}</param_value>");
         format!("Now.<tool_call>ship{}{}</tool_call>", pair("zip", zip), pair("kg", kg))
     };
-    bench.check(
+    rig.check(
         Answer { calling, ..Answer::default() },
         &[
             "No call.",
@@ -266,7 +269,7 @@ fn a_strict_tool_binds_its_calls_and_leaves_the_text_free() {
 
 #[test]
 fn a_bare_string_ends_at_its_first_closing_tag_whatever_its_bounds() {
-    let bench = Bench::new(XING);
+    let rig = GrammarRig::new(XING);
     for (mut schema, allowed, refused) in [
         (json!({"maxLength": 500_000}), "</div>", "a</param_value>b"),
         (json!({"minLength": 3, "maxLength": 2000}), "</d", "a</param_value>b"),
@@ -282,13 +285,13 @@ fn a_bare_string_ends_at_its_first_closing_tag_whatever_its_bounds() {
             is_strict: true,
             input_constraint: None,
         };
-        let toolbox = bench.template.toolbox(&bench.tokenizer, vec![tool], true);
+        let toolbox = rig.template.toolbox(&rig.tokenizer, vec![tool], true);
         let calling = Some(Calling { toolbox: &toolbox, among: &[], is_required: true });
         let call = |text| {
             format!(
                 "<tool_call>t<param_key>k</param_key><param_value>{text}</param_value></tool_call>"
             )
         };
-        bench.check(Answer { calling, ..Answer::default() }, &[&call(allowed)], &[&call(refused)]);
+        rig.check(Answer { calling, ..Answer::default() }, &[&call(allowed)], &[&call(refused)]);
     }
 }

@@ -1,4 +1,4 @@
-//! What a strict schema lets a model say fits that schema, once it has been read.
+//! Whatever a strict schema's grammar lets a model say fits that schema, once it has been parsed.
 
 use fastrand::Rng;
 
@@ -48,7 +48,7 @@ fn random_object(rng: &mut Rng, depth: usize) -> Json {
     object
 }
 
-/// With `is_object`, it has only the keywords that bear on an object.
+/// A random schema. With `is_object`, it has only the keywords that apply to an object.
 fn random_schema(rng: &mut Rng, depth: usize, is_object: bool) -> Json {
     let mut schema = json!({});
     for _ in 0..rng.usize(1..4) {
@@ -111,8 +111,8 @@ fn tool(name: &str, parameters: Json, is_strict: bool) -> Tool {
     Tool { name: name.into(), parameters, is_strict, input_constraint: None }
 }
 
-impl Bench {
-    /// The JSON that comes of a model's wish to say `text`, unless it never ends.
+impl GrammarRig {
+    /// The JSON that results when the model tries to say `text`. `None` if it never ends.
     fn answer(&self, grammar: &Grammar, text: &str, rng: &mut Rng) -> Option<Json> {
         parse(&self.tokenizer.decode(&self.say(grammar, text, rng)?))
     }
@@ -120,16 +120,16 @@ impl Bench {
 
 #[test]
 fn an_answer_fits_whatever_schema_compiles() {
-    let (bench, mut rng, mut answers) = (Bench::new(XING), Rng::with_seed(3), 0);
+    let (rig, mut rng, mut answers) = (GrammarRig::new(XING), Rng::with_seed(3), 0);
     for _ in 0..rounds(120) {
         let schema = random_root(&mut rng, false);
-        let Ok(grammar) = bench.grammars.compile(shaped(&Constraint::Schema(schema.clone())))
+        let Ok(grammar) = rig.grammars.compile(constrained(&Constraint::Schema(schema.clone())))
         else {
             continue;
         };
         for _ in 0..8 {
             let wish = random_value(&mut rng, 2).to_string();
-            let Some(value) = bench.answer(&grammar, &wish, &mut rng) else { continue };
+            let Some(value) = rig.answer(&grammar, &wish, &mut rng) else { continue };
             assert!(fits(&schema, &schema, &value), "{value} for {schema}");
             answers += 1;
         }
@@ -139,20 +139,20 @@ fn an_answer_fits_whatever_schema_compiles() {
 
 #[test]
 fn a_strict_call_fits_whatever_schema_compiles() {
-    let (bench, mut rng, mut calls) = (Bench::new(XING), Rng::with_seed(4), 0);
+    let (rig, mut rng, mut calls) = (GrammarRig::new(XING), Rng::with_seed(4), 0);
     for round in 0..rounds(120) {
         let schema = random_root(&mut rng, true);
         // Every other round is Xing4.0's, since bare strings have the most ways to go wrong.
         let format =
             calls::FORMATS[if round % 2 == 0 { 1 } else { round / 2 % calls::FORMATS.len() }];
-        let toolbox = bench.toolbox(format, vec![tool("t", schema.clone(), true)]);
-        let Ok(grammar) = bench.forced(&toolbox) else {
-            bench.forced(&bench.toolbox(format, vec![tool("t", schema, false)])).unwrap();
+        let toolbox = rig.toolbox(format, vec![tool("t", schema.clone(), true)]);
+        let Ok(grammar) = rig.forced(&toolbox) else {
+            rig.forced(&rig.toolbox(format, vec![tool("t", schema, false)])).unwrap();
             continue;
         };
         for _ in 0..8 {
             let wish = random_object(&mut rng, 2);
-            let Some(value) = bench.call(&toolbox, &grammar, &wish, &mut rng) else { continue };
+            let Some(value) = rig.call(&toolbox, &grammar, &wish, &mut rng) else { continue };
             assert!(fits(&schema, &schema, &value), "{value} for {schema}");
             calls += 1;
         }
@@ -162,13 +162,13 @@ fn a_strict_call_fits_whatever_schema_compiles() {
 
 /// In every format, the `allowed` arguments arrive as they are, and the `refused` ones do not.
 #[track_caller]
-fn check_calls(bench: &Bench, tools: &[Tool], allowed: &Json, refused: &Json) {
+fn check_calls(rig: &GrammarRig, tools: &[Tool], allowed: &Json, refused: &Json) {
     for format in calls::FORMATS {
-        let toolbox = bench.toolbox(format, tools.to_vec());
-        let (grammar, schema) = (bench.forced(&toolbox).unwrap(), &tools[0].parameters);
+        let toolbox = rig.toolbox(format, tools.to_vec());
+        let (grammar, schema) = (rig.forced(&toolbox).unwrap(), &tools[0].parameters);
         for (wishes, is_allowed) in [(allowed, true), (refused, false)] {
             for wish in wishes.as_array().unwrap() {
-                let said = bench.call(&toolbox, &grammar, wish, &mut Rng::with_seed(0));
+                let said = rig.call(&toolbox, &grammar, wish, &mut Rng::with_seed(0));
                 assert_eq!(
                     said.as_ref() == Some(wish),
                     is_allowed,
@@ -185,7 +185,7 @@ fn as_members(values: &Json) -> Json {
 
 #[test]
 fn a_strict_argument_can_be_what_its_schema_says_and_nothing_else() {
-    let bench = Bench::new(XING);
+    let rig = GrammarRig::new(XING);
     let cases = json!([
         [{"type": ["string", "array"], "items": {"type": "string"}},
             ["a", "[x]", "12", ["a"], [], ["</param_value><param_key>"]], [[1]]],
@@ -214,18 +214,13 @@ fn a_strict_argument_can_be_what_its_schema_says_and_nothing_else() {
     ]);
     for case in cases.as_array().unwrap() {
         let schema = json!({"properties": {"k": case[0]}, "required": ["k"], "$defs": {"short": {"type": "string", "maxLength": 3}}});
-        check_calls(
-            &bench,
-            &[tool("t", schema, true)],
-            &as_members(&case[1]),
-            &as_members(&case[2]),
-        );
+        check_calls(&rig, &[tool("t", schema, true)], &as_members(&case[1]), &as_members(&case[2]));
     }
 }
 
 #[test]
 fn keywords_at_the_top_of_a_strict_tool_hold_too() {
-    let bench = Bench::new(XING);
+    let rig = GrammarRig::new(XING);
     let cases = json!([
         [{"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, [{"a": 1}, {"b": "1"}], [{}, {"a": 1, "b": "x"}]],
         [{"minProperties": 1, "maxProperties": 1}, [{"a": 1}, {"b": ""}], [{}, {"a": 1, "b": "x"}]],
@@ -238,17 +233,17 @@ fn keywords_at_the_top_of_a_strict_tool_hold_too() {
     for case in cases.as_array().unwrap() {
         let mut schema = case[0].clone();
         schema["properties"] = json!({"a": {"type": "integer"}, "b": {"type": "string"}});
-        check_calls(&bench, &[tool("t", schema, true)], &case[1], &case[2]);
+        check_calls(&rig, &[tool("t", schema, true)], &case[1], &case[2]);
     }
 }
 
 #[test]
 fn a_named_key_cannot_come_again_in_another_spelling() {
-    let bench = Bench::new(XING);
+    let rig = GrammarRig::new(XING);
     for others in [json!(true), json!({"type": "string"})] {
         let schema = json!({"properties": {"a": {"const": 1}}, "additionalProperties": others});
-        bench.check(
-            shaped(&Constraint::Schema(schema)),
+        rig.check(
+            constrained(&Constraint::Schema(schema)),
             &[r#"{"a":1,"b":"x"}"#],
             &[r#"{"a":1,"\u0061":"x"}"#],
         );
@@ -264,18 +259,24 @@ fn references_are_found_by_pointer_anchor_and_id() {
         "n": {"$anchor": "two", "const": 2},
         "i": {"$id": "https://example.org/inner", "$ref": "#/$defs/n", "$defs": {"n": {"const": 3}}},
     }});
-    Bench::new(XING).check(shaped(&Constraint::Schema(schema)), &["[1,2,3]"], &["[1,2,2]"]);
+    GrammarRig::new(XING).check(
+        constrained(&Constraint::Schema(schema)),
+        &["[1,2,3]"],
+        &["[1,2,2]"],
+    );
 }
 
 #[test]
 fn numbers_of_extreme_size_fit_or_are_refused() {
-    let bench = Bench::new(XING);
+    let rig = GrammarRig::new(XING);
     let cases = json!([
         [{"multipleOf": 3e-10}, ["3", "0.00000003", "-1.5"], ["89", "0.1"]],
         [{"multipleOf": 0.07}, ["0.21", "7"], ["0.22"]],
         [{"multipleOf": 1e-5}, ["0.00012"], ["0.000012"]],
         [{"allOf": [{"multipleOf": 65537}, {"multipleOf": 65539}], "minimum": 1, "maximum": 5e9}, ["4295229443"], ["262147"]],
         [{"multipleOf": 500_000_000, "minimum": 1, "maximum": 45e9}, ["44500000000"], ["0", "44500000001"]],
+        [{"type": "integer", "multipleOf": 86_400_000}, ["-86400000", "0", "31536000000"], ["86400001"]],
+        [{"type": "integer", "multipleOf": 1_073_741_824, "minimum": 1e12}, ["1099511627776"], ["1073741824"]],
         [{"exclusiveMinimum": 0, "maximum": 1e-20}, ["0.00000000000000000001"], ["0", "0.0"]],
         [{"minimum": -0.5, "exclusiveMaximum": 0}, ["-0.1"], ["-0", "0"]],
         [{"minimum": 1e-300, "maximum": 1e300}, ["0.1", "123456789"], ["0"]],
@@ -289,39 +290,42 @@ fn numbers_of_extreme_size_fit_or_are_refused() {
         )
     };
     for case in cases.as_array().unwrap() {
-        let grammar = bench.grammars.compile(shaped(&Constraint::Schema(case[0].clone()))).unwrap();
+        let grammar =
+            rig.grammars.compile(constrained(&Constraint::Schema(case[0].clone()))).unwrap();
         for (texts, is_allowed) in [(texts(&case[1]), true), (texts(&case[2]), false)] {
             texts.iter().for_each(|text| {
-                assert_eq!(bench.allows(&grammar, text), is_allowed, "{text} for {}", case[0])
+                assert_eq!(rig.allows(&grammar, text), is_allowed, "{text} for {}", case[0])
             });
         }
     }
-    for (schema, cause) in [
-        (json!({"const": 9_007_199_254_740_993_u64}), "more digits"),
-        (json!({"type": "integer", "minimum": 1e19}), "above 1e18"),
+    // Each schema, why it is refused if strict, and whether it is refused otherwise too.
+    for (schema, cause, is_always) in [
+        (json!({"const": 9_007_199_254_740_993_u64}), "more digits", true),
+        (json!({"type": "integer", "minimum": 1e19}), "above 1e18", false),
         (
             json!({"type": "number", "multipleOf": 3e-10, "minimum": 1e-10, "maximum": 1e-9}),
             "multipleOf",
+            false,
         ),
-        (json!({"type": "integer", "multipleOf": 1e12}), "multipleOf"),
+        (json!({"type": "integer", "multipleOf": 1e40}), "multipleOf", true),
     ] {
-        for constraint in [Constraint::Schema(schema.clone()), Constraint::LooseSchema(schema)] {
-            let error = bench.grammars.compile(shaped(&constraint)).err().expect(cause).to_string();
-            assert!(error.contains(cause), "{error}");
-        }
+        let compile = |constraint| rig.grammars.compile(constrained(&constraint)).err();
+        let error = compile(Constraint::Schema(schema.clone())).expect(cause).to_string();
+        assert!(error.contains(cause), "{error}");
+        assert_eq!(compile(Constraint::LooseSchema(schema)).is_some(), is_always, "{cause}");
     }
 }
 
 #[test]
 fn a_forced_call_loses_only_the_keyword_that_cannot_be_followed() {
-    let bench = Bench::new(XING);
+    let rig = GrammarRig::new(XING);
     let cases = json!([
-        [{"type": "string", "pattern": "^(?!x)[a-z]{2}$", "maxLength": 2}, ["x1"], ["abc"]],
+        [{"type": "string", "pattern": "^(.)\\1$", "maxLength": 2}, ["x1"], ["abc"]],
         [{"type": "array", "uniqueItems": true, "items": {"const": 1}}, [[1, 1]], [[2]]],
         [{"type": "colour", "enum": ["red"]}, ["red"], ["blue"]],
         [{"$ref": "#/$defs/lost", "type": "boolean"}, [true], [1]],
         [{"type": "integer", "minimum": 2, "maximum": 1}, [2], [1]],
-        [{"type": "integer", "multipleOf": 1e12, "minimum": 5}, [5], [4]],
+        [{"type": "integer", "multipleOf": 1e12, "minimum": 5}, [3_000_000_000_000_u64], [0, 5]],
         [{"type": "STRING", "minLength": "two", "pattern": "^a+$"}, ["a"], ["b"]],
     ]);
     let level = json!({"properties": {"level": {"const": 7}}, "required": ["level"]});
@@ -330,8 +334,8 @@ fn a_forced_call_loses_only_the_keyword_that_cannot_be_followed() {
         let (odd, level) = (tool("odd", odd, false), tool("level", level.clone(), false));
         let mut refused = as_members(&case[2]);
         refused.as_array_mut().unwrap().push(json!({"k": case[1][0], "level": 8}));
-        check_calls(&bench, &[odd.clone(), level.clone()], &as_members(&case[1]), &refused);
-        check_calls(&bench, &[level, odd], &json!([{"level": 7}]), &json!([{"level": 8}, {}]));
+        check_calls(&rig, &[odd.clone(), level.clone()], &as_members(&case[1]), &refused);
+        check_calls(&rig, &[level, odd], &json!([{"level": 7}]), &json!([{"level": 8}, {}]));
     }
 }
 
@@ -339,7 +343,7 @@ fn a_forced_call_loses_only_the_keyword_that_cannot_be_followed() {
 fn the_keyword_that_runs_into_a_limit_is_found_by_trial() {
     let schema = |limit: Json| json!({"properties": {"pattern": {"enum": ["a"], "maxLength": 1}, "b": limit, "c": {"minItems": 1}}});
     let given = tool("t", schema(json!({"pattern": "huge", "minLength": 2})), false);
-    let found = loosen::loosened(&given, |tool| !tool.parameters.to_string().contains("huge"));
+    let found = loosen::loosened_tool(&given, |tool| !tool.parameters.to_string().contains("huge"));
     assert_eq!(found.parameters, schema(json!({"minLength": 2})));
 }
 
@@ -351,27 +355,26 @@ fn a_union_may_have_hundreds_of_options() {
         "a": {"type": "object", "oneOf": Vec::from_iter((0..100).map(kind))},
         "b": {"anyOf": [{"oneOf": Vec::from_iter((0..2000).map(titled))}, {"type": "null"}]},
     }});
-    let (bench, wish) = (Bench::new(XING), json!({"a": {"kind": 99, "n": "x"}, "b": "c1999"}));
-    let toolbox = bench.toolbox(calls::FORMATS[1], vec![tool("t", schema, true)]);
-    let grammar = bench.forced(&toolbox).unwrap();
-    assert_eq!(bench.call(&toolbox, &grammar, &wish, &mut Rng::with_seed(0)), Some(wish));
+    let (rig, wish) = (GrammarRig::new(XING), json!({"a": {"kind": 99, "n": "x"}, "b": "c1999"}));
+    let toolbox = rig.toolbox(calls::FORMATS[1], vec![tool("t", schema, true)]);
+    let grammar = rig.forced(&toolbox).unwrap();
+    assert_eq!(rig.call(&toolbox, &grammar, &wish, &mut Rng::with_seed(0)), Some(wish));
 }
 
 #[test]
 fn a_schema_that_has_no_end_is_refused() {
-    let bench = Bench::new(XING);
+    let rig = GrammarRig::new(XING);
     let choice = |n: i32| json!({"anyOf": [{"properties": {"a": {"minimum": -n}}}, {"properties": {"a": {"maximum": n}}}]});
     for schema in [
         json!({"$ref": "#"}),
         json!({"anyOf": [{"$ref": "#"}, {"not": {"$ref": "#"}}]}),
         json!({"allOf": Vec::from_iter((1..40).map(choice))}),
     ] {
-        let toolbox = |is_strict| {
-            bench.toolbox(calls::FORMATS[1], vec![tool("t", schema.clone(), is_strict)])
-        };
-        assert!(bench.forced(&toolbox(true)).is_err(), "{schema}");
+        let toolbox =
+            |is_strict| rig.toolbox(calls::FORMATS[1], vec![tool("t", schema.clone(), is_strict)]);
+        assert!(rig.forced(&toolbox(true)).is_err(), "{schema}");
         let (toolbox, wish) = (toolbox(false), json!({"a": 1}));
-        let grammar = bench.forced(&toolbox).unwrap();
-        assert_eq!(bench.call(&toolbox, &grammar, &wish, &mut Rng::with_seed(0)), Some(wish));
+        let grammar = rig.forced(&toolbox).unwrap();
+        assert_eq!(rig.call(&toolbox, &grammar, &wish, &mut Rng::with_seed(0)), Some(wish));
     }
 }

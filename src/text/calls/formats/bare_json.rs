@@ -1,24 +1,25 @@
-//! Llama 3's calls. The answer begins with `{"name": "ship", "parameters": {"kg": 3}}`, in no tags.
+//! Llama 3's format. The answer itself starts with `{"name": "ship", "parameters": {"kg": 3}}`,
+//! with no tags around it.
 
 use serde_json::{Value as Json, json};
 
-use super::{
-    Body, Format, Tool,
-    json::{Envelopes, envelope_grammar},
-};
+use super::json::{Envelopes, envelope_grammar};
 use crate::text::{
-    grammar::{Lark, SPACE},
+    calls::{
+        format::{CallBody, CallFormat},
+        lark_terms::SPACE,
+    },
     jinja::dumps,
 };
 
 pub struct BareJson;
 
-impl Format for BareJson {
+impl CallFormat for BareJson {
     fn tags(&self) -> Option<[&'static str; 2]> {
         None
     }
 
-    fn body(&self) -> Box<dyn Body> {
+    fn body(&self) -> Box<dyn CallBody> {
         Box::new(Envelopes::without_tags())
     }
 
@@ -30,7 +31,7 @@ impl Format for BareJson {
         Some(if may_repeat { format!(r#"{call} (";" {SPACE}? {call})*"#) } else { call.to_owned() })
     }
 
-    fn grammar(&self, tool: &Tool, lark: &mut Lark) -> String {
-        envelope_grammar(tool, "parameters", lark)
+    fn grammar(&self, name: &str, arguments: &str) -> String {
+        envelope_grammar(name, "parameters", arguments)
     }
 }

@@ -1,29 +1,34 @@
-//! Reads the grammar of a custom tool's input, which is a regex or is in Lark's own dialect.
+//! Parses the grammar of a custom tool's input: a regex, or the Lark of the Python library.
 //!
-//! llguidance reads Lark too, but the input has to be wrapped: it is escaped as a JSON string, or it
-//! must not hold the tag that ends it. That takes the grammar's parts.
+//! llguidance reads Lark too, but cannot adapt a grammar to its place in a tool call. There the
+//! input must either be escaped as a JSON string, or not contain its closing tag. Both changes need
+//! access to the grammar's rules.
 
 use anyhow::{Context, Result, bail, ensure};
 use regex_syntax::escape;
 
 use super::{
-    Constraint,
     rules::{Id, Node, Rules},
     scanner::{MAX_NESTING, Scanner},
 };
+use crate::text::{calls::Constraint, schema::pattern::check_size};
 
-/// A name that no grammar can use.
+/// The rule for all that `%ignore` lists. No rule of the client's can have this name.
 const IGNORED: &str = "%ignore";
 
-/// With the root.
+/// Returns the rules and the id of their root.
 pub fn read(constraint: &Constraint) -> Result<(Rules, Id)> {
     let mut rules = Rules::default();
     let root = match constraint {
-        Constraint::Regex(regex) => rules.regex(regex)?,
+        Constraint::Regex(regex) => {
+            check_size(regex)?;
+            rules.regex(regex)?
+        }
         Constraint::Grammar(source) => {
+            check_size(source)?;
             let text = Scanner::new(source);
             let mut parser =
-                Parser { text, rules: &mut rules, ignored: Vec::new(), is_in_rule: false };
+                LarkParser { text, rules: &mut rules, ignored: Vec::new(), is_in_rule: false };
             parser.grammar().map_err(|error| parser.text.locate(&error))?
         }
         _ => bail!("expected a regex or a Lark grammar"),
@@ -31,15 +36,15 @@ pub fn read(constraint: &Constraint) -> Result<(Rules, Id)> {
     Ok((rules, root))
 }
 
-struct Parser<'a> {
+struct LarkParser<'a> {
     text: Scanner<'a>,
     rules: &'a mut Rules,
     ignored: Vec<Id>,
-    /// Rather than in a terminal, within which nothing is ignored.
+    /// Whether a rule is being defined, and not a terminal. `%ignore` applies only within rules.
     is_in_rule: bool,
 }
 
-impl<'a> Parser<'a> {
+impl<'a> LarkParser<'a> {
     fn grammar(&mut self) -> Result<Id> {
         loop {
             self.skip_space(true);
@@ -73,7 +78,8 @@ impl<'a> Parser<'a> {
             self.ignored.push(ignored);
             return Ok(());
         }
-        // Marks before a name shape Lark's tree, and a priority picks among trees.
+        // `?` and `!` before a name, and a priority after it, affect only Lark's parse tree, and
+        // are skipped.
         self.text.take_while(|c| "?!".contains(c));
         let name = self.name();
         self.text.take_while(|c| c.is_ascii_digit() || ".- \t".contains(c));
@@ -135,7 +141,7 @@ impl<'a> Parser<'a> {
             } else if self.text.rest.is_empty() || self.text.rest.starts_with(['\n', '|', ')', ']'])
             {
                 options.push(self.rules.add(Node::Sequence(std::mem::take(&mut sequence))));
-                // A rule goes on in a line that starts with a bar.
+                // A rule continues on the next line if that line starts with `|`.
                 let line_end = self.text;
                 self.skip_space(true);
                 if !self.text.take("|") {
@@ -198,7 +204,8 @@ impl<'a> Parser<'a> {
         Ok(self.rules.add(Node::Sequence(ignored.into_iter().chain([terminal]).collect())))
     }
 
-    /// After the opening quote: a text, a text in any case, or a range of characters.
+    /// Parses what follows an opening quote: `"text"`, the case-insensitive `"text"i`, or
+    /// `"a".."z"`.
     fn literal(&mut self) -> Result<Id> {
         let text = unescape(self.delimited('"')?)?;
         if self.text.take("i") {
@@ -214,7 +221,7 @@ impl<'a> Parser<'a> {
         self.rules.regex(&format!("[{}-{}]", escape(&text), escape(&last)))
     }
 
-    /// Up to the first `end` that is not escaped, which is taken too.
+    /// Returns the text before the first unescaped `end`, and moves past that `end`.
     fn delimited(&mut self, end: char) -> Result<&'a str> {
         let start = self.text.rest;
         loop {

@@ -1,18 +1,18 @@
-//! All calls of a turn as one JSON list, as openPangu writes them.
+//! openPangu's format: all calls of a turn as one JSON list, between one pair of tags.
 
 use serde_json::Value as Json;
 
-use super::{Body, Format, JsonCalls, Tool, json::envelope};
-use crate::text::grammar::Lark;
+use super::json::{JsonCalls, envelope};
+use crate::text::calls::format::{CallBody, CallFormat};
 
 pub struct JsonList;
 
-impl Format for JsonList {
+impl CallFormat for JsonList {
     fn tags(&self) -> Option<[&'static str; 2]> {
         Some(["<|tool_call_start|>", "<|tool_call_end|>"])
     }
 
-    fn body(&self) -> Box<dyn Body> {
+    fn body(&self) -> Box<dyn CallBody> {
         JsonCalls.body()
     }
 
@@ -25,7 +25,7 @@ impl Format for JsonList {
         Some(format!(r#""[" {call} {more} "]""#))
     }
 
-    fn grammar(&self, tool: &Tool, lark: &mut Lark) -> String {
-        JsonCalls.grammar(tool, lark)
+    fn grammar(&self, name: &str, arguments: &str) -> String {
+        JsonCalls.grammar(name, arguments)
     }
 }

@@ -1,11 +1,16 @@
-//! DeepSeek's calls, each in tags of its own within the outer two. V3.1 writes a name, a separator and
-//! the arguments. V3 and R1 write `function`, the separator, the name, and the arguments in a code fence.
+//! DeepSeek's formats. One pair of outer tags holds all calls, and each call has its own inner
+//! tags. V3.1 writes a name, a separator and the arguments. V3 and R1 write `function`, the
+//! separator, the name, and the arguments in a Markdown code fence.
 
 use serde_json::Value as Json;
 
-use super::{Body, Closing, Format, Tool, Writer, arguments::Arguments, writer::MAX_NAME_BYTES};
 use crate::text::{
-    grammar::{Lark, json_arguments, literal},
+    calls::{
+        format::{CallBody, CallFormat, Closing},
+        json_arguments::JsonArguments,
+        lark_terms::literal,
+        writer::{CallWriter, MAX_NAME_BYTES},
+    },
     jinja::dumps,
 };
 
@@ -22,7 +27,7 @@ pub const V3: DeepSeek = DeepSeek { is_fenced: true };
 pub const V3_1: DeepSeek = DeepSeek { is_fenced: false };
 
 impl DeepSeek {
-    /// What comes before the arguments and after them.
+    /// The text of one call before its arguments, and after them.
     fn frame(self, name: &str) -> [String; 2] {
         if self.is_fenced {
             [format!("{OPEN}function{SEPARATOR}{name}\n```json\n"), format!("\n```{CLOSE}")]
@@ -40,7 +45,7 @@ impl DeepSeek {
     }
 }
 
-impl Format for DeepSeek {
+impl CallFormat for DeepSeek {
     fn tags(&self) -> Option<[&'static str; 2]> {
         Some(["<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"])
     }
@@ -49,8 +54,8 @@ impl Format for DeepSeek {
         vec![OPEN, SEPARATOR, CLOSE]
     }
 
-    fn body(&self) -> Box<dyn Body> {
-        Box::new(Calls { format: *self, text: String::new(), arguments: None })
+    fn body(&self) -> Box<dyn CallBody> {
+        Box::new(DeepSeekBody { format: *self, text: String::new(), arguments: None })
     }
 
     fn write(&self, name: &str, arguments: &Json) -> String {
@@ -62,10 +67,8 @@ impl Format for DeepSeek {
         Some(if may_repeat { format!("{call} ({between} {call})*") } else { call.to_owned() })
     }
 
-    fn grammar(&self, tool: &Tool, lark: &mut Lark) -> String {
-        self.frame(&tool.name)
-            .map(|text| literal(&text))
-            .join(&format!(" {} ", json_arguments(tool, lark)))
+    fn grammar(&self, name: &str, arguments: &str) -> String {
+        self.frame(name).map(|text| literal(&text)).join(&format!(" {arguments} "))
     }
 }
 
@@ -74,15 +77,15 @@ fn without_markup(text: &str) -> String {
     markup.into_iter().fold(text.to_owned(), |text, markup| text.replace(markup, ""))
 }
 
-struct Calls {
+struct DeepSeekBody {
     format: DeepSeek,
-    /// Since the last arguments.
+    /// The text since the previous call, which holds the next call's name.
     text: String,
-    arguments: Option<Arguments>,
+    arguments: Option<JsonArguments>,
 }
 
-impl Body for Calls {
-    fn push(&mut self, c: char, writer: &mut Writer) -> bool {
+impl CallBody for DeepSeekBody {
+    fn push(&mut self, c: char, writer: &mut CallWriter) -> bool {
         if let Some(arguments) = &mut self.arguments {
             if arguments.push(c, writer) {
                 self.arguments = None;
@@ -99,7 +102,7 @@ impl Body for Calls {
         let name = self.format.name_in(head).filter(|name| writer.begin(name));
         match (name, ends_call) {
             (Some(_), true) => writer.end(),
-            (Some(_), false) => self.arguments = Some(Arguments::default()),
+            (Some(_), false) => self.arguments = Some(JsonArguments::default()),
             (None, true) => {}
             (None, false) => return false,
         }
@@ -108,7 +111,7 @@ impl Body for Calls {
         true
     }
 
-    fn close(&mut self, how: Closing, writer: &mut Writer) {
+    fn close(&mut self, how: Closing, writer: &mut CallWriter) {
         if let Some(arguments) = &mut self.arguments {
             arguments.close(how, writer);
         }
@@ -116,6 +119,6 @@ impl Body for Calls {
     }
 
     fn is_in_string(&self) -> bool {
-        self.arguments.as_ref().is_some_and(Arguments::is_in_string)
+        self.arguments.as_ref().is_some_and(JsonArguments::is_in_string)
     }
 }

@@ -1,0 +1,51 @@
+//! The call formats, and the detection of the one that a chat template writes.
+
+mod bare_json;
+mod deepseek;
+mod json;
+mod json_list;
+mod pairs;
+
+use serde_json::Value as Json;
+
+pub use self::json::JsonCalls;
+#[cfg(test)]
+pub use self::{bare_json::BareJson, pairs::XING4_0};
+use super::{format::CallFormat, reader::CallReader, toolbox::Toolbox};
+use crate::text::segments::Segment;
+
+/// Every format, in the order in which [`format_of`] tries them.
+pub const FORMATS: [&dyn CallFormat; 7] = [
+    &JsonCalls,
+    &pairs::XING4_0,
+    &pairs::GLM,
+    &json_list::JsonList,
+    &deepseek::V3_1,
+    &deepseek::V3,
+    &bare_json::BareJson,
+];
+
+/// Detects a template's format. `rendering` is its output for a conversation with one known call,
+/// and the first format that reads this call back from it wins.
+pub fn format_of(rendering: &str, name: &str, arguments: &Json) -> Option<&'static dyn CallFormat> {
+    let call = [
+        Segment::Call { index: 0, name: name.to_owned() },
+        Segment::Arguments { index: 0, json: arguments.to_string() },
+        Segment::CallEnd,
+    ];
+    FORMATS.into_iter().find(|&format| {
+        if format.tags().is_none() {
+            return rendering.contains(&format!("\n\n{}", format.write(name, arguments)));
+        }
+        let tools = Toolbox { tools: [].into(), allows_parallel: true, format, tag_tokens: None };
+        CallReader::new(tools).read(rendering).segments().windows(3).any(|found| found == call)
+    })
+}
+
+pub fn inner_tags() -> impl Iterator<Item = &'static str> {
+    FORMATS.into_iter().flat_map(CallFormat::inner_tags)
+}
+
+pub fn all_tags() -> impl Iterator<Item = &'static str> {
+    FORMATS.into_iter().filter_map(CallFormat::tags).flatten()
+}
