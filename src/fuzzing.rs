@@ -7,29 +7,27 @@ use anyhow::{Result, ensure};
 pub use crate::text::fuzz_calls as tool_calls;
 use crate::{
     backend::reference::Reference,
-    model::{CacheSize, Footprint, ModelConfig, Weights},
+    model::{Footprint, KvCacheSize, Placement, Weights, open_checkpoint, read_config},
     text::{Encoding, Tokenizer},
-    weights::{
-        Checkpoint,
-        vocabulary::{SpacePrefix, TextAssets, Vocabulary, read_sentencepiece},
-    },
+    weights::vocabulary::{SpacePrefix, TextAssets, Vocabulary, read_sentencepiece},
 };
 
 /// Zeros stand in for the tensors, so that the fuzzer spends its time on the header.
 const GGUF_BYTES: u64 = 3 << 20;
 
-/// As far as the server goes before it allocates the cache. `scratch` is overwritten.
+/// Loads a GGUF file as far as the server does before it allocates the KV cache. The file at
+/// `scratch` is overwritten.
 pub fn gguf(header: &[u8], scratch: &Path) -> Result<()> {
     let mut file = File::create(scratch)?;
     file.write_all(header)?;
     file.set_len(GGUF_BYTES)?;
-    let checkpoint = Checkpoint::open(scratch)?;
-    let config = ModelConfig::of(&checkpoint)?;
-    let size = CacheSize { pages: 0, rings: 1, step_rows: 512, is_q8_0: false };
+    let checkpoint = open_checkpoint(scratch, &[])?;
+    let config = read_config(&checkpoint)?;
+    let size = KvCacheSize { pages: 0, rings: 1, step_rows: 512, is_q8_0: false };
     Footprint::of(&config, &checkpoint, None, size);
-    let mut weights = Weights::load(Reference, &config, &checkpoint, || ())?;
-    if config.has_draft_block(&checkpoint) {
-        weights.load_draft(&checkpoint, &checkpoint)?;
+    let mut weights = Weights::load(Placement::on(Reference), &config, &checkpoint, || ())?;
+    if config.has_mtp(&checkpoint) {
+        weights.load_mtp(&checkpoint, &checkpoint)?;
     }
     use_tokenizer(checkpoint.text()?, config.vocabulary)
 }

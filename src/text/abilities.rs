@@ -1,19 +1,20 @@
-//! Finds out what a chat template can render, by rendering small conversations and looking for
-//! their parts in what comes out.
+//! Finds out what a chat template can render, and in which format it writes tool calls. It renders
+//! small conversations with telltale words in them, and looks for those words in the result.
 
 use serde_json::{Value as Json, json};
 
 use super::{
     adapt::CallStyle,
-    calls::{self, CALL_TAGS, Format},
+    calls::{self, CallFormat},
     jinja::Jinja,
+    segments::CALL_TAGS,
 };
 
 const TOOL: &str = "probe_tool";
 const CITIES: [&str; 2] = ["Probeville", "Probeton"];
 const REMARK: &str = "probe-remark";
 
-/// What the template puts in the prompt by itself. The rest is reworded for it.
+/// The parts of a conversation that the template renders by itself. `adapt` rewords the others.
 #[derive(Clone, Copy, Default)]
 pub struct Abilities {
     pub(super) first_system_message: bool,
@@ -21,13 +22,14 @@ pub struct Abilities {
     pub(super) user_names: bool,
     pub tools: bool,
     pub calls: bool,
-    /// It lists the tools, but does not say how to call one in a way that can be read here.
+    /// The template does not teach a call format that can be read here, so the system message has
+    /// to.
     pub(super) lacks_call_format: bool,
     pub(super) call_style: CallStyle,
 }
 
-/// With the format of the calls that the template writes.
-pub fn probe(jinja: &Jinja, source: &str) -> (Abilities, Option<&'static dyn Format>) {
+/// Also returns the format of the calls that the template writes, if it is a known one.
+pub fn probe(jinja: &Jinja, source: &str) -> (Abilities, Option<&'static dyn CallFormat>) {
     let shows = |messages: Json, text| render(jinja, messages, Json::Null).contains(text);
     let (question, note) = (turn("user", "first"), turn("system", "probe-note"));
     let late = json!([question, turn("assistant", "reply"), note, turn("user", "next")]);
@@ -54,8 +56,8 @@ pub fn probe(jinja: &Jinja, source: &str) -> (Abilities, Option<&'static dyn For
     let format_of = |round: &str| calls::format_of(round, TOOL, &json!({"city": CITIES[0]}));
     let Some((style, format)) = found.and_then(|(style, round)| Some((style, format_of(&round)?)))
     else {
-        // The model is taught our format. A template that has one of its own gets no tools, or it
-        // would teach that too.
+        // No known format was found, so the model will be taught JSON calls. A template with an
+        // unknown format of its own is given no tools, or it would teach that format as well.
         let chat = json!([question, turn("assistant", "reply"), turn("user", "next")]);
         let chat = render(jinja, chat, offered());
         let lacks_call_format = chat.contains("reply") && !chat.contains(CALL_TAGS[0]);
@@ -70,7 +72,8 @@ pub fn probe(jinja: &Jinja, source: &str) -> (Abilities, Option<&'static dyn For
     (Abilities { calls: true, call_style, ..abilities }, Some(format))
 }
 
-/// The rendering of a turn that calls the tool for each city, unless a part of it is missing there.
+/// Renders an assistant turn that calls the tool for each city, and the results. `None` if the
+/// template drops the remark, a call or the results.
 fn tool_round(jinja: &Jinja, style: CallStyle, remark: &str, cities: &[&str]) -> Option<String> {
     // Mistral's templates insist on ids of nine characters.
     let ids = ["call12345", "call67890"];

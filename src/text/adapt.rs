@@ -1,11 +1,13 @@
-//! Rewords a conversation for a template that has no place for some part of it.
+//! Rewords a conversation for a chat template that cannot render some part of it: late system
+//! messages, users' names, tools or tool calls. `abilities` finds out which rewordings a template
+//! needs.
 
 use std::mem;
 
 use serde_json::{Value as Json, json};
 
 use super::{
-    calls::{self, Format, JsonCalls},
+    calls::{self, CallFormat, JsonCalls},
     jinja::dumps,
 };
 
@@ -13,9 +15,9 @@ pub fn content(message: &Json) -> &str {
     message["content"].as_str().unwrap_or_default()
 }
 
-/// For templates that allow a system message only at the top, or not even there. Any other stays in
-/// its place, so that the cached prefix survives, but as user text. Such templates often insist that
-/// roles take turns, so it joins a neighbour of the same role.
+/// For templates that allow a system message only at the top, or not even there. Any other becomes
+/// a user message where it stands, so that the prefix cache still matches the turns before it. Such
+/// templates often insist that roles alternate, so it is merged with a neighbour of the same role.
 pub fn fold_system_messages(messages: Vec<Json>, allows_first: bool) -> Vec<Json> {
     let mut folded: Vec<Json> = Vec::new();
     let (mut last_was_system, mut is_at_top) = (false, allows_first);
@@ -36,7 +38,7 @@ pub fn fold_system_messages(messages: Vec<Json>, allows_first: bool) -> Vec<Json
     folded
 }
 
-/// Otherwise the model could not tell the users in a conversation apart.
+/// Puts a user's `name` before their text, so that the model can tell several users apart.
 pub fn inline_name(message: &mut Json) {
     let name =
         message["name"].as_str().filter(|name| !name.is_empty() && message["role"] == "user");
@@ -51,8 +53,9 @@ fn append(message: &mut Json, between: &str, more: &str) {
     }
 }
 
-/// Shows how to call a tool, at the end of the system message, after any tools that are `unlisted`.
-pub fn teach_tools(messages: &mut Vec<Json>, unlisted: Option<Vec<Json>>, format: &dyn Format) {
+/// Appends to the system message how to call a tool in `format`. `unlisted` are the tools to
+/// describe first, if the template does not list them.
+pub fn teach_tools(messages: &mut Vec<Json>, unlisted: Option<Vec<Json>>, format: &dyn CallFormat) {
     let list = unlisted.map_or("You can call tools.".to_owned(), |tools| {
         let list = Vec::from_iter(tools.iter().map(|tool| dumps(&tool["function"]))).join("\n");
         format!("You can call these tools:\n<tools>\n{list}\n</tools>")
@@ -81,7 +84,7 @@ pub fn inline_calls(messages: Vec<Json>) -> Vec<Json> {
         }
         let is_result = message["role"] == "tool";
         if is_result {
-            // Tags that it has not been taught only make a small model call again.
+            // Plain words work best here: unfamiliar tags make a small model repeat its call.
             let text = format!("The tool returned:\n{}", content(&message));
             message = json!({"role": "user", "content": text});
         }
@@ -96,20 +99,22 @@ pub fn inline_calls(messages: Vec<Json>) -> Vec<Json> {
     inlined
 }
 
-/// How a template wants a message with calls.
+/// The shape that a template needs an assistant message with tool calls to have.
 #[derive(Clone, Copy, Default)]
 pub struct CallStyle {
+    /// `arguments` must be a string of JSON, and not an object.
     pub arguments_as_text: bool,
-    /// Otherwise it would leave the calls out.
+    /// `content` must be null, or the template drops the calls.
     pub has_no_content: bool,
-    /// It would leave out the text beside a call, so that gets a message of its own.
+    /// The template drops any text beside a call, so the text gets a message of its own.
     pub text_apart: bool,
-    /// It takes one call in a message, so each call is followed by its result.
+    /// The template takes one call per message, so each call gets a message, followed by its
+    /// result.
     pub one_at_a_time: bool,
 }
 
 impl CallStyle {
-    /// Results must be in the order of their calls.
+    /// Reshapes the messages that have calls. Tool results must be in the order of their calls.
     pub fn apply(self, messages: Vec<Json>) -> Vec<Json> {
         let (mut styled, mut messages) = (Vec::new(), messages.into_iter().peekable());
         while let Some(mut message) = messages.next() {
@@ -141,7 +146,7 @@ impl CallStyle {
     }
 }
 
-/// Some templates cannot do without the optional parts of a tool.
+/// Fills in a tool's `description` and `parameters`, without which some templates fail.
 pub fn complete_tool(mut tool: Json) -> Json {
     if let Json::Object(function) = &mut tool["function"] {
         function.entry("description").or_insert(json!(""));

@@ -2,14 +2,14 @@
 
 use anyhow::Result;
 
-use super::{Encoding, Tokenizer};
+use super::tokenizer::{Encoding, Tokenizer};
 use crate::{sampling::Breakers, token::TokenId};
 
 const MAX_BREAKER_BYTES: usize = 40;
 const MAX_TAIL_TOKENS: usize = 20;
 
-/// A token breaks a sequence if it contains a breaker, or if it ends with the start of one and the
-/// tokens for the rest follow.
+/// A token is a breaker if its text contains one of `texts`. A token that ends with the start of
+/// one is a breaker too, but only when the tokens for the rest follow it.
 pub fn dry_breakers(tokenizer: &Tokenizer, texts: &[String]) -> Result<Breakers> {
     let mut breakers = Breakers::default();
     for text in texts.iter().filter(|text| !text.is_empty()) {
@@ -34,8 +34,8 @@ pub fn dry_breakers(tokenizer: &Tokenizer, texts: &[String]) -> Result<Breakers>
     Ok(breakers)
 }
 
-/// Without the space that some tokenizers put at the start of a text: a newline takes that, and is
-/// then dropped.
+/// Encodes `text` without the space that some tokenizers put at the start of a text. A newline is
+/// put in front to take that space, and its tokens are then dropped.
 fn encode_mid_text(tokenizer: &Tokenizer, text: &str) -> Result<Vec<TokenId>> {
     let lead = if tokenizer.adds_space() { "\n" } else { "" };
     let skipped = tokenizer.encode(lead, Encoding::VERBATIM)?.len();

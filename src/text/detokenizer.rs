@@ -1,20 +1,22 @@
-//! Tokens to text, one at a time. What comes out is always valid UTF-8 and is never taken back.
+//! Incremental detokenising. A token may end inside a UTF-8 character, so those bytes are held
+//! until the character is complete. What comes out is always valid UTF-8 and is never taken back.
 
 use std::mem;
 
-use super::Tokenizer;
+use super::tokenizer::Tokenizer;
 use crate::{token::TokenId, weights::vocabulary::PieceKind};
 
 pub struct Detokenizer {
     /// The start of a character that is not complete yet.
     held: Vec<u8>,
-    /// At the start, and after a special token: where encoding puts a space of its own.
+    /// True at the start and after a special token. Encoding may add a space there (SentencePiece's
+    /// dummy prefix), which decoding drops again.
     at_run_start: bool,
     is_verbatim: bool,
 }
 
 impl Detokenizer {
-    /// For tokens that follow `before`.
+    /// A detokenizer for the tokens that follow `before`, such as a prompt.
     pub fn after(tokenizer: &Tokenizer, before: &[TokenId]) -> Self {
         let last = before
             .iter()
@@ -28,7 +30,7 @@ impl Detokenizer {
         }
     }
 
-    /// Drops no space, for a text whose bytes a grammar has chosen.
+    /// A detokenizer that keeps leading spaces, for a text whose bytes a grammar has chosen.
     pub fn verbatim() -> Self {
         Self { held: Vec::new(), at_run_start: false, is_verbatim: true }
     }
@@ -64,7 +66,7 @@ impl Detokenizer {
         !self.held.is_empty()
     }
 
-    /// Gives up on the held bytes: each becomes U+FFFD, as in SentencePiece.
+    /// Gives up on an incomplete character: each held byte becomes U+FFFD, as in SentencePiece.
     pub fn flush(&mut self) -> String {
         self.held.drain(..).map(|_| char::REPLACEMENT_CHARACTER).collect()
     }

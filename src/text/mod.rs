@@ -5,6 +5,7 @@ mod abilities;
 mod adapt;
 mod breakers;
 mod calls;
+mod chat;
 mod detokenizer;
 mod grammar;
 mod jinja;
@@ -14,27 +15,32 @@ mod output_tests;
 mod pipeline;
 mod pre_tokenizer;
 mod quoting;
+mod reasoning;
+mod reasoning_reader;
+mod schema;
 mod segments;
 mod stops;
 mod template;
 #[cfg(test)]
 mod tests;
-mod thought;
-mod thought_reader;
 mod tokenizer;
+mod windows;
 
 #[cfg(feature = "fuzzing")]
 pub use self::calls::fuzzing::fuzz_calls;
 pub use self::{
     breakers::dry_breakers,
-    calls::{Tool, Toolbox},
+    calls::Constraint,
+    chat::{
+        ChatError, ChatInput, ChatTool, ExpectedOutput, OutputRules, ReasoningBudget, Role,
+        ToolChoice, Turn, parse_bounded_json, without_lone_surrogates,
+    },
     detokenizer::Detokenizer,
-    grammar::{Answer, Calling, Constraint, Grammars},
-    output::{Lead, OutputReader, Reading},
+    grammar::Grammars,
+    output::OutputReader,
     quoting::unquote,
     segments::{Output, Segment},
-    stops::StopStrings,
-    template::{ChatTemplate, Conversation, Ending, TurnEnd, built_in_template},
-    thought::Reasoning,
+    stops::{StopOptions, StopStrings},
+    template::{CHATML, ChatTemplate, Ending, TurnEnd},
     tokenizer::{Encoding, Tokenizer},
 };

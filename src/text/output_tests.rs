@@ -1,21 +1,27 @@
-//! From a model's tokens to its reasoning, content and calls.
+//! Tests of the whole way from a model's tokens to its reasoning, content and calls.
 
 use std::sync::Arc;
 
 use serde_json::json;
 
-use super::{tests::open, *};
+use super::{
+    calls::{Tool, Toolbox},
+    output::Reading,
+    reasoning::Reasoning,
+    tests::open,
+    *,
+};
 use crate::fixtures::XING;
 
 const CALL: &str =
     "<tool_call>ship<param_key>zip</param_key><param_value>1</param_value></tool_call>";
 
-struct Model {
+struct ToolUser {
     tokenizer: Arc<Tokenizer>,
     tools: Toolbox,
 }
 
-impl Model {
+impl ToolUser {
     fn new() -> Self {
         let (tokenizer, template) = open(XING);
         let parameters = json!({"properties": {"zip": {"type": "string"}}});
@@ -26,7 +32,8 @@ impl Model {
 
     /// The reasoning, the content, and the calls' names and arguments.
     fn read(&self, said: &str, reading: Reading, stops: &[&str], was_cut: bool) -> [String; 3] {
-        let stops = StopStrings::new(stops.iter().map(|&stop| stop.to_owned()), false);
+        let stops =
+            StopStrings::new(stops.iter().map(|&stop| stop.to_owned()), StopOptions::default());
         let reading = Reading { tools: Some(self.tools.clone()), ..reading };
         let mut reader = OutputReader::new(Arc::clone(&self.tokenizer), &[], stops, reading);
         let (mut output, mut parts) = (Output::default(), <[String; 3]>::default());
@@ -55,7 +62,7 @@ impl Model {
 #[test]
 fn a_tag_is_markup_only_where_the_format_puts_one() {
     use Reasoning::{Ignored, Open, Over, Possible};
-    let (model, ship) = (Model::new(), r#"ship{"zip":"1"}"#);
+    let (model, ship) = (ToolUser::new(), r#"ship{"zip":"1"}"#);
     let mention = "Split on `</think>` and drop `<think>` too.";
     let example = format!("I could say {CALL}");
     for (start, said, expected) in [
@@ -86,7 +93,7 @@ fn a_tag_is_markup_only_where_the_format_puts_one() {
 
 #[test]
 fn stop_strings_reach_across_tokens_and_apply_only_to_the_answers_text() {
-    let model = Model::new();
+    let model = ToolUser::new();
     for (said, stop, expected) in [
         ("</think>red green blue", "en bl", ["", "red gre", ""]),
         ("</think>red green", "en bl", ["", "red green", ""]),
@@ -126,7 +133,7 @@ fn jumble(rng: &mut fastrand::Rng, fragments: &[&str]) -> String {
 
 #[test]
 fn whatever_the_model_says_each_character_arrives_once() {
-    let (model, mut rng) = (Model::new(), fastrand::Rng::with_seed(1));
+    let (model, mut rng) = (ToolUser::new(), fastrand::Rng::with_seed(1));
     for _ in 0..5000 {
         let (said, was_cut) = (jumble(&mut rng, &FRAGMENTS), rng.bool());
         let starts = [Reasoning::Open, Reasoning::Possible, Reasoning::Over];
@@ -142,18 +149,18 @@ fn whatever_the_model_says_each_character_arrives_once() {
 }
 
 #[test]
-fn a_thought_an_answer_and_a_call_come_back_whatever_tags_they_mention() {
-    let (model, mut rng) = (Model::new(), fastrand::Rng::with_seed(2));
+fn reasoning_an_answer_and_a_call_come_back_whatever_tags_they_mention() {
+    let (model, mut rng) = (ToolUser::new(), fastrand::Rng::with_seed(2));
     let mut text = |without: &[&str]| {
         let mut allowed = FRAGMENTS.to_vec();
         allowed.retain(|fragment| !without.iter().any(|part| fragment.contains(part)));
         format!("7{}8", jumble(&mut rng, &allowed).replace("<tool_call>", "<tool_call>`"))
     };
     for _ in 0..2000 {
-        let (thought, answer) = (text(&["</think>"]), text(&[]));
+        let (reasoning, answer) = (text(&["</think>"]), text(&[]));
         let value = text(&[]).replace("</param_value>", "</param_value>`");
-        let said = format!("{thought}\n</think>{answer}{}", CALL.replace('1', &value));
+        let said = format!("{reasoning}\n</think>{answer}{}", CALL.replace('1', &value));
         let call = format!("ship{}", json!({"zip": value}));
-        assert_eq!(model.says(&said, Reasoning::Open, &[]), [thought, answer, call], "{said}");
+        assert_eq!(model.says(&said, Reasoning::Open, &[]), [reasoning, answer, call], "{said}");
     }
 }

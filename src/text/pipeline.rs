@@ -1,4 +1,5 @@
-//! Builds a `tokenizers` pipeline from a bare vocabulary, as GGUF and SentencePiece files have it.
+//! Builds a tokenizer of the `tokenizers` crate from a bare vocabulary, as GGUF and SentencePiece
+//! files store it. Both SentencePiece and byte-level vocabularies become BPE models.
 
 use std::collections::HashMap;
 
@@ -18,8 +19,8 @@ use crate::weights::vocabulary::{Piece, PieceKind, SpacePrefix};
 
 /// SentencePiece's stand-in for a space.
 pub const SPACE_MARK: &str = "▁";
-/// The library would keep up to 80 MB of past text on each thread. To SentencePiece, a whole line
-/// can be one word, so it would seldom be of use.
+/// Turns off the crate's cache of encoded words, which would keep up to 80 MB of past text on each
+/// thread. It would seldom hit, since to SentencePiece a whole line can be one word.
 pub const CACHED_WORDS: usize = 0;
 
 pub fn sentencepiece(pieces: &[Piece], space_prefix: SpacePrefix) -> Result<Tokenizer> {
@@ -28,7 +29,8 @@ pub fn sentencepiece(pieces: &[Piece], space_prefix: SpacePrefix) -> Result<Toke
     whole.retain(|text| !text.is_empty());
     whole.sort_by_key(|text| std::cmp::Reverse(text.len()));
 
-    // The split below isolates the user-defined pieces, and `ignore_merges` then takes each whole.
+    // User-defined pieces must stay whole. The pre-tokenizer below isolates them, and
+    // `ignore_merges` then looks each up directly.
     let model = BPE::builder()
         .vocab_and_merges(
             ids(pieces, |kind| {
@@ -62,8 +64,9 @@ pub fn sentencepiece(pieces: &[Piece], space_prefix: SpacePrefix) -> Result<Toke
     Ok(tokenizer)
 }
 
-/// SentencePiece always makes the piece of highest score. So every way of cutting a normal piece
-/// into two others is a merge, ranked by that score.
+/// SentencePiece has scores and no list of merges: it always joins the pair that makes the piece of
+/// highest score. So every way of cutting a normal piece into two others is a merge, ranked by that
+/// score.
 fn merges_by_score(pieces: &[Piece]) -> Merges {
     let normal = || pieces.iter().filter(|piece| piece.kind == PieceKind::Normal);
     let scores: HashMap<&str, f32> = normal().map(|piece| (&*piece.text, piece.score)).collect();
@@ -105,7 +108,8 @@ fn assemble(
     pieces: &[Piece],
     added: impl Fn(PieceKind) -> bool,
 ) -> Result<Tokenizer> {
-    // An added token takes its id from the model of the moment, and the real one may lack it.
+    // An added token gets its id from the tokenizer's current model, and `model` may lack it. So
+    // the tokens are added under a temporary model that has them all.
     let mut tokenizer = Tokenizer::new(BPE::new(ids(pieces, &added), Vec::new()));
     let token = |piece: &Piece| {
         AddedToken::from(&piece.text, piece.kind == PieceKind::Special).normalized(false)

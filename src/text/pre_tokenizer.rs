@@ -1,5 +1,6 @@
-//! Where each byte-level vocabulary cuts text into words before it merges them. GGUF gives only the
-//! rule's name; the patterns are those of the publishers' tokenizers.
+//! The pre-tokenizers of byte-level vocabularies, which cut text into words before BPE merges
+//! within each word. GGUF gives only a name (`tokenizer.ggml.pre`); the patterns are those of the
+//! publishers' tokenizers.
 
 use anyhow::{Error, Result, bail};
 use tokenizers::{
@@ -26,7 +27,8 @@ const DEEPSEEK_V3: [&str; 3] = [
     ),
 ];
 
-/// A fixed list, which Unicode's own class has since outgrown.
+/// The letters of `deepseek-llm`. This is a fixed list, and Unicode's class of cased letters has
+/// outgrown it.
 const CASED_LETTERS: &str = concat!(
     "A-Za-z\u{b5}\u{c0}-\u{d6}\u{d8}-\u{f6}",
     "\u{f8}-\u{1ba}\u{1bc}-\u{1bf}\u{1c4}-\u{293}\u{295}-\u{2af}\u{370}",
@@ -59,9 +61,9 @@ const CJK_MARKS: &str = concat!(
 );
 
 pub struct WordRule {
-    /// Each cuts all pieces so far into its matches and the gaps between them.
+    /// Applied in order. Each cuts every piece so far into its matches and the gaps between them.
     pub steps: Vec<PreTokenizerWrapper>,
-    /// Whether a word that is in the vocabulary is taken without merging.
+    /// Whether a word that is in the vocabulary becomes that token at once (`ignore_merges`).
     pub takes_whole_words: bool,
 }
 

@@ -1,25 +1,41 @@
-//! What a model has said: as pieces before its markup is read, and as segments afterwards.
+//! What the readers of a model's output share: the tags of its markup, their input (the text of
+//! each token), and their result (segments of reasoning, content and tool calls).
+
+pub const OPEN_REASONING: &str = "<think>";
+pub const CLOSE_REASONING: &str = "</think>";
+pub const CALL_TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
+
+/// The special tokens that a model writes within its turn. All others are control tokens, such as
+/// role markers, which give a conversation its structure.
+pub const MARKUP: [&str; 6] = [
+    OPEN_REASONING,
+    CLOSE_REASONING,
+    CALL_TAGS[0],
+    CALL_TAGS[1],
+    "<tool_response>",
+    "</tool_response>",
+];
 
 /// The text of one token.
 #[derive(Clone)]
-pub struct Piece {
-    /// What the token means, if it stands where the model's format gives it a meaning.
+pub struct TokenText {
+    /// Set if the token is a tag. A reader still takes it as text where the format has no such tag.
     pub tag: Option<Tag>,
     pub text: String,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Tag {
-    OpenThought,
-    CloseThought,
+    OpenReasoning,
+    CloseReasoning,
     OpenCall,
     CloseCall,
-    /// A role's marker, padding or the like.
+    /// A control token: a role marker, padding or the like.
     Control,
 }
 
-impl Piece {
-    /// As it reads in the reasoning or the content.
+impl TokenText {
+    /// The text to show in the reasoning or the content, where control tokens are hidden.
     pub fn visible_text(&self) -> &str {
         if self.tag == Some(Tag::Control) { "" } else { &self.text }
     }
@@ -29,7 +45,7 @@ impl Piece {
 pub enum Segment {
     Reasoning(String),
     Content(String),
-    /// Calls are counted from 0.
+    /// The start of a tool call. `index` counts an output's calls from 0.
     Call {
         index: usize,
         name: String,
@@ -39,11 +55,12 @@ pub enum Segment {
         index: usize,
         json: String,
     },
-    /// Missing after a call that was cut off.
+    /// The end of a complete call. A call that was cut off has none.
     CallEnd,
 }
 
-/// No text is empty and no neighbours are of a kind, so outputs that say the same are equal.
+/// A list of segments in canonical form: empty texts are dropped and adjacent texts of one kind are
+/// merged. So two outputs that say the same are equal, however they were cut into tokens.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Output(Vec<Segment>);
 

@@ -1,26 +1,75 @@
-//! Ends a text at a stop string, holding back whatever might turn out to begin one.
+//! Ends a streamed text at the first stop string. Text that might be the start of one is held back
+//! until that is decided, so no part of a stop string is sent by mistake.
 
-use std::{mem, sync::Arc};
+use std::{collections::VecDeque, sync::Arc};
+
+use crate::token::TokenId;
+
+/// A stop string, prepared for Knuth-Morris-Pratt matching. A character then costs the same however
+/// long the stop is, and however much text is held.
+struct Stop {
+    text: String,
+    /// For each prefix of `text`, the length in bytes of the longest shorter prefix that ends it.
+    fallbacks: Vec<u32>,
+    /// False for the end of the model's turn, which is never reported or included in the text.
+    is_requested: bool,
+}
+
+impl Stop {
+    fn new(text: String, is_requested: bool) -> Self {
+        let mut stop = Self { text, fallbacks: vec![0, 0], is_requested };
+        for end in 1..stop.text.len() {
+            let matched = stop.step(stop.fallbacks[end] as usize, stop.text.as_bytes()[end]);
+            stop.fallbacks.push(matched as u32);
+        }
+        stop
+    }
+
+    /// How many of the stop's bytes are matched after `byte`, if `matched` were before it.
+    fn step(&self, mut matched: usize, byte: u8) -> usize {
+        while self.text.as_bytes().get(matched) != Some(&byte) {
+            if matched == 0 {
+                return 0;
+            }
+            matched = self.fallbacks[matched] as usize;
+        }
+        matched + 1
+    }
+}
+
+/// What a request says about stopping, beside its strings.
+#[derive(Clone, Default)]
+pub struct StopOptions {
+    /// The request's stop tokens. The engine stops at them.
+    pub tokens: Vec<TokenId>,
+    /// Texts that spell the end of the model's turn.
+    pub turn_ends: Vec<String>,
+    /// Whether the request's stop string or stop token is part of the text.
+    pub includes_match: bool,
+    /// A stop string that ends within the first `min_tokens` tokens does not count.
+    pub min_tokens: usize,
+}
 
 #[derive(Clone, Default)]
 pub struct StopStrings {
-    stops: Arc<[String]>,
-    /// So many of them are the request's. The rest are how the model spells the end of its turn.
-    requested: usize,
-    include_match: bool,
-    held: String,
+    stops: Arc<[Stop]>,
+    options: Arc<StopOptions>,
+    /// For each stop, how many of its bytes the end of the text matches.
+    progress: Vec<usize>,
+    /// Each character, and whether it is shown if it turns out to be no part of a stop.
+    held: VecDeque<(char, bool)>,
+    held_bytes: usize,
+    tokens: usize,
     matched: Option<usize>,
 }
 
 impl StopStrings {
-    pub fn new(stops: impl IntoIterator<Item = String>, include_match: bool) -> Self {
-        let stops: Arc<[_]> = stops.into_iter().filter(|stop| !stop.is_empty()).collect();
-        Self { requested: stops.len(), stops, include_match, ..Self::default() }
-    }
-
-    pub fn with_turn_ends(self, ends: impl IntoIterator<Item = String>) -> Self {
-        let ends = ends.into_iter().filter(|end| !end.is_empty());
-        Self { stops: self.stops.iter().cloned().chain(ends).collect(), ..self }
+    pub fn new(stops: impl IntoIterator<Item = String>, options: StopOptions) -> Self {
+        let requested = stops.into_iter().map(|text| Stop::new(text, true));
+        let turn_ends = options.turn_ends.iter().map(|text| Stop::new(text.clone(), false));
+        let stops: Arc<[_]> =
+            requested.chain(turn_ends).filter(|stop| !stop.text.is_empty()).collect();
+        Self { progress: vec![0; stops.len()], stops, options: options.into(), ..Self::default() }
     }
 
     pub fn has_stopped(&self) -> bool {
@@ -29,37 +78,80 @@ impl StopStrings {
 
     /// The request's stop string that ended the text.
     pub fn matched(&self) -> Option<&str> {
-        self.stops[..self.requested].get(self.matched?).map(String::as_str)
+        Some(&self.stops[self.matched?]).filter(|stop| stop.is_requested).map(|stop| &*stop.text)
+    }
+
+    /// To be called for each token, before its text is pushed.
+    pub fn count_token(&mut self) {
+        self.tokens += 1;
     }
 
     /// Returns the text that is now known to come before any stop.
     pub fn push(&mut self, text: &str) -> String {
-        if self.matched.is_some() {
-            return String::new();
+        self.push_text(text, true)
+    }
+
+    /// For the spelling of a control token, which is not shown but may be part of a stop.
+    pub fn push_hidden(&mut self, spelling: &str) -> String {
+        let is_in_a_stop = self.stops.iter().any(|stop| stop.text.contains(spelling));
+        self.push_text(if is_in_a_stop { spelling } else { "" }, false)
+    }
+
+    /// Ends the text at a stop token, after a `flush`. Returns what is shown of its `text`.
+    pub fn end_at(&mut self, token: TokenId, text: String) -> Option<String> {
+        if self.has_stopped() || !self.options.tokens.contains(&token) {
+            return None;
         }
-        self.held += text;
-        // The stop that is completed first, as if the text had come a character at a time.
-        let found = self.stops.iter().enumerate().filter_map(|(index, stop)| {
-            let start = self.held.find(stop)?;
-            Some((start + stop.len(), start, index))
-        });
-        if let Some((end, start, index)) = found.min() {
-            self.matched = Some(index);
-            self.held.truncate(if self.include_match && index < self.requested {
-                end
-            } else {
-                start
-            });
-            return self.flush();
-        }
-        let may_begin_stop =
-            |&at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[at..]));
-        let cleared = self.held.char_indices().map(|(at, _)| at).find(may_begin_stop);
-        self.held.drain(..cleared.unwrap_or(self.held.len())).collect()
+        self.matched = self.stops.iter().position(|stop| stop.text == text);
+        self.options.includes_match.then_some(text)
     }
 
     pub fn flush(&mut self) -> String {
-        mem::take(&mut self.held)
+        self.progress.fill(0);
+        self.release_all_but(0)
+    }
+
+    fn push_text(&mut self, text: &str, is_shown: bool) -> String {
+        if self.has_stopped() {
+            return String::new();
+        }
+        let may_stop = self.tokens > self.options.min_tokens || self.options.min_tokens == 0;
+        for c in text.chars() {
+            self.held.push_back((c, is_shown));
+            self.held_bytes += c.len_utf8();
+            if let Some(index) = self.advance(c).filter(|_| may_stop) {
+                self.matched = Some(index);
+                let mut before = self.release_all_but(self.stops[index].text.len());
+                self.flush();
+                before += self.matched().filter(|_| self.options.includes_match).unwrap_or("");
+                return before;
+            }
+        }
+        self.release_all_but(self.progress.iter().copied().max().unwrap_or(0))
+    }
+
+    /// Returns the longest stop that ends with `c`.
+    fn advance(&mut self, c: char) -> Option<usize> {
+        let mut buffer = [0; 4];
+        let (bytes, mut longest) = (c.encode_utf8(&mut buffer).as_bytes(), None);
+        for (index, (stop, matched)) in self.stops.iter().zip(&mut self.progress).enumerate() {
+            *matched = bytes.iter().fold(*matched, |matched, &byte| stop.step(matched, byte));
+            if *matched == stop.text.len() && longest.is_none_or(|(_, most)| *matched > most) {
+                longest = Some((index, *matched));
+            }
+        }
+        longest.map(|(index, _)| index)
+    }
+
+    fn release_all_but(&mut self, bytes: usize) -> String {
+        let mut released = String::new();
+        while self.held_bytes > bytes
+            && let Some((c, is_shown)) = self.held.pop_front()
+        {
+            self.held_bytes -= c.len_utf8();
+            released.extend(is_shown.then_some(c));
+        }
+        released
     }
 }
 
@@ -81,7 +173,7 @@ mod tests {
                 .filter_map(|end| stops.iter().filter_map(|s| text[..end].strip_suffix(s)).min());
             let expected = cut.next();
 
-            let mut matcher = StopStrings::new(stops.clone(), false);
+            let mut matcher = StopStrings::new(stops.clone(), StopOptions::default());
             let sent = pieces.map(|piece| matcher.push(&piece)).concat() + &matcher.flush();
             assert_eq!(sent, expected.unwrap_or(&text), "{stops:?}");
             assert_eq!(matcher.matched().is_some(), expected.is_some());

@@ -1,40 +1,37 @@
-//! The model's own chat template, and what it can and cannot render.
+//! Renders a conversation with the model's Jinja chat template.
+//!
+//! Many templates have no place for tools, names or late system messages. Each template is probed
+//! once for what it can render (`abilities`), and a conversation is reworded to fit (`adapt`).
 
 use anyhow::{Context, Result};
 use serde_json::{Map, Value as Json, json};
 
 use super::{
-    Tokenizer, Tool, Toolbox,
     abilities::{Abilities, probe},
     adapt::{self, content},
-    calls::{Format, JsonCalls},
+    calls::{CallFormat, JsonCalls, Tool, Toolbox},
     jinja::Jinja,
-    thought::{CLOSE_THOUGHT, OPEN_THOUGHT},
+    quoting::{quote, quote_all},
+    segments::{CLOSE_REASONING, MARKUP, OPEN_REASONING},
+    tokenizer::Tokenizer,
 };
 use crate::{token::TokenId, weights::vocabulary::TextAssets};
 
 const CUT_MARK: &str = "CONTINUE_FROM_HERE";
 
-/// For a model that has no template, as in llama-server.
-const CHATML: &str = "\
+/// The fallback for a model that has no template, as in llama-server.
+pub const CHATML: &str = "\
     {% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
     {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
 
-/// The Xing4.0 one is our own wording of that model's format.
-pub fn built_in_template(name: &str) -> Option<&'static str> {
-    match name {
-        "chatml" => Some(CHATML),
-        "xing4_0" => Some(include_str!("xing4_0.jinja")),
-        _ => None,
-    }
-}
-
+/// How a rendered prompt ends.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
-    /// With the start of a new assistant turn.
+    /// With the start of a new assistant turn (`add_generation_prompt`).
     Answer,
-    /// Inside the last message, after its content.
+    /// Inside the last message, after its content, so that the model continues it.
     Continue,
+    /// With the end of the last message's turn.
     Closed,
 }
 
@@ -42,27 +39,81 @@ pub struct Conversation {
     /// Objects whose `content` is a string, and whose tool calls have objects as `arguments`.
     pub messages: Vec<Json>,
     pub tools: Option<Vec<Json>>,
+    /// Further variables for the template, such as `enable_thinking`.
     pub variables: Map<String, Json>,
     pub ending: Ending,
+}
+
+impl Conversation {
+    /// Quotes the control tokens that the conversation's text spells out (see `quoting`).
+    ///
+    /// Think and call tags stay real tokens in system messages, which teach them, and in assistant
+    /// messages, where the model wrote them. The exception is a think tag in an assistant's answer:
+    /// templates cut the text at such a tag, so one that is only mentioned is quoted.
+    pub fn quote(&mut self, tokenizer: &Tokenizer) {
+        let controls = tokenizer.control_spellings();
+        let mut in_answers = MARKUP.to_vec();
+        in_answers.retain(|&tag| tag != OPEN_REASONING && tag != CLOSE_REASONING);
+        for message in &mut self.messages {
+            let (reasoning, answer) = content(message).split_at(reasoning_bytes(message));
+            let text = match message["role"].as_str() {
+                Some("system") => quote(content(message), controls, &MARKUP),
+                Some("assistant") => {
+                    quote(reasoning, controls, &MARKUP) + &quote(answer, controls, &in_answers)
+                }
+                _ => quote(content(message), controls, &[]),
+            };
+            message["content"] = Json::Null;
+            quote_all(message, controls);
+            message["content"] = text.into();
+        }
+        // Variables that are lists or objects, such as `documents`, hold clients' text. A plain
+        // string may well be meant as a token, like `eos_token`.
+        let documents = self.variables.values_mut().filter(|value| !value.is_string());
+        for value in self.tools.iter_mut().flatten().chain(documents) {
+            quote_all(value, controls);
+        }
+    }
+}
+
+/// The length of the reasoning at the start of a message's content, with its closing tag. It is 0
+/// if there is none, or if the client sends it in `reasoning_content`.
+fn reasoning_bytes(message: &Json) -> usize {
+    let text = content(message);
+    let is_opened = text.trim_start().starts_with(OPEN_REASONING);
+    // The opening tag is missing if the prompt supplied it. Then `</think>` is taken for a mere
+    // mention if it follows a space, a quote, a parenthesis or a mention of `<think>`.
+    let is_mention = |at: usize| {
+        let before = &text[..at];
+        !is_opened
+            && (before.contains(OPEN_REASONING) || before.ends_with([' ', '`', '"', '\'', '(']))
+    };
+    match text.find(CLOSE_REASONING) {
+        _ if message["reasoning_content"].as_str().is_some_and(|apart| !apart.is_empty()) => 0,
+        Some(at) if !is_mention(at) => at + CLOSE_REASONING.len(),
+        None if is_opened => text.len(),
+        _ => 0,
+    }
 }
 
 pub struct ChatTemplate {
     pub source: String,
     pub abilities: Abilities,
     jinja: Jinja,
-    /// Of the calls that it writes.
-    format: Option<&'static dyn Format>,
-    /// Whether it has to be told to think, although the model is one that thinks.
+    /// The format in which the template writes tool calls, if it is a known one.
+    format: Option<&'static dyn CallFormat>,
+    /// Whether the template turns reasoning on only if `enable_thinking` is set. We then set it by
+    /// default.
     needs_thinking_switch: bool,
     /// The model's `tool_use` template, which takes this one's place where there are tools.
     with_tools: Option<Box<Self>>,
 }
 
-/// What closes a turn in ChatML.
+/// ChatML's `<|im_end|>`, as the vocabulary has it.
 #[derive(Clone, Copy)]
 pub enum TurnEnd {
     Token(TokenId),
-    /// The vocabulary has no token for it.
+    /// The vocabulary has no token for it, so it has to be a stop string.
     Spelled(&'static str),
 }
 
@@ -100,7 +151,8 @@ impl ChatTemplate {
         self.with_tools.as_deref().unwrap_or(self)
     }
 
-    /// A model that was not made for ChatML does not know that this ends its answer.
+    /// The end of a turn, if the template is ChatML. Generation must stop there too: a model that
+    /// was not trained on ChatML does not list it among its end tokens.
     pub fn turn_end(&self, tokenizer: &Tokenizer) -> Option<TurnEnd> {
         const END: &str = "<|im_end|>";
         self.source
@@ -109,7 +161,9 @@ impl ChatTemplate {
     }
 
     pub fn toolbox(&self, tokenizer: &Tokenizer, tools: Vec<Tool>, is_parallel: bool) -> Toolbox {
-        Toolbox::new(tokenizer, self.format.unwrap_or(&JsonCalls), tools, is_parallel)
+        Toolbox::new(self.format.unwrap_or(&JsonCalls), tools, is_parallel, |tags| {
+            tokenizer.tags(tags)
+        })
     }
 
     pub fn render(&self, conversation: Conversation) -> Result<String> {
@@ -131,7 +185,7 @@ impl ChatTemplate {
             messages = adapt::fold_system_messages(messages, self.abilities.first_system_message);
         }
         messages = self.abilities.call_style.apply(messages);
-        // DeepSeek's and openPangu's name for it.
+        // Some templates, such as DeepSeek's and openPangu's, call this variable `thinking`.
         if let Some(thinks) = variables.get("enable_thinking").cloned() {
             variables.entry("thinking").or_insert(thinks);
         }
@@ -139,11 +193,12 @@ impl ChatTemplate {
             variables.entry("enable_thinking").or_insert(json!(true));
         }
         if let (Ending::Continue, Some(last)) = (ending, messages.last_mut()) {
-            // The template will close the turn, so a mark shows where to cut.
+            // The template will close the turn, so a marker after the text shows where to cut the
+            // rendering.
             let mut marked = "content";
             let may_think = variables.get("enable_thinking") != Some(&json!(false));
-            if let Some(thought) = unfinished_thought(last).filter(|_| may_think) {
-                (last["content"], last["reasoning_content"]) = (json!(""), json!(thought));
+            if let Some(reasoning) = unfinished_reasoning(last).filter(|_| may_think) {
+                (last["content"], last["reasoning_content"]) = (json!(""), json!(reasoning));
                 marked = "reasoning_content";
             }
             last[marked] =
@@ -153,6 +208,7 @@ impl ChatTemplate {
         variables.insert("messages".to_owned(), messages.into());
         variables.insert("tools".to_owned(), json!(tools));
 
+        // If rendering fails, try again with the tools' optional fields filled in.
         let mut text = self.jinja.render(&variables).or_else(|error| {
             variables["tools"] =
                 tools.ok_or(error)?.into_iter().map(adapt::complete_tool).collect();
@@ -167,26 +223,25 @@ impl ChatTemplate {
     }
 }
 
-/// Whether a thought is shut, or not opened, for want of `enable_thinking`. llama-server always
-/// sets that variable, so the templates in some GGUFs have no default for it.
+/// Whether leaving `enable_thinking` unset differs from setting it to true. llama-server always sets
+/// that variable, so the templates in some GGUFs have no default for it.
 fn probe_thinking(jinja: &Jinja) -> bool {
-    let last_tag = |switch: Option<bool>| {
+    let prompt = |switch: Option<bool>| {
         let mut variables =
             Map::from_iter(switch.map(|on| ("enable_thinking".to_owned(), json!(on))));
         variables.insert("messages".to_owned(), json!([{"role": "user", "content": "first"}]));
         variables.insert("add_generation_prompt".to_owned(), json!(true));
-        let text = jinja.render(&variables).unwrap_or_default();
-        [OPEN_THOUGHT, CLOSE_THOUGHT].into_iter().find(|tag| text.trim_end().ends_with(tag))
+        jinja.render(&variables).unwrap_or_default()
     };
-    last_tag(None) != last_tag(Some(true))
+    prompt(None) != prompt(Some(true))
 }
 
 /// The reasoning of a message that breaks off before its answer.
-fn unfinished_thought(message: &Json) -> Option<String> {
+fn unfinished_reasoning(message: &Json) -> Option<String> {
     let spelled_out =
         content(message).strip_prefix("<think>").filter(|rest| !rest.contains("</think>"));
     let apart = message["reasoning_content"]
         .as_str()
-        .filter(|thought| !thought.is_empty() && content(message).is_empty());
+        .filter(|reasoning| !reasoning.is_empty() && content(message).is_empty());
     spelled_out.or(apart).map(str::to_owned)
 }

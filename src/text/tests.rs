@@ -2,18 +2,16 @@ use std::{fs, sync::Arc};
 
 use serde_json::{Value, json};
 
-use super::*;
+use super::{template::Conversation, *};
 use crate::{
     fixtures::{DEEPSEEKS, OPENPANGU, XING, XING_GGUF, both_forms, fixture},
+    model::open_checkpoint,
     token::TokenId,
-    weights::{
-        Checkpoint,
-        vocabulary::{Piece, PieceKind, TextAssets, Vocabulary},
-    },
+    weights::vocabulary::{Piece, PieceKind, TextAssets, Vocabulary},
 };
 
 pub fn open(file: &str) -> (Tokenizer, ChatTemplate) {
-    let checkpoint = Checkpoint::open(&fixture(file)).unwrap();
+    let checkpoint = open_checkpoint(&fixture(file), &[]).unwrap();
     let assets = checkpoint.text().unwrap();
     (Tokenizer::new(assets, 768).unwrap(), ChatTemplate::new(assets, None).unwrap())
 }
@@ -250,15 +248,19 @@ fn quoted_text_gets_the_tokens_that_it_would_if_there_were_no_control_tokens() {
 
 #[test]
 fn breakers_are_found_inside_and_across_tokens() {
-    use crate::sampling::{Candidates, Sampler, Settings};
+    use crate::sampling::{Candidates, Sampler, SamplerSettings};
     let (tokenizer, _) = open(XING);
     let repeats = |breakers: &[&str]| {
         let history = tokenizer.encode("1234\n1234", Encoding::VERBATIM).unwrap();
         let dry_breakers =
             dry_breakers(&tokenizer, &Vec::from_iter(breakers.iter().map(|&b| b.to_owned())))
                 .unwrap();
-        let settings =
-            Settings { dry_multiplier: 5.0, temperature: 0.0, dry_breakers, ..Settings::default() };
+        let settings = SamplerSettings {
+            dry_multiplier: 5.0,
+            temperature: 0.0,
+            dry_breakers,
+            ..SamplerSettings::default()
+        };
         let (newline, mut logits) = (tokenizer.find("\n").unwrap(), vec![0.0; 768]);
         logits[newline.index()] = 1.0;
         Sampler::new(Arc::new(settings), 0, &history)

@@ -1,6 +1,13 @@
-//! The model's tokenizer, and a table of the bytes that each token stands for.
+//! The model's tokenizer. The `tokenizers` crate encodes; decoding uses a table of each token's
+//! bytes. This module adds the model's rules for BOS and EOS, and the handling of quoted text (see
+//! `quoting`).
 
-use std::{collections::HashMap, sync::OnceLock};
+use std::{
+    collections::{BTreeMap, HashMap},
+    iter,
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
 
 use aho_corasick::AhoCorasick;
 use anyhow::{Context, Error, Result, ensure};
@@ -10,49 +17,65 @@ use super::{
     calls,
     pipeline::{self, SPACE_MARK},
     quoting::{MARK, without_marks},
+    segments::{CLOSE_REASONING, MARKUP, OPEN_REASONING},
+    windows::{PlacedToken, encode_in_windows},
 };
 use crate::{
+    sampling::ThinkTag,
     token::TokenId,
     weights::vocabulary::{AddedToken, Piece, PieceKind, TextAssets, Vocabulary, byte_value},
 };
 
+/// The options of [`Tokenizer::encode`].
 #[derive(Clone, Copy)]
 pub struct Encoding {
-    /// Begin as the model expects a raw prompt to, usually with BOS.
+    /// Adds the special tokens that the model expects around a raw prompt, usually BOS.
     pub add_special: bool,
-    /// Read a special token that is spelled out as that token, rather than as text.
+    /// Reads a special token that is spelled out as that token, and not as text.
     pub parse_special: bool,
-    /// The text was rendered from a quoted conversation.
+    /// The text has the marks of `Conversation::quote`, which must be removed.
     pub is_quoted: bool,
-    /// The text is a conversation, which some models want behind one BOS whatever the template wrote.
+    /// The text is a rendered chat. Some models need it to start with BOS, even if their template
+    /// writes none.
     pub is_chat: bool,
+    /// Once there are more tokens than this, the rest of the text may be left out.
+    pub most_tokens: usize,
 }
 
 impl Encoding {
     /// For text that already has its special tokens.
-    pub const VERBATIM: Self =
-        Self { add_special: false, parse_special: true, is_quoted: false, is_chat: false };
+    pub const VERBATIM: Self = Self {
+        add_special: false,
+        parse_special: true,
+        is_quoted: false,
+        is_chat: false,
+        most_tokens: usize::MAX,
+    };
     pub const CHAT: Self = Self { is_chat: true, ..Self::VERBATIM };
     pub const RAW_PROMPT: Self = Self { add_special: true, ..Self::VERBATIM };
 }
 
 pub struct Tokenizer {
     pipeline: tokenizers::Tokenizer,
-    /// The same, but blind to special tokens. Made when first needed.
+    /// A copy of `pipeline` that treats special tokens as text. It is made when first needed.
     plain_pipeline: OnceLock<tokenizers::Tokenizer>,
-    /// By id, for the model's whole vocabulary.
+    /// The bytes and kind of each token, padded to the size of the model's vocabulary.
     table: Vec<(Box<[u8]>, PieceKind)>,
-    /// Put before a raw prompt, unless the pipeline does that itself.
+    /// The BOS to put before a raw prompt, unless the pipeline does that itself.
     prefix: Option<TokenId>,
-    /// Put after a raw prompt.
+    /// The EOS to put after a raw prompt.
     suffix: Option<TokenId>,
-    /// Put before a chat that does not start with it.
+    /// The BOS to put before a chat that does not start with one.
     chat_prefix: Option<TokenId>,
     end_tokens: Vec<TokenId>,
     banned_tokens: Vec<TokenId>,
     stop_strings: Vec<String>,
+    special_tokens: BTreeMap<String, String>,
     control_spellings: AhoCorasick,
+    /// For the sampler. They are made when first needed, since spelled tags scan the vocabulary.
+    think_matchers: OnceLock<[Arc<ThinkTag>; 2]>,
     newline: Option<TokenId>,
+    /// Whether encoding puts a space before the text, as SentencePiece does.
     dummy_prefix: bool,
 }
 
@@ -90,7 +113,8 @@ impl Tokenizer {
         });
         let adds_bos =
             assets.add_bos && pipeline.encode_fast("", true).map_err(Error::from_boxed)?.is_empty();
-        // Some files call these special, but they are read as part of a call's text.
+        // Some files mark the tags inside a call, such as `<arg_key>`, as special. The readers of
+        // calls need them as text, so they must not be hidden like control tokens.
         for id in calls::inner_tags().filter_map(|tag| pipeline.token_to_id(tag)) {
             if let Some((_, kind @ PieceKind::Special)) = table.get_mut(id as usize) {
                 *kind = PieceKind::UserDefined;
@@ -102,6 +126,7 @@ impl Tokenizer {
 
         let mut tokenizer = Self {
             control_spellings: AhoCorasick::new(controls.map(|token| &token.content))?,
+            think_matchers: OnceLock::new(),
             newline: None,
             prefix: bos.filter(|_| adds_bos),
             suffix: eos.filter(|_| assets.add_eos),
@@ -113,6 +138,7 @@ impl Tokenizer {
                 .collect(),
             banned_tokens: assets.banned_tokens.iter().copied().filter(is_known).collect(),
             stop_strings: assets.stop_strings.clone(),
+            special_tokens: assets.special_tokens.clone(),
             plain_pipeline: OnceLock::new(),
             dummy_prefix: false,
             pipeline,
@@ -127,6 +153,28 @@ impl Tokenizer {
     }
 
     pub fn encode(&self, text: &str, how: Encoding) -> Result<Vec<TokenId>> {
+        self.encode_noting_offsets(text, how, |_| {})
+    }
+
+    /// Also returns the byte of `text` at which each token starts, which is 0 for a chat's added
+    /// BOS. `how.add_special` is ignored.
+    pub fn encode_with_offsets(
+        &self,
+        text: &str,
+        how: Encoding,
+    ) -> Result<(Vec<TokenId>, Vec<usize>)> {
+        let (how, mut offsets) = (Encoding { add_special: false, ..how }, Vec::new());
+        let tokens = self.encode_noting_offsets(text, how, |offset| offsets.push(offset))?;
+        let offsets = iter::repeat_n(0, tokens.len() - offsets.len()).chain(offsets).collect();
+        Ok((tokens, offsets))
+    }
+
+    fn encode_noting_offsets(
+        &self,
+        text: &str,
+        how: Encoding,
+        note_offset: impl FnMut(usize),
+    ) -> Result<Vec<TokenId>> {
         let blind = || {
             let mut pipeline = self.pipeline.clone();
             pipeline.set_encode_special_tokens(true);
@@ -134,13 +182,12 @@ impl Tokenizer {
         };
         let pipeline =
             if how.parse_special { &self.pipeline } else { self.plain_pipeline.get_or_init(blind) };
-        let encoded = if how.is_quoted {
-            encode_quoted(pipeline, text, how.add_special)
-        } else {
-            pipeline.encode_fast(text, how.add_special)
-        };
-        let encoded = encoded.map_err(Error::from_boxed)?;
-        let mut tokens = encoded.get_ids().iter().copied().map(TokenId).peekable();
+        let encode = |window| self.encode_window(pipeline, text, window, how.is_quoted);
+        let mut tokens = encode_in_windows(text, how.most_tokens, encode, note_offset)?;
+        if how.add_special {
+            tokens = post_process(pipeline, &tokens)?;
+        }
+        let mut tokens = tokens.into_iter().peekable();
         let prefix = match how.is_chat && self.chat_prefix.is_some() {
             true => self.chat_prefix.filter(|bos| tokens.peek() != Some(bos)),
             false => self.prefix.filter(|_| how.add_special),
@@ -152,6 +199,23 @@ impl Tokenizer {
             .collect())
     }
 
+    fn encode_window(
+        &self,
+        pipeline: &tokenizers::Tokenizer,
+        text: &str,
+        window: Range<usize>,
+        is_quoted: bool,
+    ) -> Result<Vec<PlacedToken>> {
+        // In mid-text, a newline takes the space that would otherwise join the window's first word.
+        let lead = if self.dummy_prefix && window.start > 0 { "\n" } else { "" };
+        let encoded = run_steps(pipeline, &[lead, &text[window.clone()]].concat(), is_quoted)
+            .map_err(Error::from_boxed)?;
+        let place = |(&id, &(offset, _)): (&u32, &(usize, usize))| {
+            (TokenId(id), window.start + offset - lead.len())
+        };
+        Ok(encoded.get_ids().iter().zip(encoded.get_offsets()).map(place).collect())
+    }
+
     /// Whether text gains a space in front when it is encoded.
     pub fn adds_space(&self) -> bool {
         self.dummy_prefix
@@ -161,12 +225,12 @@ impl Tokenizer {
         self.table.len()
     }
 
-    /// The token that is spelled exactly so.
+    /// The token whose piece in the vocabulary is exactly `piece`.
     pub fn find(&self, piece: &str) -> Option<TokenId> {
         self.pipeline.token_to_id(piece).map(TokenId)
     }
 
-    /// The token for a tag, unless the vocabulary has to spell it.
+    /// The special or user-defined token for a tag. `None` if the vocabulary has no such token.
     pub(super) fn tag(&self, tag: &str) -> Option<TokenId> {
         let is_whole = |&token: &TokenId| {
             matches!(self.kind(token), PieceKind::Special | PieceKind::UserDefined)
@@ -174,17 +238,46 @@ impl Tokenizer {
         self.find(tag).filter(is_whole)
     }
 
+    /// The control token or markup tag that `spelling` names. Such a token is no part of an answer's
+    /// text, so a stop string can match it only by its id.
+    pub fn marker(&self, spelling: &str) -> Option<TokenId> {
+        let is_markup = MARKUP.contains(&spelling);
+        self.tag(spelling).filter(|&token| is_markup || self.kind(token) == PieceKind::Special)
+    }
+
     pub(super) fn tags(&self, [open, close]: [&str; 2]) -> Option<[TokenId; 2]> {
         Some([self.tag(open)?, self.tag(close)?])
     }
 
-    /// Finds the tokens that give a conversation its structure.
+    pub(super) fn think_tags(&self) -> Option<[TokenId; 2]> {
+        self.tags([OPEN_REASONING, CLOSE_REASONING])
+    }
+
+    /// Matchers for `<think>` and `</think>`, whether they are tokens or are spelled in several.
+    pub(super) fn think_matchers(&self) -> [Arc<ThinkTag>; 2] {
+        let spelled = || {
+            let vocabulary = Vec::from_iter(self.table.iter().map(|(bytes, _)| &**bytes));
+            [(OPEN_REASONING, true), (CLOSE_REASONING, false)]
+                .map(|(tag, must_lead)| ThinkTag::spelled(tag, must_lead, &vocabulary))
+        };
+        let make = || {
+            self.think_tags().map_or_else(spelled, |tags| tags.map(ThinkTag::token)).map(Arc::new)
+        };
+        self.think_matchers.get_or_init(make).clone()
+    }
+
+    /// A matcher for the spellings of all special tokens, and of added tokens that look like tags.
     pub(super) fn control_spellings(&self) -> &AhoCorasick {
         &self.control_spellings
     }
 
     pub(super) fn newline(&self) -> Option<TokenId> {
         self.newline
+    }
+
+    /// The spellings of the special tokens that have a role, under names such as `bos_token`.
+    pub fn special_tokens(&self) -> &BTreeMap<String, String> {
+        &self.special_tokens
     }
 
     /// Tokens that end a generation.
@@ -212,21 +305,23 @@ impl Tokenizer {
     }
 }
 
-/// Some vocabularies do not call their role markers special.
+/// Some vocabularies do not mark their role markers as special, so they are known by their
+/// brackets.
 fn looks_like_tag(piece: &str) -> bool {
     piece.starts_with('<') && piece.ends_with('>')
 }
 
-/// The pipeline's own steps, with the marks taken out once the control tokens have been found.
-fn encode_quoted(
+/// Runs the pipeline's steps one by one, so that the quoting marks can be removed after the control
+/// tokens have been matched and before the rest is tokenized.
+fn run_steps(
     pipeline: &tokenizers::Tokenizer,
     text: &str,
-    add_special: bool,
+    is_quoted: bool,
 ) -> tokenizers::Result<tokenizers::Encoding> {
     let mut parts =
         pipeline.get_added_vocabulary().extract_and_normalize(pipeline.get_normalizer(), text);
     parts.normalize(|part| {
-        if part.get().contains(MARK) {
+        if is_quoted && part.get().contains(MARK) {
             part.filter(without_marks());
         }
         Ok(())
@@ -235,7 +330,23 @@ fn encode_quoted(
         pre_tokenizer.pre_tokenize(&mut parts)?;
     }
     parts.tokenize(|part| pipeline.get_model().tokenize(part.get()))?;
-    pipeline.post_process(parts.into_encoding(None, 0, OffsetType::None)?, None, add_special)
+    parts.into_encoding(None, 0, OffsetType::Byte)
+}
+
+/// Adds the special tokens that the pipeline puts around a text. It is shown one placeholder for
+/// all of `tokens`, because it keeps about a hundred bytes for each token that it sees.
+fn post_process(pipeline: &tokenizers::Tokenizer, tokens: &[TokenId]) -> Result<Vec<TokenId>> {
+    const PLACEHOLDER: u32 = u32::MAX;
+    let placeholder = tokenizers::Token::new(PLACEHOLDER, String::new(), (0, 0));
+    let text = tokenizers::Encoding::from_tokens(vec![placeholder], 0);
+    let mut framed = Vec::new();
+    for &id in pipeline.post_process(text, None, true).map_err(Error::from_boxed)?.get_ids() {
+        match id {
+            PLACEHOLDER => framed.extend_from_slice(tokens),
+            special => framed.push(TokenId(special)),
+        }
+    }
+    Ok(framed)
 }
 
 type ByteTable = Vec<(Box<[u8]>, PieceKind)>;
@@ -248,6 +359,7 @@ fn with_options(token: &AddedToken) -> tokenizers::AddedToken {
         .single_word(token.is_single_word)
 }
 
+/// Loads `tokenizer.json`, and applies the added tokens that the model's other files have `listed`.
 fn from_json(
     json: &str,
     listed: &[AddedToken],
@@ -260,7 +372,8 @@ fn from_json(
     pipeline.with_model(model);
     let known = pipeline.get_added_tokens_decoder();
     for token in listed {
-        // A new one takes the next id, so it is left out if that is not its own.
+        // The `tokenizers` crate gives a new token the next free id. So a new token that the files
+        // list under any other id is not added.
         let id = pipeline.token_to_id(&token.text);
         let is_wanted = match id.map(|id| known.get(&id)) {
             Some(Some(known)) => {
@@ -295,7 +408,8 @@ fn from_json(
 }
 
 fn byte_table(pieces: &[Piece], is_byte_level: bool) -> ByteTable {
-    // Byte-level vocabularies spell visible bytes as themselves, and the rest from U+0100 on.
+    // GPT-2's byte alphabet: visible bytes stand for themselves, and the rest are numbered from
+    // U+0100.
     let is_visible = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..=0xff);
     let visible = (0..=255).filter(is_visible).map(|byte| (char::from(byte), byte));
     let spelled: HashMap<char, u8> =
@@ -314,4 +428,58 @@ fn byte_table(pieces: &[Piece], is_byte_level: bool) -> ByteTable {
         _ => text.clone().into(),
     };
     pieces.iter().map(|piece| (bytes(piece).into(), piece.kind)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        fixtures::{DEEPSEEKS, OPENPANGU, XING},
+        text::tests::open,
+    };
+
+    #[test]
+    fn a_long_text_gets_the_tokens_that_the_crate_gives_it_in_one_piece() {
+        let parts = [
+            "the", " the", "a", " ", "\n", "\n ", "1", "42 ", "龘", "。", "🦀", "'s", "<_user>",
+            "=",
+        ];
+        let mut rng = fastrand::Rng::with_seed(3);
+        for file in [XING, "llama-tiny", OPENPANGU].into_iter().chain(DEEPSEEKS) {
+            let (tokenizer, _) = open(file);
+            for longest_run in [2, 40, 5000] {
+                let mut text = String::new();
+                while text.len() < 30_000 {
+                    text += &parts[rng.usize(..parts.len())].repeat(rng.usize(1..longest_run));
+                }
+                let whole = tokenizer.pipeline.encode_fast(&*text, false).unwrap();
+                let tokens = tokenizer.encode(&text, Encoding::VERBATIM).unwrap();
+                assert!(tokens.iter().map(|token| &token.0).eq(whole.get_ids()), "{file}");
+            }
+        }
+    }
+
+    #[test]
+    fn each_token_has_its_offset_across_windows_and_after_an_added_bos() {
+        let (mut tokenizer, _) = open(OPENPANGU);
+        tokenizer.chat_prefix = tokenizer.find("<|pangu_text_start|>");
+        let text = "the 42 <think>\n".repeat(2000);
+        let (tokens, offsets) = tokenizer.encode_with_offsets(&text, Encoding::CHAT).unwrap();
+        assert_eq!(tokens, tokenizer.encode(&text, Encoding::CHAT).unwrap());
+        assert_eq!((offsets.len(), offsets[0]), (tokens.len(), 0));
+        let mut expected = 0;
+        for (&token, &offset) in tokens.iter().zip(&offsets).skip(1) {
+            assert_eq!(offset, expected);
+            expected += tokenizer.bytes(token).len();
+        }
+    }
+
+    #[test]
+    fn tokenising_stops_soon_after_the_limit() {
+        let how = Encoding { most_tokens: 100, ..Encoding::VERBATIM };
+        for part in ["1 ", "a", "the"] {
+            let tokens = open(XING).0.encode(&part.repeat(1 << 20), how).unwrap();
+            assert!((101..10_000).contains(&tokens.len()), "{part}");
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! Arguments as Python binds them: each by its place or by its name.
+//! Binds the arguments of a filter or a method as Python does: by position or by keyword.
 
 use std::array;
 
@@ -7,14 +7,15 @@ use minijinja::{
     value::{Kwargs, from_args},
 };
 
-/// Far above any padding in a prompt, and low enough that a request cannot claim much memory.
+/// The greatest width to pad to. It is far above any in a real template, and keeps a request from
+/// claiming much memory.
 const MOST_WIDTH: i64 = 4096;
 
 pub fn invalid(problem: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, problem.to_string())
 }
 
-/// Empty where the argument was left out, or is `none`.
+/// `None` if the argument was left out, or is Jinja's `none`.
 pub struct Argument(pub Option<Value>);
 
 pub fn bind<const N: usize>(given: &[Value], names: [&str; N]) -> Result<[Argument; N], Error> {

@@ -9,19 +9,20 @@ use minijinja::{
 
 use super::{
     arguments::{bind, invalid},
-    formats, json, methods, operators, python,
+    formats, json, markup, methods, operators, python,
 };
 
 type Filter = fn(&mut State, &Value, &[Value]) -> Result<Value, Error>;
 
-/// Has the filters that ours stand in front of.
+/// An environment with minijinja's original filters, for those of ours that wrap them.
 static PLAIN: LazyLock<Environment> = LazyLock::new(|| {
     let mut environment = Environment::new();
     minijinja_contrib::add_to_environment(&mut environment);
     environment
 });
 
-/// Jinja2 applies these filters to `str(value)`. Beside each is the method that does the same.
+/// Jinja2 applies these filters to `str(value)`. Each is paired with the string method that does
+/// the same.
 const ON_TEXT: [(&str, &str); 6] = [
     ("upper", "upper"),
     ("lower", "lower"),
@@ -31,7 +32,7 @@ const ON_TEXT: [(&str, &str); 6] = [
     ("trim", "strip"),
 ];
 
-/// Parameters that minijinja takes only by name, in Jinja2's order.
+/// Filters whose parameters minijinja takes only by keyword, with the parameters in Jinja2's order.
 const BY_NAME: [(&str, &[&str]); 6] = [
     ("sort", &["reverse", "case_sensitive", "attribute"]),
     ("dictsort", &["case_sensitive", "by", "reverse"]),
@@ -63,7 +64,7 @@ const OWN: [(&str, Filter); 14] = [
 
 pub fn add_to(environment: &mut Environment) {
     minijinja_contrib::add_to_environment(environment);
-    // Its layout is not Python's, and an error is better than another prompt.
+    // minijinja's `pprint` differs from Python's, and an error is better than a wrong prompt.
     environment.remove_filter("pprint");
     environment
         .add_function("cycler", |items: Rest<Value>| minijinja_contrib::globals::cycler(items.0));
@@ -130,10 +131,11 @@ fn text(value: &Value) -> Value {
 }
 
 fn escape(_: &mut State, value: &Value, _: &[Value]) -> Result<Value, Error> {
-    Ok(super::markup::escape(&python::string(value)).into())
+    Ok(markup::escape(&python::string(value)).into())
 }
 
-/// What is no number gives `zero`, unless the template has a default of its own.
+/// The `int` and `float` filters. A value that is no number gives `zero`, or the template's
+/// default.
 fn number(filter: &str, zero: Value, value: &Value, given: &[Value]) -> Result<Value, Error> {
     let [default, base] = bind(given, ["default", "base"])?;
     let value = value.as_str().map_or_else(|| value.clone(), |text| text.trim().into());
@@ -146,14 +148,15 @@ fn default(_: &mut State, value: &Value, given: &[Value]) -> Result<Value, Error
     if !value.is_undefined() && (value.is_true() || !if_false.is_true()) {
         return Ok(value.clone());
     }
-    // Here `none` is a value like any other.
+    // The default is read without `bind`, which would treat `none` as a missing argument. Here
+    // `none` is a valid default.
     let stand_in = given.first().map(|first| {
         if first.is_kwargs() { first.get_attr("default_value") } else { Ok(first.clone()) }
     });
     stand_in.unwrap_or(Ok("".into()))
 }
 
-/// From mappings, lists of pairs, and named arguments.
+/// Python's `dict()`, from mappings, lists of pairs and keyword arguments.
 fn dict(sources: Rest<ValueOrKwargs>) -> Result<Value, Error> {
     let mut pairs = Vec::new();
     for source in sources.into_values() {

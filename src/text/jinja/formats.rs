@@ -1,5 +1,5 @@
-//! Python's two kinds of format string. minijinja does the padding and the numbers of each field,
-//! once its value is what Python would have converted it to.
+//! Python's two kinds of format string, `%` and `str.format`. Each field's value is converted here
+//! as Python would convert it, and minijinja then does the padding and the digits.
 
 use minijinja::{
     Error, Value,
@@ -42,7 +42,7 @@ pub fn printf(pattern: &str, values: &[Value]) -> Result<String, Error> {
     Ok(out + rest)
 }
 
-/// `pattern.format(*values)`, where the last value may hold the named ones.
+/// `pattern.format(*values)`. The last of the `values` may hold the keyword arguments.
 pub fn braces(pattern: &str, values: &[Value]) -> Result<String, Error> {
     let (mut out, mut rest, mut places) = (String::new(), pattern, 0..);
     while let Some(at) = rest.find(['{', '}']) {

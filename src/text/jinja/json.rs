@@ -18,7 +18,7 @@ struct Style {
     key_separator: String,
 }
 
-/// With Transformers' defaults.
+/// `json.dumps` with Transformers' defaults: spaces after separators, and non-ASCII text unescaped.
 pub fn dumps(json: &Json) -> String {
     let (item_separator, key_separator) = (", ".to_owned(), ": ".to_owned());
     let mut out = String::new();
@@ -90,6 +90,7 @@ impl Style {
 
     fn write_string(&self, text: &str, out: &mut String) {
         for c in Json::from(text).to_string().chars() {
+            // The quoting mark has to reach the tokenizer unescaped.
             if self.ensure_ascii && c > '~' && c != MARK {
                 c.encode_utf16(&mut [0; 2])
                     .iter()

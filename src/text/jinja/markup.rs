@@ -1,7 +1,9 @@
-//! In Jinja2, `text | safe + other` escapes `other` as HTML, and models have been trained on that.
+//! In Jinja2, `text | safe + other` escapes `other` as HTML. Some templates do that, and their
+//! models were trained on the escaped text.
 //!
-//! minijinja's `+` cannot be changed. So the safe terms of such a sum are fenced, and the rest of
-//! it is escaped when it is printed.
+//! minijinja's `+` cannot be changed. So `safe` in such a sum is replaced by a filter that puts
+//! [`FENCE`] around its text, and when the sum is printed, all that lies outside the fences is
+//! escaped.
 
 use anyhow::Result;
 use minijinja::{Environment, Value};
@@ -9,10 +11,10 @@ use regex::Regex;
 
 use super::python;
 
-/// A noncharacter.
+/// A Unicode noncharacter, which ordinary text does not contain.
 const FENCE: char = '\u{fdd1}';
 
-/// Returns the source to use. One that has no such sum is left as it is.
+/// Returns the source to compile. A template without such a sum is left as it is.
 pub fn mend_sums(source: &str, environment: &mut Environment) -> Result<String> {
     let mended = Regex::new(r"\|\s*safe\s*\+")?.replace_all(source, "| fenced +");
     if mended != source {

@@ -1,5 +1,5 @@
-//! The methods of Python's `str`, `list` and `dict` that minijinja-contrib lacks or only comes near.
-//! Transformers forbids those that change a value.
+//! The methods of Python's `str`, `list` and `dict` that minijinja-contrib lacks or only
+//! approximates. Methods that change a value are left out, since Transformers forbids them.
 
 use std::sync::LazyLock;
 
@@ -98,8 +98,8 @@ fn of_text(text: &str, name: &str, given: &[Value]) -> Result<Option<Value>, Err
     }))
 }
 
-/// Python also counts the four ASCII separators.
-fn is_space(c: char) -> bool {
+/// Python's whitespace also includes the four ASCII separators, 0x1c to 0x1f.
+pub fn is_space(c: char) -> bool {
     c.is_whitespace() || matches!(c, '\x1c'..='\x1f')
 }
 
@@ -210,7 +210,8 @@ fn pad(text: &str, name: &str, [width, fill]: [Argument; 2]) -> Result<String, E
         }
         "ljust" => 0,
         "rjust" => missing,
-        // Python puts an odd one in front only where the width is odd too.
+        // `center`: if the padding is odd, Python puts the extra character first only if the width
+        // is odd too.
         _ => missing / 2 + (missing & width & 1),
     };
     Ok([&fill.repeat(before), text, &fill.repeat(missing - before)].concat())

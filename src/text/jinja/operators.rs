@@ -1,15 +1,16 @@
-//! Python's meaning for `~` and `%`. minijinja's operators cannot be replaced, so the template is
-//! parsed, and these two are spelled as filters in the source that is compiled.
+//! Jinja2's meaning for `~`, `%` and slices. minijinja's operators cannot be replaced, so the
+//! template is parsed to find these, and its source is rewritten to use filters and a method.
 
 use anyhow::{Context, Result};
-use minijinja::{Error, Value, machinery::parse, syntax::SyntaxConfig};
+use minijinja::{Error, Value, machinery::parse, syntax::SyntaxConfig, value::ValueKind};
 use serde_json::Value as Json;
 
 use super::{arguments::invalid, formats::printf};
 
-/// `a ~ b` becomes `(a)|string ~ (b)|string`, and `a % b` becomes `(a)|percent(b)`.
-pub fn spell_as_filters(source: &str, syntax: SyntaxConfig) -> Result<String> {
-    let tree = serde_json::to_value(parse(source, super::NAME, syntax)?)?;
+/// `a ~ b` becomes `(a)|string ~ (b)|string`, and `a % b` becomes `(a)|percent(b)`, and `a[1:]`
+/// becomes `a[1:].collect_slice()`.
+pub fn spell_as_filters(source: &str, name: &str, syntax: SyntaxConfig) -> Result<String> {
+    let tree = serde_json::to_value(parse(source, name, syntax)?)?;
     let mut edits = Vec::new();
     collect_edits(&tree, source, &mut edits).context("an operator cannot be located")?;
     // The sort is stable, so an inner expression is closed before the one around it.
@@ -29,7 +30,8 @@ struct Edit {
     text: &'static str,
 }
 
-/// An expression is serialised as `{"expr": kind, "inner": [fields, span]}`.
+/// Walks minijinja's syntax tree, in which an expression is
+/// `{"expr": kind, "inner": [fields, span]}`.
 fn collect_edits(node: &Json, source: &str, edits: &mut Vec<Edit>) -> Option<()> {
     let members = node.as_object().into_iter().flat_map(|members| members.values());
     for child in members.chain(node.as_array().into_iter().flatten()) {
@@ -37,9 +39,13 @@ fn collect_edits(node: &Json, source: &str, edits: &mut Vec<Edit>) -> Option<()>
     }
     let operator = |node: &Json| node["inner"][0]["op"].as_str().map(str::to_owned);
     let offset = |node: &Json, which| Some(node["inner"][1][which].as_u64()? as usize);
+    if node["expr"] == "Slice" {
+        edits.push(Edit { at: offset(node, "end_offset")?, replaces: 0, text: ".collect_slice()" });
+    }
     let left = &node["inner"][0]["left"];
     let (sign, [before, between, after]) = match operator(node).as_deref() {
-        // A chain is text from its first link on. More parentheses would only nest it deeply.
+        // In `a ~ b ~ c` the left side is a string already. Wrapping it again would nest long
+        // chains deeply.
         Some("Concat") if operator(left) == operator(node) => ('~', ["", "~(", ")|string "]),
         Some("Concat") => ('~', ["(", ")|string~(", ")|string "]),
         Some("Rem") => ('%', ["(", ")|percent(", ")"]),
@@ -52,6 +58,15 @@ fn collect_edits(node: &Json, source: &str, edits: &mut Vec<Edit>) -> Option<()>
         Edit { at: offset(node, "end_offset")?, replaces: 0, text: after },
     ]);
     Some(())
+}
+
+/// minijinja's slice of a list is lazy, and is walked from its start at each index. A template that
+/// looks at each message's neighbour in `messages[1:]` would then take quadratic time.
+pub fn collect_slice(slice: &Value) -> Result<Value, Error> {
+    match slice.kind() {
+        ValueKind::Iterable => Ok(Vec::from_iter(slice.try_iter()?).into()),
+        _ => Ok(slice.clone()),
+    }
 }
 
 /// `left % right`: a formatted string, or a remainder with the sign of the divisor.

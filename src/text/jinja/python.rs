@@ -59,13 +59,14 @@ fn quoted(text: &str) -> String {
     out
 }
 
-/// Rust escapes the same categories as Python does, but for a combining mark that comes first.
+/// Python's `isprintable`. Rust's `escape_debug` escapes the same Unicode categories, but also a
+/// combining mark at the start of a string. So a space is put before `c`.
 pub fn is_printable(c: char) -> bool {
     matches!(c, ' '..='~') || format!(" {c}").escape_debug().count() == 2
 }
 
-/// Rust's debug form switches to an exponent where Python does, but writes it without sign or
-/// padding.
+/// `repr(x)`. Rust's debug form switches to an exponent where Python does, but writes `1e16` and
+/// `1e-7` for Python's `1e+16` and `1e-07`.
 pub fn float(x: f64) -> String {
     let text = format!("{x:?}");
     match text.split_once('e') {
