@@ -100,7 +100,15 @@ paths:
                     minimum: 0
                   post_sampling_probs:
                     type: boolean
-                    description: Reports plain probabilities after the sampler chain, instead of the model's own as logarithms.
+                    description: |-
+                      Reports the probabilities that the sampler chain leaves, instead of the model's own
+                      log-probabilities.
+                  response_fields:
+                    type: array
+                    items:
+                      type: string
+                    description: The only fields to return in a choice's last object. `a/b` is the member `b` of `a`.
+                    uniqueItems: true
                   return_tokens:
                     type: boolean
                     description: Fills `tokens` in an unstreamed reply.
@@ -136,7 +144,7 @@ paths:
                     - type: string
                       contentMediaType: application/json
                       contentSchema:
-                        $ref: '#/components/schemas/NativeReply'
+                        $ref: '#/components/schemas/Selection'
                     - type: string
                       contentMediaType: application/json
                       contentSchema:
@@ -443,6 +451,30 @@ paths:
       security:
       - key: []
       - {}
+  /tokenizer_info:
+    get:
+      operationId: tokenizer_info
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TokenizerInfo'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
   /v1/chat/completions:
     post:
       operationId: chat
@@ -492,7 +524,9 @@ paths:
                         additionalProperties: {}
                         propertyNames:
                           type: string
-                      description: 'Each is `{"type": "function", "function": {name, description, parameters, strict}}`.'
+                      description: |-
+                        Each is `{"type": "function", "function": {name, description, parameters, strict}}`, or
+                        `{"type": "custom", "custom": {name, description, format}}`.
                 - type: object
                   properties:
                     include_reasoning:
@@ -504,7 +538,7 @@ paths:
                       type: boolean
                     n_probs:
                       type: integer
-                      description: llama-server's form of those two.
+                      description: llama-server's form of `logprobs` and `top_logprobs` in one; 0 asks for none.
                       minimum: 0
                     reasoning_format:
                       oneOf:
@@ -515,11 +549,17 @@ paths:
                       - integer
                       - 'null'
                       minimum: 0
+                    verbose:
+                      type:
+                      - boolean
+                      - 'null'
+                      description: Adds `__verbose` to the reply.
                 - $ref: '#/components/schemas/GenerationFields'
                 - $ref: '#/components/schemas/SamplerFields'
                 - $ref: '#/components/schemas/ConstraintFields'
                 description: The groups of fields that a generating route reads from its body.
-              - $ref: '#/components/schemas/ThinkingFields'
+              - $ref: '#/components/schemas/ReasoningFields'
+              description: The same for chat completions, which has fields of its own as well.
             examples:
               plain:
                 value:
@@ -607,6 +647,72 @@ paths:
       security:
       - key: []
       - {}
+  /v1/chat/completions/input_tokens:
+    post:
+      operationId: chat_input_tokens
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/ConversationFields'
+            examples:
+              plain:
+                value:
+                  messages:
+                  - role: user
+                    content: Why is the sky blue?
+        required: true
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/InputTokens'
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '403':
+          description: A web page of another origin has sent it
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '408':
+          description: The body did not arrive in time
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '413':
+          description: The body is too large
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '500':
+          description: The model or the server has failed
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
   /v1/completions:
     post:
       operationId: complete
@@ -643,7 +749,7 @@ paths:
                     - type: 'null'
                   n_probs:
                     type: integer
-                    description: llama-server's name for it, where 0 asks for none.
+                    description: llama-server's name for `logprobs`, where 0 asks for none.
                     minimum: 0
                   suffix:
                     type:
@@ -761,7 +867,7 @@ paths:
                   tools:
                     type: array
                     items: {}
-                    description: Hosted tools are skipped.
+                    description: Hosted tools, which Anthropic's servers would run, are skipped.
               - $ref: '#/components/schemas/GenerationFields'
               - $ref: '#/components/schemas/SamplerFields'
               - $ref: '#/components/schemas/ConstraintFields'
@@ -945,7 +1051,7 @@ paths:
       - {}
   /v1/models/{id}:
     get:
-      summary: Every name stands for the loaded model, here as in a request.
+      summary: Any id gives the loaded model, just as any `model` in a request does.
       operationId: model
       parameters:
       - name: id
@@ -958,7 +1064,7 @@ paths:
           content:
             application/json:
               schema:
-                $ref: '#/components/schemas/ModelCard'
+                $ref: '#/components/schemas/ListedModel'
         '401':
           description: The API key is missing or wrong
           content:
@@ -1200,11 +1306,15 @@ components:
     ChatCall:
       type: object
       description: In a stream, only a call's first chunk has its id, type and name.
-      required:
-      - function
       properties:
+        custom:
+          oneOf:
+          - $ref: '#/components/schemas/ChatCustom'
+          - type: 'null'
         function:
-          $ref: '#/components/schemas/ChatFunction'
+          oneOf:
+          - $ref: '#/components/schemas/ChatFunction'
+          - type: 'null'
         id:
           type:
           - string
@@ -1256,6 +1366,17 @@ components:
           oneOf:
           - $ref: '#/components/schemas/ChatLogprobs'
           - type: 'null'
+    ChatCustom:
+      type: object
+      required:
+      - input
+      properties:
+        input:
+          type: string
+        name:
+          type:
+          - string
+          - 'null'
     ChatFields:
       type: object
       properties:
@@ -1268,7 +1389,7 @@ components:
           type: boolean
         n_probs:
           type: integer
-          description: llama-server's form of those two.
+          description: llama-server's form of `logprobs` and `top_logprobs` in one; 0 asks for none.
           minimum: 0
         reasoning_format:
           oneOf:
@@ -1279,6 +1400,11 @@ components:
           - integer
           - 'null'
           minimum: 0
+        verbose:
+          type:
+          - boolean
+          - 'null'
+          description: Adds `__verbose` to the reply.
     ChatFunction:
       type: object
       required:
@@ -1299,12 +1425,19 @@ components:
           type: array
           items:
             $ref: '#/components/schemas/RankedLogprob'
-          description: 'Of the answer: its text, its calls and its end token.'
+          description: 'For the answer''s tokens: its text, its tool calls and its end token.'
         reasoning_content:
           type: array
           items:
             $ref: '#/components/schemas/RankedLogprob'
-          description: Of the reasoning, with its tags.
+          description: For the reasoning's tokens, its tags included.
+        refusal:
+          type:
+          - array
+          - 'null'
+          items:
+            $ref: '#/components/schemas/RankedLogprob'
+          description: Always null.
     ChatMessage:
       type: object
       description: A whole message, or what a chunk adds to it.
@@ -1325,6 +1458,11 @@ components:
           type:
           - string
           - 'null'
+        refusal:
+          type:
+          - string
+          - 'null'
+          description: Always null, since a refusal comes as ordinary content. Only a first chunk has it.
         role:
           type:
           - string
@@ -1362,22 +1500,96 @@ components:
           minimum: 0
     ConstraintFields:
       type: object
-      description: Only one of them may be given.
+      description: Structured output. Only one of these fields may ask for it.
       properties:
+        ebnf:
+          type:
+          - string
+          - 'null'
+          description: SGLang's name for `grammar`.
         grammar:
           type:
           - string
           - 'null'
           description: GBNF, or llguidance's Lark.
-        json_schema: {}
+        guided_choice:
+          type:
+          - array
+          - 'null'
+          items:
+            type: string
+          description: vLLM's older name for `structured_outputs.choice`.
+        guided_grammar:
+          type:
+          - string
+          - 'null'
+          description: vLLM's older name for `structured_outputs.grammar`.
+        guided_json:
+          description: vLLM's older name for `structured_outputs.json`.
+        guided_regex:
+          type:
+          - string
+          - 'null'
+          description: vLLM's older name for `structured_outputs.regex`.
+        json_schema:
+          description: A JSON schema, or its text.
+        output_config:
+          oneOf:
+          - type: object
+            properties:
+              format:
+                description: A `type` of `text`, `json_object`, or `json_schema` with `schema`.
+          - type: 'null'
+          description: Where the Messages API has it.
+        output_format:
+          description: The older name of `output_config.format`.
         regex:
           type:
           - string
           - 'null'
+          description: A regular expression that the whole answer must match.
         response_format:
-          description: A `type` of `text`, `json_object`, or `json_schema` with `json_schema.schema`.
+          description: |-
+            OpenAI's chat form: a `type` of `text`, `json_object`, or `json_schema` with
+            `json_schema.schema`. With `json_schema.strict`, a keyword that cannot be enforced is an
+            error; otherwise it is ignored.
         structured_outputs:
-          description: One of `json`, `json_object`, `regex`, `choice` and `grammar`.
+          oneOf:
+          - type: object
+            properties:
+              choice:
+                type:
+                - array
+                - 'null'
+                items:
+                  type: string
+                description: The answer is one of these texts.
+              grammar:
+                type:
+                - string
+                - 'null'
+                description: GBNF, or llguidance's Lark.
+              json:
+                description: A JSON schema, or its text.
+              json_object:
+                type:
+                - boolean
+                - 'null'
+                description: '`true` allows any JSON object.'
+              regex:
+                type:
+                - string
+                - 'null'
+          - type: 'null'
+          description: vLLM's form. Give one of its members.
+        text:
+          oneOf:
+          - type: object
+            properties:
+              format:
+                description: A `type` of `text`, `json_object`, or `json_schema` with `schema`.
+          - type: 'null'
+          description: Where the Responses API has it.
     ContentBlock:
       oneOf:
       - type: object
@@ -1406,7 +1618,7 @@ components:
             enum:
             - text
       - type: object
-        description: If the call was broken off, `input` has the text of what there is as `arguments`.
+        description: 'If the call was cut off, `input` is `{"arguments": TEXT}`, with the text so far.'
         required:
         - id
         - name
@@ -1464,17 +1676,18 @@ components:
             additionalProperties: {}
             propertyNames:
               type: string
-          description: 'Each is `{"type": "function", "function": {name, description, parameters, strict}}`.'
+          description: |-
+            Each is `{"type": "function", "function": {name, description, parameters, strict}}`, or
+            `{"type": "custom", "custom": {name, description, format}}`.
     CustomCall:
       type: object
-      required:
-      - name
-      - input
       properties:
         input:
-          type: string
+          description: The raw text.
         name:
-          type: string
+          type:
+          - string
+          - 'null'
     DetokenizeRequest:
       type: object
       required:
@@ -1500,6 +1713,7 @@ components:
     Effort:
       type: string
       enum:
+      - auto
       - none
       - minimal
       - low
@@ -1538,13 +1752,13 @@ components:
           type: string
     FunctionCall:
       type: object
-      required:
-      - name
       properties:
         arguments:
           description: An object, or its JSON text.
         name:
-          type: string
+          type:
+          - string
+          - 'null'
     GenerationFields:
       type: object
       properties:
@@ -1552,7 +1766,7 @@ components:
           type:
           - boolean
           - 'null'
-          description: '`false` computes the whole prompt afresh.'
+          description: '`false` computes the whole prompt afresh, and reuses no prefix from the KV cache.'
         cache_salt:
           type: string
           description: Cached prefixes are shared only among requests with the same API key and the same salt.
@@ -1569,7 +1783,10 @@ components:
           - integer
           - 'null'
           format: int64
-          description: The first of these four that is given counts. -1 is the same as none.
+          description: |-
+            Most tokens to generate; -1 leaves the limit to the server. `max_tokens`,
+            `max_output_tokens` and `n_predict` mean the same, and the first of the four that is given
+            counts.
         max_output_tokens:
           type:
           - integer
@@ -1584,7 +1801,7 @@ components:
           type:
           - integer
           - 'null'
-          description: End-of-generation tokens are banned until this many have been generated.
+          description: Until this many tokens have been generated, stop tokens are banned and stop strings ignored.
           minimum: 0
         n:
           type:
@@ -1605,7 +1822,7 @@ components:
           format: int64
         return_progress:
           type: boolean
-          description: Sends `prompt_progress` in a stream while the prompt is read.
+          description: Sends `prompt_progress` in a stream during the prefill.
         skip_special_tokens:
           type:
           - boolean
@@ -1643,6 +1860,7 @@ components:
           type: string
     InputTokens:
       type: object
+      description: The reply of OpenAI's routes that only count a prompt's tokens.
       required:
       - object
       - input_tokens
@@ -1745,6 +1963,77 @@ components:
             type: string
             enum:
             - tool_search_call
+    ListedModel:
+      allOf:
+      - type: object
+        required:
+        - id
+        - aliases
+        - object
+        - created
+        - owned_by
+        - max_model_len
+        - meta
+        properties:
+          aliases:
+            type: array
+            items:
+              type: string
+          created:
+            type: integer
+            format: int64
+          id:
+            type: string
+          max_model_len:
+            type: integer
+            description: Most tokens in one request, prompt and output together.
+            minimum: 0
+          meta:
+            $ref: '#/components/schemas/ModelFacts'
+          object:
+            type: string
+          owned_by:
+            type: string
+      - type: object
+        required:
+        - type
+        - display_name
+        - created_at
+        - lifecycle
+        - max_input_tokens
+        - max_tokens
+        properties:
+          capabilities:
+            description: Always null, as are the next three.
+          created_at:
+            type: string
+            description: The epoch, which Anthropic uses for an unknown release date.
+          deprecated_at:
+            type:
+            - string
+            - 'null'
+          display_name:
+            type: string
+          lifecycle:
+            type: string
+          line:
+            type:
+            - string
+            - 'null'
+          max_input_tokens:
+            type: integer
+            minimum: 0
+          max_tokens:
+            type: integer
+            description: Most tokens that a request can generate.
+            minimum: 0
+          retires_at:
+            type:
+            - string
+            - 'null'
+          type:
+            type: string
+      description: Both protocols have this route, so a model has Anthropic's fields beside OpenAI's.
     LogitBias:
       oneOf:
       - type: object
@@ -1806,6 +2095,8 @@ components:
       - content
       - usage
       properties:
+        container:
+          description: Always null.
         content:
           type: array
           items:
@@ -1816,6 +2107,8 @@ components:
           type: string
         role:
           type: string
+        stop_details:
+          description: Always null.
         stop_reason:
           type:
           - string
@@ -1830,7 +2123,7 @@ components:
           $ref: '#/components/schemas/MessageUsage'
     MessageUsage:
       type: object
-      description: The first three add up to the prompt.
+      description: The three counts of input tokens add up to the prompt's length.
       required:
       - input_tokens
       - cache_read_input_tokens
@@ -1875,37 +2168,7 @@ components:
         tools:
           type: array
           items: {}
-          description: Hosted tools are skipped.
-    ModelCard:
-      type: object
-      required:
-      - id
-      - aliases
-      - object
-      - created
-      - owned_by
-      - max_model_len
-      - meta
-      properties:
-        aliases:
-          type: array
-          items:
-            type: string
-        created:
-          type: integer
-          format: int64
-        id:
-          type: string
-        max_model_len:
-          type: integer
-          description: Most tokens in one request, prompt and output together.
-          minimum: 0
-        meta:
-          $ref: '#/components/schemas/ModelFacts'
-        object:
-          type: string
-        owned_by:
-          type: string
+          description: Hosted tools, which Anthropic's servers would run, are skipped.
     ModelFacts:
       type: object
       required:
@@ -1951,68 +2214,33 @@ components:
           type: string
     ModelList:
       type: object
+      description: OpenAI's list, and Anthropic's page.
       required:
       - object
       - data
+      - has_more
+      - first_id
+      - last_id
       properties:
         data:
           type: array
           items:
-            $ref: '#/components/schemas/ModelCard'
+            $ref: '#/components/schemas/ListedModel'
+        first_id:
+          type: string
+        has_more:
+          type: boolean
+        last_id:
+          type: string
         object:
           type: string
     NativeReplies:
       oneOf:
-      - $ref: '#/components/schemas/NativeReply'
+      - $ref: '#/components/schemas/Selection'
       - type: array
         items:
-          $ref: '#/components/schemas/NativeReply'
+          $ref: '#/components/schemas/Selection'
         description: For several prompts or choices.
-    NativeReply:
-      allOf:
-      - $ref: '#/components/schemas/Summary'
-      - type: object
-        required:
-        - index
-        - content
-        - tokens
-        - stop
-        - tokens_predicted
-        - tokens_evaluated
-        properties:
-          completion_probabilities:
-            type:
-            - array
-            - 'null'
-            items:
-              $ref: '#/components/schemas/Probabilities'
-          content:
-            type: string
-          index:
-            type: integer
-            minimum: 0
-          prompt_progress:
-            oneOf:
-            - $ref: '#/components/schemas/PromptProgress'
-            - type: 'null'
-          stop:
-            type: boolean
-          timings:
-            oneOf:
-            - $ref: '#/components/schemas/Timings'
-            - type: 'null'
-          tokens:
-            type: array
-            items:
-              type: integer
-              format: int32
-              minimum: 0
-          tokens_evaluated:
-            type: integer
-            minimum: 0
-          tokens_predicted:
-            type: integer
-            minimum: 0
     ParallelLogprobs:
       type: object
       description: The first token of a prompt has no probability, so its entries are null.
@@ -2027,7 +2255,7 @@ components:
           items:
             type: integer
             minimum: 0
-          description: In characters of `text`.
+          description: Each token's offset in characters of `text`.
         token_logprobs:
           type: array
           items:
@@ -2071,6 +2299,24 @@ components:
         cached_tokens:
           type: integer
           minimum: 0
+    PromptObject:
+      type: object
+      description: llama-server's form for a text with media. Only one without media can be read.
+      required:
+      - prompt_string
+      properties:
+        multimodal_data:
+          type: array
+          items:
+            type: string
+        prompt_string:
+          type: string
+    PromptPart:
+      oneOf:
+      - type: integer
+        format: int32
+        minimum: 0
+      - type: string
     PromptProgress:
       type: object
       required:
@@ -2084,7 +2330,7 @@ components:
           minimum: 0
         processed:
           type: integer
-          description: Cached tokens included.
+          description: Includes the tokens that were found in the KV cache.
           minimum: 0
         time_ms:
           type: integer
@@ -2095,10 +2341,11 @@ components:
           minimum: 0
     Prompts:
       oneOf:
-      - $ref: '#/components/schemas/RawPrompt'
       - type: array
         items:
           $ref: '#/components/schemas/RawPrompt'
+      - $ref: '#/components/schemas/RawPrompt'
+      description: An array with no token id of its own is a list of prompts, so that form is tried first.
     Props:
       type: object
       required:
@@ -2117,9 +2364,11 @@ components:
         chat_template:
           type: string
         chat_template_caps:
-          description: What the template renders by itself. The server makes up for the rest.
+          description: |-
+            Whether the template itself renders tools and tool calls. If not, the server writes them
+            into the messages.
         default_generation_settings:
-          description: '`n_ctx`, and the `params` that a request gets where it is silent.'
+          description: '`n_ctx`, and in `params` the defaults for what a request does not set.'
         is_sleeping:
           type: boolean
         modalities: {}
@@ -2146,10 +2395,50 @@ components:
       - type: string
       - type: array
         items:
-          type: integer
-          format: int32
-          minimum: 0
-        description: Taken as they are, with no BOS added.
+          $ref: '#/components/schemas/PromptPart'
+        description: These are joined. BOS is added only if the first is text.
+      - $ref: '#/components/schemas/PromptObject'
+    ReasoningFields:
+      type: object
+      properties:
+        chat_template_kwargs:
+          type: object
+          description: Variables for the template, such as `enable_thinking`.
+          additionalProperties: {}
+          propertyNames:
+            type: string
+        enable_thinking:
+          type:
+          - boolean
+          - 'null'
+        output_config:
+          description: 'Anthropic''s form: an object with `effort`.'
+        reasoning:
+          description: An object with `effort`, `enabled` or `max_tokens`.
+        reasoning_budget_tokens:
+          type:
+          - integer
+          - 'null'
+          format: int64
+          description: |-
+            Most tokens of reasoning; -1 for no limit. `thinking_budget_tokens` and
+            `thinking_token_budget` mean the same.
+        reasoning_effort:
+          oneOf:
+          - $ref: '#/components/schemas/Effort'
+          - type: 'null'
+        thinking:
+          description: 'Anthropic''s form: a `type` of `enabled`, `adaptive` or `disabled`, and `budget_tokens`.'
+        thinking_budget_tokens:
+          type:
+          - integer
+          - 'null'
+          format: int64
+        thinking_token_budget:
+          type:
+          - integer
+          - 'null'
+          format: int64
     ReasoningFormat:
       type: string
       enum:
@@ -2174,6 +2463,8 @@ components:
       - system_fingerprint
       - choices
       properties:
+        __verbose:
+          description: 'With `verbose`: the `prompt` and the `generation_settings`. In a stream, the first chunk has it.'
         choices:
           type: array
           items:
@@ -2229,6 +2520,8 @@ components:
       - system_fingerprint
       - choices
       properties:
+        __verbose:
+          description: 'With `verbose`: the `prompt` and the `generation_settings`. In a stream, the first chunk has it.'
         choices:
           type: array
           items:
@@ -2284,6 +2577,8 @@ components:
       - system_fingerprint
       - choices
       properties:
+        __verbose:
+          description: 'With `verbose`: the `prompt` and the `generation_settings`. In a stream, the first chunk has it.'
         choices:
           type: array
           items:
@@ -2364,7 +2659,7 @@ components:
           description: '`in_progress`, `completed`, `incomplete` or `failed`.'
         usage: {}
       additionalProperties:
-        description: Those of the request.
+        description: The request's settings, echoed.
     ResponsesFields:
       type: object
       required:
@@ -2512,7 +2807,7 @@ components:
           description: 'vLLM''s form: `repeat_penalty` over the whole context.'
         samplers:
           oneOf:
-          - $ref: '#/components/schemas/Strings'
+          - $ref: '#/components/schemas/SamplerOrder'
             description: 'The steps of the chain, in order: names separated by `;`, or their letters [default: edskypmxt]'
           - type: 'null'
         seed:
@@ -2563,6 +2858,61 @@ components:
           - 'null'
           format: float
           description: '[default: 0.1]'
+    SamplerOrder:
+      oneOf:
+      - type: string
+      - type: array
+        items:
+          type: string
+      description: One string of the samplers' names or letters, or an array of their names.
+    Selection:
+      anyOf:
+      - allOf:
+        - $ref: '#/components/schemas/Summary'
+        - type: object
+          required:
+          - index
+          - content
+          - tokens
+          - stop
+          - tokens_predicted
+          - tokens_evaluated
+          properties:
+            completion_probabilities:
+              type:
+              - array
+              - 'null'
+              items:
+                $ref: '#/components/schemas/Probabilities'
+            content:
+              type: string
+            index:
+              type: integer
+              minimum: 0
+            prompt_progress:
+              oneOf:
+              - $ref: '#/components/schemas/PromptProgress'
+              - type: 'null'
+            stop:
+              type: boolean
+            timings:
+              oneOf:
+              - $ref: '#/components/schemas/Timings'
+              - type: 'null'
+            tokens:
+              type: array
+              items:
+                type: integer
+                format: int32
+                minimum: 0
+            tokens_evaluated:
+              type: integer
+              minimum: 0
+            tokens_predicted:
+              type: integer
+              minimum: 0
+      - type: object
+        description: The fields that `response_fields` lists.
     Slot:
       allOf:
       - $ref: '#/components/schemas/Task'
@@ -2606,11 +2956,18 @@ components:
           type: string
     Summary:
       type: object
-      description: 'Comes with `stop: true`.'
+      description: 'These fields come only with `stop: true`.'
       properties:
         generation_settings: {}
+        has_new_line:
+          type: boolean
         model:
           type: string
+        prompt:
+          type:
+          - string
+          - 'null'
+          description: The text of the prompt's tokens. It comes only if `response_fields` lists it.
         stop_type:
           type: string
           description: '`eos`, `limit` or `word`.'
@@ -2618,7 +2975,7 @@ components:
           type: string
         tokens_cached:
           type: integer
-          description: Prompt tokens that were reused.
+          description: Prompt tokens that were found in the KV cache.
           minimum: 0
         truncated:
           type: boolean
@@ -2637,45 +2994,6 @@ components:
         next_token:
           description: One object, with `n_decoded` and `n_remain`.
         params: {}
-    ThinkingFields:
-      type: object
-      properties:
-        chat_template_kwargs:
-          type: object
-          description: Variables for the template, such as `enable_thinking`.
-          additionalProperties: {}
-          propertyNames:
-            type: string
-        enable_thinking:
-          type:
-          - boolean
-          - 'null'
-        output_config:
-          description: '`effort`.'
-        reasoning:
-          description: '`effort`, `enabled` or `max_tokens`.'
-        reasoning_budget_tokens:
-          type:
-          - integer
-          - 'null'
-          format: int64
-          description: Most tokens in the thought; -1 for no limit. The next two mean the same.
-        reasoning_effort:
-          oneOf:
-          - $ref: '#/components/schemas/Effort'
-          - type: 'null'
-        thinking:
-          description: A `type` of `enabled`, `adaptive` or `disabled`, and `budget_tokens`.
-        thinking_budget_tokens:
-          type:
-          - integer
-          - 'null'
-          format: int64
-        thinking_token_budget:
-          type:
-          - integer
-          - 'null'
-          format: int64
     Timings:
       type: object
       description: As llama-server reports them.
@@ -2704,7 +3022,9 @@ components:
         predicted_ms:
           type: number
           format: double
-          description: From the first token to the last. The two rates leave the first out, as it ends the prompt's time.
+          description: |-
+            From the first token to the last. The two rates that follow leave the first token out,
+            because it comes from the prefill.
         predicted_n:
           type: integer
           minimum: 0
@@ -2719,7 +3039,7 @@ components:
           format: double
         prompt_n:
           type: integer
-          description: Not counting the cached tokens.
+          description: Prompt tokens that were computed, and not found in the KV cache.
           minimum: 0
         prompt_per_second:
           type: number
@@ -2859,6 +3179,34 @@ components:
           type: array
           items:
             $ref: '#/components/schemas/Token'
+    TokenizerInfo:
+      type: object
+      description: A token that the model does not have is null.
+      required:
+      - chat_template
+      - model_max_length
+      properties:
+        bos_token:
+          type:
+          - string
+          - 'null'
+        chat_template:
+          type: string
+        eos_token:
+          type:
+          - string
+          - 'null'
+        model_max_length:
+          type: integer
+          minimum: 0
+        pad_token:
+          type:
+          - string
+          - 'null'
+        unk_token:
+          type:
+          - string
+          - 'null'
     ToolCall:
       type: object
       description: Has either `function` or `custom`.
@@ -2886,13 +3234,13 @@ components:
       properties:
         completion_tokens:
           type: integer
-          description: Reasoning included.
+          description: Includes the tokens of reasoning.
           minimum: 0
         completion_tokens_details:
           $ref: '#/components/schemas/CompletionDetails'
         prompt_tokens:
           type: integer
-          description: Cached ones included.
+          description: Includes the tokens that were found in the KV cache.
           minimum: 0
         prompt_tokens_details:
           $ref: '#/components/schemas/PromptDetails'

@@ -1,5 +1,5 @@
-//! Whether the server takes work: it listens from before the model is loaded until after the last
-//! request has finished.
+//! Whether the server takes work. It listens before the model is loaded and while it shuts down,
+//! and answers 503 at those times.
 
 use std::{
     sync::{Arc, OnceLock},
@@ -8,45 +8,61 @@ use std::{
 
 use axum::{extract::FromRequestParts, http::request::Parts};
 
-use super::{error::ApiError, service::Service};
+use super::{
+    http::{
+        blocking::off_thread,
+        cutoff::Cutoff,
+        error::{ApiError, ENGINE_IS_DEAD},
+    },
+    service::Service,
+};
 use crate::progress;
 
-pub const ENGINE_IS_DEAD: &str = "the engine has stopped; see the server's log";
 const POLL: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
-pub struct Lifecycle(OnceLock<Arc<Service>>);
+pub struct Lifecycle {
+    service: OnceLock<Arc<Service>>,
+    pub(super) cutoff: Cutoff,
+}
 
 impl Lifecycle {
+    /// Starts to take work, once the model is loaded.
     pub fn open(&self, service: Service) {
-        let _ = self.0.set(Arc::new(service));
+        let _ = self.service.set(Arc::new(service));
     }
 
-    /// Also while it is draining, or after its engine has died.
+    /// The service, even if it is shutting down or its engine has died.
     pub fn loaded(&self) -> Result<&Arc<Service>, ApiError> {
-        self.0.get().ok_or_else(|| {
+        self.service.get().ok_or_else(|| {
             let progress = progress::current().map(|progress| format!(" ({progress})"));
             ApiError::unavailable(format!("the model is loading{}", progress.unwrap_or_default()))
         })
     }
 
+    /// Waits until the engine's thread has stopped.
     pub async fn engine_death(&self) {
-        while self.0.get().is_none_or(|service| service.engine.is_alive()) {
+        while self.service.get().is_none_or(|service| service.engine.is_alive()) {
             tokio::time::sleep(10 * POLL).await;
         }
     }
 
     /// Refuses new work, and waits until all that was accepted has been answered.
     pub async fn drain(&self) {
-        let Some(service) = self.0.get() else { return };
+        let Some(service) = self.service.get() else { return };
         service.queue.close();
         while !service.queue.is_empty() {
             tokio::time::sleep(POLL).await;
         }
     }
+
+    /// Ends the requests that are left, each with an error.
+    pub fn cut_off(&self) {
+        self.cutoff.trigger();
+    }
 }
 
-/// Extracts the service, or answers 503.
+/// An extractor of the service, which answers 503 unless that can take work.
 pub struct Ready(pub Arc<Service>);
 
 impl FromRequestParts<Arc<Lifecycle>> for Ready {
@@ -65,7 +81,7 @@ impl FromRequestParts<Arc<Lifecycle>> for Ready {
 }
 
 impl Ready {
-    /// Validates, renders and tokenises, off the HTTP threads.
+    /// Runs `work`, such as validating and tokenising, off the threads that serve connections.
     pub async fn prepare<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Service) -> Result<T, ApiError> + Send + 'static,
@@ -73,11 +89,4 @@ impl Ready {
         let service = Arc::clone(&self.0);
         off_thread(move || work(&service)).await?
     }
-}
-
-/// For work that grows with the request, which must not hold up other connections.
-pub async fn off_thread<T: Send + 'static>(
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Result<T, ApiError> {
-    tokio::task::spawn_blocking(work).await.map_err(|_| ApiError::panicked())
 }

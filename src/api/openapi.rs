@@ -1,9 +1,9 @@
-//! The API's description, generated from the wire types. The refusals that all routes share are
-//! added here.
+//! The OpenAPI document, generated from the routes and their wire types. The error responses that
+//! all routes share are added here.
 
 use serde_json::{Value, json};
 use utoipa::{
-    OpenApi, ToSchema,
+    OpenApi,
     openapi::{
         self, Content, ObjectBuilder, Ref, RefOr, ResponseBuilder, Schema, Server, Type,
         example::ExampleBuilder,
@@ -14,45 +14,20 @@ use utoipa::{
 };
 
 use super::{
-    chat, completions, constraint::ConstraintFields, error::ApiError, generation::GenerationFields,
-    messages, metrics, native, responses, sampler_fields::SamplerFields, status,
-    thinking::ThinkingFields, tokenize,
+    http::error::ApiError,
+    routes::{
+        chat, completions,
+        messages::{self, error::MessagesError},
+        metrics, native, responses, status, tokenize,
+    },
 };
-
-/// The groups of fields that a generating route reads from its body.
-#[derive(ToSchema)]
-#[expect(dead_code, reason = "it is only described; `Body` reads each group by itself")]
-pub struct GenerationRequest<Own, Input> {
-    #[serde(flatten)]
-    input: Input,
-    #[serde(flatten)]
-    own: Own,
-    #[serde(flatten)]
-    generation: GenerationFields,
-    #[serde(flatten)]
-    sampler: SamplerFields,
-    #[serde(flatten)]
-    constraint: ConstraintFields,
-}
-
-/// The same for a route that takes a conversation.
-pub type ChatInputRequest<Input> = GenerationRequest<ThinkingFields, Input>;
-
-#[derive(ToSchema)]
-#[expect(dead_code, reason = "it is only described")]
-pub struct ChatRequest<Own, Input> {
-    #[serde(flatten)]
-    #[schema(inline)]
-    rest: GenerationRequest<Own, Input>,
-    #[serde(flatten)]
-    thinking: ThinkingFields,
-}
 
 #[derive(OpenApi)]
 #[openapi(
-    components(schemas(ApiError, messages::MessagesError)),
+    components(schemas(ApiError, MessagesError)),
     paths(
         chat::chat,
+        chat::chat_input_tokens,
         responses::respond,
         responses::input_tokens,
         messages::create_message,
@@ -61,6 +36,7 @@ pub struct ChatRequest<Own, Input> {
         native::complete_natively,
         tokenize::tokenize,
         tokenize::detokenize,
+        tokenize::tokenizer_info,
         tokenize::apply_template,
         status::health,
         status::models,
@@ -98,7 +74,8 @@ pub fn document(prefix: &str) -> openapi::OpenApi {
         describe_events(operation);
         if path != "/health" {
             refusals.push(KEY_REFUSAL);
-            // The empty requirement is for a server that has no keys.
+            // In OpenAPI, an empty security requirement makes the key optional, as it is on a
+            // server that has no keys.
             let key = SecurityRequirement::new("key", [""; 0]);
             operation.security = Some(vec![key, SecurityRequirement::default()]);
         }
@@ -112,7 +89,7 @@ pub fn document(prefix: &str) -> openapi::OpenApi {
     document
 }
 
-/// Bodies that work as they are, for "Try it out".
+/// Adds bodies that work as they are, for Swagger UI's "Try it out".
 fn add_examples(path: &str, operation: &mut Operation) {
     let question = "Why is the sky blue?";
     let mut body = match path {
@@ -143,7 +120,8 @@ fn events(operation: &mut Operation) -> Option<&mut Content> {
     Some(content)
 }
 
-/// A route names the type of its events' JSON. An event holds that as the text of its `data`.
+/// A route declares only the JSON of its events. This wraps that in the schema of an SSE event,
+/// whose `data` is the JSON's text, an error or `[DONE]`.
 fn describe_events(operation: &mut Operation) {
     let Some(events) = events(operation) else { return };
     let text = || ObjectBuilder::new().schema_type(Type::String);

@@ -2,54 +2,75 @@
 
 use std::{sync::Arc, time::Duration};
 
+use serde::Deserialize;
 use serde_json::{Map, Value};
+use utoipa::ToSchema;
 
 use super::{
-    chat::ReasoningFormat,
-    error::{ApiError, require},
-    metrics::Distributions,
+    http::error::{ApiError, require},
+    model_card::ModelCard,
     queue::Queue,
-    sampler_fields::SamplerChoices,
-    status::ModelCard,
+    telemetry::choice_metrics::ChoiceMetrics,
 };
 use crate::{
-    engine::{Capacity, Engine, Limits, Prompt, PromptError},
+    engine::{Engine, Limits, Prompt, PromptError},
+    sampler_fields::LayeredSettings,
     text::{ChatTemplate, Encoding, Grammars, Tokenizer},
     token::TokenId,
 };
 
-/// Tokenising takes many times a text's size in memory. No prompt that fits comes near this.
+/// Bounds a prompt's text before it is tokenised, which takes many times its size in memory. No
+/// prompt that fits the context has nearly so many bytes for each token.
 const TEXT_BYTES_PER_CONTEXT_TOKEN: usize = 16;
 const TEXT_BYTES_ALWAYS_ALLOWED: usize = 2 << 20;
 
 pub struct Service {
     pub engine: Engine,
     pub queue: Queue,
-    pub distributions: Arc<Distributions>,
+    pub choice_metrics: Arc<ChoiceMetrics>,
     /// A step that takes longer fails the health check.
     pub stall_timeout: Option<Duration>,
     pub tokenizer: Arc<Tokenizer>,
     pub template: ChatTemplate,
     pub grammars: Grammars,
     pub limits: Limits,
-    pub capacity: Capacity,
-    pub can_draft: bool,
     pub card: ModelCard,
-    /// As it was typed.
+    /// The model's path or repository, as the user gave it.
     pub model_path: String,
     pub defaults: Defaults,
 }
 
-/// What a request gets where it is silent.
+/// The values for what a request does not set.
 pub struct Defaults {
-    pub sampler: SamplerChoices,
+    pub sampler: LayeredSettings,
     pub max_tokens: usize,
+    /// A ceiling on the default and on what a request asks for.
+    pub max_output_tokens: usize,
+    /// Other fields, each with its path in a request, such as `output_config.effort`.
+    pub fields: Vec<(&'static str, Value)>,
     pub template_variables: Map<String, Value>,
     pub reasoning_format: ReasoningFormat,
     pub reasoning_budget: Option<usize>,
+    /// A control token that a message spells out stays ordinary text.
     pub quotes_control_tokens: bool,
     pub reuse_prefix: bool,
+    /// The longest silence in a stream before an SSE comment is sent.
     pub keep_alive: Option<Duration>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ReasoningFormat {
+    /// Reasoning goes to `reasoning_content`
+    Auto,
+    /// The same. `deepseek-legacy` is read as this
+    #[serde(alias = "deepseek-legacy")]
+    Deepseek,
+    /// Reasoning goes to `reasoning`
+    #[serde(alias = "parsed")]
+    Vllm,
+    /// Reasoning stays in `content`, tags and all
+    None,
 }
 
 impl Service {

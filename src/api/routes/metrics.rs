@@ -1,0 +1,131 @@
+//! `GET /metrics`: the engine's load and totals, under vLLM's names and llama-server's, and the
+//! server's own traffic and process.
+
+use std::sync::Arc;
+
+use axum::{Extension, extract::State, http::header, response::IntoResponse};
+use prometheus_client::{
+    encoding::prometheus_text::{CONTENT_TYPE, encode},
+    metrics::{counter::ConstCounter, gauge::ConstGauge},
+    registry::Registry,
+};
+
+use crate::{
+    api::{
+        http::{api_keys::KeyName, error::ApiError},
+        lifecycle::Lifecycle,
+        telemetry::{choice_metrics::CountsBy, process, prompt_cache, traffic::Traffic},
+    },
+    backend::PAGE_TOKENS,
+    engine::Stats,
+};
+
+#[utoipa::path(get, path = "/metrics", responses((status = OK, body = String, content_type = "text/plain")))]
+pub async fn metrics(
+    State(lifecycle): State<Arc<Lifecycle>>,
+    Extension(traffic): Extension<Arc<Traffic>>,
+    viewer: Option<Extension<KeyName>>,
+) -> Result<impl IntoResponse, ApiError> {
+    let service = lifecycle.loaded()?;
+    let stats = service.engine.stats();
+    let Stats { load, prompt_tokens, generated_tokens, drafts, draft_rounds, steps, .. } = stats;
+    let accepted_drafts = stats.accepted_drafts.iter().sum();
+    let (running, waiting) = (load.running as f64, load.waiting as f64);
+    let [prompt_seconds, generation_seconds] =
+        [stats.prompt_time, stats.generation_time].map(|time| time.as_secs_f64());
+    let rate = |count: u64, per: f64| if per > 0.0 { count as f64 / per } else { 0.0 };
+    let cache_usage = load.pages_held as f64 / service.engine.config.kv_cache.pages as f64;
+    let gauges = [
+        ("vllm:num_requests_running", "Sequences in a slot", running),
+        ("vllm:num_requests_waiting", "Sequences in the queue", waiting),
+        ("vllm:kv_cache_usage_perc", "Share of the KV cache in use, 0 to 1", cache_usage),
+        ("llamacpp:requests_processing", "Sequences in a slot", running),
+        ("llamacpp:requests_deferred", "Sequences in the queue", waiting),
+        (
+            "llamacpp:prompt_tokens_seconds",
+            "Mean prompt speed",
+            rate(prompt_tokens, prompt_seconds),
+        ),
+        (
+            "llamacpp:predicted_tokens_seconds",
+            "Mean generation speed",
+            rate(generated_tokens, generation_seconds),
+        ),
+        (
+            "llamacpp:n_busy_slots_per_decode",
+            "Mean sequences in a step",
+            rate(stats.spans, steps as f64),
+        ),
+        ("llamacpp:n_tokens_max", "The longest sequence so far", stats.longest_sequence as f64),
+    ];
+    let counts = [
+        ("vllm:prompt_tokens", "Prompt tokens, cached or not", load.prompt_tokens),
+        ("vllm:generation_tokens", "Tokens generated", generated_tokens),
+        ("vllm:prefix_cache_queries", "Prompt tokens looked up", load.prompt_tokens),
+        ("vllm:prefix_cache_hits", "Prompt tokens found cached", load.cached_tokens),
+        ("vllm:num_preemptions", "Sequences preempted", load.preemptions),
+        ("vllm:spec_decode_num_drafts", "Rounds of drafting", draft_rounds),
+        ("vllm:spec_decode_num_draft_tokens", "Tokens drafted", drafts),
+        ("vllm:spec_decode_num_accepted_tokens", "Drafts accepted", accepted_drafts),
+        ("llamacpp:prompt_tokens", "Prompt tokens computed", prompt_tokens),
+        ("llamacpp:prompt_tokens_cached", "Prompt tokens found cached", load.cached_tokens),
+        ("llamacpp:tokens_predicted", "Tokens generated", generated_tokens),
+        ("llamacpp:n_decode", "Steps", steps),
+        ("llamacpp:spec_decode_num_drafts", "Rounds of drafting", draft_rounds),
+        ("llamacpp:spec_decode_num_draft_tokens", "Tokens drafted", drafts),
+        ("llamacpp:spec_decode_num_accepted_tokens", "Drafts accepted", accepted_drafts),
+    ];
+    let times = [
+        ("llamacpp:prompt_seconds", "Time spent on prompts", prompt_seconds),
+        ("llamacpp:tokens_predicted_seconds", "Time spent generating", generation_seconds),
+    ];
+
+    let (mut registry, model) = (Registry::default(), &service.card.id);
+    for (name, help, value) in gauges {
+        labelled(&mut registry, name, model).register(name, help, ConstGauge::new(value));
+    }
+    for (name, help, value) in counts {
+        labelled(&mut registry, name, model).register(name, help, ConstCounter::new(value));
+    }
+    for (name, help, value) in times {
+        labelled(&mut registry, name, model).register(name, help, ConstCounter::new(value));
+    }
+    let by_position = CountsBy::default();
+    for (position, &count) in stats.accepted_drafts.iter().enumerate() {
+        by_position.get_or_create(&[("position", position)]).inc_by(count);
+    }
+    for prefix in ["vllm", "llamacpp"] {
+        let name = format!("{prefix}:spec_decode_num_accepted_tokens_per_pos");
+        labelled(&mut registry, &name, model).register(
+            name,
+            "Drafts accepted",
+            by_position.clone(),
+        );
+    }
+    service.choice_metrics.register(labelled(&mut registry, "vllm:", model));
+    let name = "vllm:cache_config_info";
+    let sizes =
+        [("block_size", PAGE_TOKENS), ("num_gpu_blocks", service.engine.config.kv_cache.pages)];
+    labelled(&mut registry, name, model)
+        .sub_registry_with_labels(
+            sizes.into_iter().map(|(label, size)| (label.into(), size.to_string().into())),
+        )
+        .register(name, "The size of the KV cache's pages, and their number", ConstGauge::new(1));
+    traffic.register(&mut registry, viewer.as_deref());
+    if let Some(counters) = &service.engine.disk_counters {
+        prompt_cache::register(&mut registry, counters);
+    }
+    let started = process::register(&mut registry);
+    // llama-server gives the start in a header too.
+    let started = started.map(|seconds| [("process-start-time-unix", seconds.to_string())]);
+    let mut text = String::new();
+    encode(&mut text, &registry).map_err(ApiError::internal)?;
+    Ok(([(header::CONTENT_TYPE, CONTENT_TYPE)], started, text))
+}
+
+/// The registry for a series. vLLM's series carry the model's name as a label; llama-server's do
+/// not.
+fn labelled<'a>(registry: &'a mut Registry, series: &str, model: &str) -> &'a mut Registry {
+    let label = ("model_name".into(), model.replace(['"', '\\', '\n'], "_").into());
+    registry.sub_registry_with_labels(series.starts_with("vllm:").then_some(label).into_iter())
+}
