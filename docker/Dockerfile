@@ -46,7 +46,7 @@ STOPSIGNAL SIGUSR1
 ENTRYPOINT ["/usr/sbin/haproxy", "-W", "-db", "-f", "/etc/haproxy/haproxy.cfg"]
 
 FROM base AS server
-ENV LLAMA_ARG_HOST=0.0.0.0 HF_HOME=/models/huggingface RUST_LIB_BACKTRACE=0
+ENV LLAMA_ARG_HOST=0.0.0.0 HF_HOME=/models/huggingface
 VOLUME /models
 USER 1000:1000
 ENTRYPOINT ["/usr/local/bin/xingserve"]

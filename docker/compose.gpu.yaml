@@ -12,7 +12,7 @@ services:
     build:
       target: cuda
     environment:
-      # Without a usable GPU it stops, and does not fall back to the CPU.
+      # Without a usable GPU the server exits, and does not fall back to the CPU.
       LLAMA_ARG_DEVICE: cuda
     deploy:
       resources:

@@ -7,9 +7,11 @@ x-replica: &replica
     file: compose.yaml
     service: xingserve
   environment:
-    # Left alone, each would count on all of the machine's memory and cores.
+    # Without these, each replica would size itself to all of the machine's memory and cores.
     LLAMA_ARG_CTX_SIZE: ${LLAMA_ARG_CTX_SIZE:-32768}
     LLAMA_ARG_THREADS: ${LLAMA_ARG_THREADS:-2}
+    # Uncomment to let both replicas share one prompt cache on disk; see compose.yaml.
+    #XINGSERVE_PROMPT_CACHE_DIR: /models/prompt-cache
 
 services:
   first:
@@ -18,7 +20,7 @@ services:
   second:
     <<: *replica
     ports: !reset []
-    # The first downloads the model for both.
+    # The first replica downloads the model for both.
     depends_on:
       first:
         condition: service_healthy

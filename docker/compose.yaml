@@ -1,7 +1,7 @@
 # `docker compose up` serves on http://localhost:8080, from the CPU.
 #
-# Settings come from ../config/xingserve.toml. Variables beat it: any of the server's in a file .env
-# in this folder, and those listed below from the shell too.
+# Settings come from ../config/xingserve.toml. Variables override it. Any of the server's variables can
+# go in a file .env in this folder, and those listed under `environment` can also come from the shell.
 name: xingserve
 
 services:
@@ -31,6 +31,10 @@ services:
       LLAMA_ARG_API_KEY_FILE:
       VLLM_API_KEY:
       HF_TOKEN:
+      # Uncomment to keep cached prompts across restarts. The files reveal what users wrote. The root
+      # file system is read-only, so the folder must lie in a volume that user 1000 can write to.
+      #XINGSERVE_PROMPT_CACHE_DIR: /models/prompt-cache
+      #XINGSERVE_PROMPT_CACHE_SIZE: 20GB
     restart: unless-stopped
     # A little more than --shutdown-timeout.
     stop_grace_period: 310s

@@ -7,7 +7,7 @@ import { TurnView } from "./view.js";
 
 const STORED = "xingserve.chat.v1";
 const RECONNECT_MS = 2000;
-/** The page follows a reply while it is scrolled to within so many pixels of its end. */
+/** The page scrolls along with a reply while the reader is within this many pixels of the end. */
 const FOLLOW_PIXELS = 60;
 
 const byId = (/** @type {string} */ id) => /** @type {HTMLElement} */ (document.getElementById(id));
@@ -50,7 +50,7 @@ function drawAndFollow(view, isRunning) {
   if (follows) scroller.scrollTop = scroller.scrollHeight;
 }
 
-/** A turn that got no reply is left out: it may be the one that was too long.
+/** The messages so far. A turn that got no reply is left out, since it may have overflowed the context.
  * @returns {object[]} */
 function history() {
   return turns
@@ -115,7 +115,7 @@ function submit(event) {
 byId("composer").addEventListener("submit", submit);
 message.addEventListener("input", fitMessage);
 message.addEventListener("keydown", (event) => {
-  // While an input method is composing, Enter picks a character. Safari says so only by this code.
+  // While an input method is composing, Enter picks a character. Safari reports that only as key code 229.
   const isComposing = event.isComposing || event.keyCode === 229;
   if (event.key === "Enter" && !event.shiftKey && !isComposing) submit(event);
 });

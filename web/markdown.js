@@ -1,5 +1,5 @@
 // The Markdown that models write, built as DOM nodes. Text only ever becomes text nodes, so nothing
-// needs escaping. An image becomes a link, as loading it could carry the conversation away.
+// needs escaping. An image becomes a link, since loading its URL could leak the conversation.
 
 const MAX_NESTING = 12;
 const FENCE = /^( *)(`{3,}(?=[^`]*$)|~{3,})\s*(\S*)/;
@@ -42,7 +42,7 @@ export function renderMarkdown(text) {
   return blocks(text.split(/\r?\n/), 0);
 }
 
-/** Each reader below takes its block's lines off the front of `lines`.
+/** Each block parser below takes its block's lines off the front of `lines`.
  * @param {string[]} lines @param {number} depth @returns {HTMLElement[]} */
 function blocks(lines, depth) {
   if (depth > MAX_NESTING) return [element("p", [lines.join("\n")])];
@@ -96,7 +96,7 @@ function outdent(lines, columns) {
   return lines.map((line) => line.slice(Math.min(columns, indentation(line))));
 }
 
-/** One that is still open runs to the end.
+/** A code block whose closing fence has not arrived runs to the end of the text.
  * @param {string[]} lines @param {string[]} opening @returns {HTMLElement} */
 function codeBlock(lines, [, indent, fence, language]) {
   lines.shift();

@@ -1,4 +1,4 @@
-// The settings panel. Its values outlast the tab; the API key does not.
+// The settings panel. Its values are kept in localStorage, and the API key only until the tab closes.
 
 /** @import { Props } from "./client.js" */
 
@@ -9,7 +9,7 @@ export const dialog = /** @type {HTMLDialogElement} */ (document.getElementById(
 export const keyField = /** @type {HTMLInputElement} */ (document.getElementById("key"));
 const fields = [.../** @type {NodeListOf<HTMLInputElement>} */ (dialog.querySelectorAll("[name]"))];
 
-/** A browser may forbid storage, or have run out of it. The page works without.
+/** A browser may forbid storage, or have run out of it. The page then works without saving.
  * @template T @param {() => T} useStorage @returns {T | undefined} */
 export function ifPossible(useStorage) {
   try {

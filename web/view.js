@@ -9,7 +9,7 @@ import { element, renderMarkdown } from "./markdown.js";
  * @property {string} reasoning
  * @property {string} answer
  * @property {Timings} [timings]
- * @property {string} [note] Why the answer is not whole.
+ * @property {string} [note] Why the answer is incomplete.
  * @property {string} [error]
  */
 
@@ -44,7 +44,7 @@ export class TurnView {
   }
 }
 
-/** Keeps the blocks that are finished, and with them the reader's selection.
+/** Replaces only the blocks that changed, so that text selected in the others stays selected.
  * @param {HTMLElement} parent @param {HTMLElement[]} blocks */
 function replaceChanged(parent, blocks) {
   const old = [...parent.children];

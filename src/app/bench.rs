@@ -1,27 +1,36 @@
 //! `xingserve bench`: a model's speed on this machine, through the real engine but without HTTP.
 
-use std::{cell::RefCell, num::NonZeroU16, ops::Range, sync::Arc, time::Instant};
+use std::{
+    cell::RefCell,
+    num::NonZeroU16,
+    ops::Range,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, anyhow};
 use clap::Parser;
+use serde_json::json;
 
 use super::{
+    bench_report::{Scaling, ops, table},
     flags::{Flags, Speculation},
     machine::gigabytes,
     model::Model,
+    output::print,
     start::{Meter, Started, cpu, start},
+    synthetic,
 };
 use crate::{
-    backend::Profile,
-    engine::{CacheScope, Limits, Request, Tenant},
-    sampling::{Sampler, Settings},
+    backend::{PAGE_TOKENS, Profile},
+    engine::{CacheScope, Choice, Limits, Request, RequestOptions, Tenant},
+    sampling::{Sampler, SamplerSettings},
     token::TokenId,
-    weights::Checkpoint,
 };
 
 const SHORT_PROMPT: usize = 8;
 
-/// Measures prefill, decoding, MTP and batching. Takes the server's flags too.
+/// Measures prefill, the time to the first token, decoding, MTP and batching. Takes the server's flags too.
 #[derive(Parser)]
 #[command(
     name = "xingserve bench",
@@ -30,18 +39,28 @@ const SHORT_PROMPT: usize = 8;
     args_override_self = true
 )]
 pub struct BenchFlags {
-    /// In place of -m: Xing4.0's real shapes and quantisation, with random weights and so many layers (it has 40)
+    /// In place of -m, use a model of this many layers, with random weights in Xing4.0's shapes and
+    /// quantisation. The real Xing4.0 has 40 layers
     #[arg(long, value_name = "LAYERS")]
     synthetic: Option<NonZeroU16>,
     /// Length of the prompt that prefill is timed on
     #[arg(long, default_value = "512")]
     prompt_tokens: NonZeroU16,
+    /// Tokens of context that lie in the KV cache before each prompt, as in llama-bench
+    #[arg(long, short = 'd', alias = "n-depth", default_value_t = 0, value_name = "TOKENS")]
+    depth: u32,
+    /// Predict the CPU's speed-up on this many threads; 0 skips that
+    #[arg(long, default_value_t = 16, value_name = "N")]
+    predict_threads: u16,
     /// Tokens that each stream generates
     #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u16).range(2..))]
     tokens: u16,
     /// Streams in the batch
     #[arg(long, default_value = "8")]
     streams: NonZeroU16,
+    /// Print one JSON object at the end, in place of the tables
+    #[arg(long)]
+    json: bool,
     #[command(flatten)]
     pub flags: Flags,
 }
@@ -56,8 +75,10 @@ struct Workload {
 }
 
 struct Timing {
-    /// From the first step to the first token of the last stream, and from there to the end.
+    /// From the first step to the first token of the last stream. Decoding runs from there to `end`.
     prefill: Range<Instant>,
+    /// From submitting the requests to the first token of the last stream.
+    first_token: Duration,
     end: Instant,
     decoded_tokens: usize,
     drafts: usize,
@@ -68,6 +89,10 @@ impl Timing {
     fn decode_rate(&self) -> f64 {
         self.decoded_tokens as f64 / (self.end - self.prefill.end).as_secs_f64()
     }
+
+    fn first_token_ms(&self) -> f64 {
+        1e3 * self.first_token.as_secs_f64()
+    }
 }
 
 pub fn run(mut bench: BenchFlags) -> Result<()> {
@@ -75,7 +100,7 @@ pub fn run(mut bench: BenchFlags) -> Result<()> {
     bench.flags.parallel = bench.streams.get().into();
     let model = match bench.synthetic {
         Some(layers) => Model::new(
-            Checkpoint::synthetic(layers.get().into()),
+            synthetic::checkpoint(layers.get().into()),
             format!("synthetic Xing4.0 of {layers} layers"),
             &bench.flags,
         )?,
@@ -83,20 +108,22 @@ pub fn run(mut bench: BenchFlags) -> Result<()> {
     };
     // Random prompts make a model repeat itself, which would flatter prompt lookup.
     if bench.flags.spec_type.is_empty() {
-        let has_mtp = bench.flags.spec_draft_model.is_some()
-            || model.config.has_draft_block(&model.checkpoint);
+        let has_mtp =
+            bench.flags.spec_draft_model.is_some() || model.config.has_mtp(&model.checkpoint);
         bench.flags.spec_type =
             vec![if has_mtp { Speculation::DraftMtp } else { Speculation::None }];
     }
     let started = start(&bench.flags, &model)?;
-    println!("{}: {}\n", model.typed, started.summary);
+    let has_mtp = started.engine.config.speculation.uses_mtp();
+    // The text comes line by line, because each measurement can take minutes.
+    let say = |line: String| if bench.json { Ok(()) } else { print(line) };
+    say(format!("{}: {}\n", model.typed, started.summary))?;
     let bandwidth = match &started.meter {
         Some(Meter::Gpu(gpu)) => gpu.bandwidth(),
         _ => cpu(&bench.flags)?.measure_bandwidth()?,
     };
-    let rng = RefCell::new(fastrand::Rng::with_seed(0));
-    let time =
-        |workload| measure(&started, model.config.vocabulary, workload, &mut rng.borrow_mut());
+    let prompts = RefCell::new(Prompts::new(model.config.vocabulary, bench.depth as usize));
+    let time = |workload| measure(&started, workload, &mut prompts.borrow_mut());
     // The first time, buffers grow and graphs are built.
     let warm = |workload: Workload| {
         time(Workload { tokens: workload.tokens.min(16), ..workload }).and_then(|_| time(workload))
@@ -105,7 +132,7 @@ pub fn run(mut bench: BenchFlags) -> Result<()> {
         let work = || time(workload).map(drop);
         match &started.meter {
             Some(Meter::Gpu(gpu)) => gpu.profile(work),
-            Some(Meter::Host(stopwatch)) => stopwatch.profile(work),
+            Some(Meter::Host(profiler)) => profiler.profile(None, work),
             None => Ok(Profile::default()),
         }
     };
@@ -113,73 +140,138 @@ pub fn run(mut bench: BenchFlags) -> Result<()> {
 
     let decode = Workload { streams: 1, prompt_tokens: SHORT_PROMPT, tokens, speculate: false };
     let prefill = Workload { prompt_tokens: bench.prompt_tokens.get().into(), tokens: 1, ..decode };
-    let span = warm(prefill)?.prefill;
-    let rate = prefill.prompt_tokens as f64 / (span.end - span.start).as_secs_f64();
-    println!("prefill {rate:>10.1} tokens/s  a prompt of {}", prefill.prompt_tokens);
+    let mut report = json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "model": model.typed,
+        "summary": started.summary,
+        "bandwidth_bytes_per_second": bandwidth,
+    });
+    if bench.depth > 0 {
+        let (timing, depth) = (time(Workload { prompt_tokens: 1, ..prefill })?, bench.depth);
+        let rate = f64::from(depth) / timing.first_token.as_secs_f64();
+        report["context"] = json!({"tokens": depth, "tokens_per_second": rate});
+        say(format!(
+            "context {rate:>10.1} tokens/s  {depth} tokens, which precede each prompt below"
+        ))?;
+    }
+    let mut record = |name: &str, workload: Workload, timing: &Timing, rate: f64| {
+        report[name] = json!({
+            "streams": workload.streams,
+            "prompt_tokens": workload.prompt_tokens,
+            "tokens": workload.tokens,
+            "tokens_per_second": rate,
+            "first_token_ms": timing.first_token_ms(),
+            "drafts": timing.drafts,
+            "accepted_drafts": timing.accepted_drafts,
+        });
+    };
 
-    let (rate, decode_profile) = (warm(decode)?.decode_rate(), profile(few_steps(decode))?);
+    let (long, length) = (warm(prefill)?, prefill.prompt_tokens);
+    let rate = length as f64 / (long.prefill.end - long.prefill.start).as_secs_f64();
+    record("prefill", prefill, &long, rate);
+    say(format!("prefill {rate:>10.1} tokens/s  a prompt of {length}"))?;
+
+    let (short, decode_profile) = (warm(decode)?, profile(few_steps(decode))?);
+    let [after_long, after_short] = [&long, &short].map(Timing::first_token_ms);
+    say(format!(
+        "first token {after_long:>6.1} ms        a prompt of {length}; {after_short:.1} ms for one of {SHORT_PROMPT}"
+    ))?;
     let read: usize = decode_profile.values().map(|spent| spent.weight_bytes).sum();
-    let bytes = read as f64 / few_steps(decode).tokens as f64;
+    let (rate, bytes) = (short.decode_rate(), read as f64 / few_steps(decode).tokens as f64);
     let (share, limit) = (100.0 * rate * bytes / bandwidth, gigabytes(bandwidth as usize));
-    println!(
+    record("decode", decode, &short, rate);
+    say(format!(
         "decode  {rate:>10.1} tokens/s  {:.2} GB a token, {share:.0}% of {limit}/s",
         bytes / 1e9
-    );
+    ))?;
 
-    if started.has_mtp {
-        let mtp = warm(Workload { speculate: true, ..decode })?;
-        let (rate, Timing { drafts, accepted_drafts, .. }) = (mtp.decode_rate(), mtp);
-        println!("mtp     {rate:>10.1} tokens/s  {accepted_drafts} of {drafts} drafts accepted");
+    let mtp = Workload { speculate: true, ..decode };
+    if has_mtp {
+        let timing = warm(mtp)?;
+        let (rate, Timing { drafts, accepted_drafts, .. }) = (timing.decode_rate(), &timing);
+        record("mtp", mtp, &timing, rate);
+        say(format!(
+            "mtp     {rate:>10.1} tokens/s  {accepted_drafts} of {drafts} drafts accepted"
+        ))?;
     }
     let batch = Workload { streams, ..decode };
-    println!("batch   {:>10.1} tokens/s  {streams} streams, no drafts", warm(batch)?.decode_rate());
+    let timing = warm(batch)?;
+    let rate = timing.decode_rate();
+    record("batch", batch, &timing, rate);
+    say(format!("batch   {rate:>10.1} tokens/s  {streams} streams, no drafts"))?;
+    report["decode"]["weight_bytes_per_token"] = bytes.into();
 
-    print_profile("prefill", profile(prefill)?, bandwidth);
-    print_profile("decode", decode_profile, bandwidth);
-    if started.has_mtp {
-        print_profile(
-            "mtp",
-            profile(Workload { speculate: true, ..few_steps(decode) })?,
-            bandwidth,
-        );
+    let mut record_ops = |name: &str, profile: Profile| {
+        let ops = ops(profile, bandwidth);
+        report[name]["ops"] = json!(ops);
+        say(table(name, &ops))
+    };
+    record_ops("prefill", profile(prefill)?)?;
+    record_ops("decode", decode_profile)?;
+    if has_mtp {
+        record_ops("mtp", profile(few_steps(mtp))?)?;
     }
-    print_profile("batch", profile(few_steps(batch))?, bandwidth);
-    Ok(())
+    record_ops("batch", profile(few_steps(batch))?)?;
+    if let (Some(Meter::Host(profiler)), threads @ 1..) =
+        (&started.meter, bench.predict_threads.into())
+    {
+        for (name, workload) in [("prefill", prefill), ("decode", few_steps(decode))] {
+            let scaling =
+                Scaling::of(profiler.profile(Some(threads), || time(workload).map(drop))?, threads);
+            say(scaling.table(name))?;
+            report[name]["scaling"] = json!(scaling);
+        }
+    }
+    if bench.json { print(format!("{report:#}")) } else { Ok(()) }
 }
 
-/// Prompts are random, since identical ones would wake fewer experts.
-fn measure(
-    started: &Started,
+/// Prompts are random, since identical ones would activate fewer experts. All follow one context.
+struct Prompts {
+    rng: fastrand::Rng,
     vocabulary: usize,
-    workload: Workload,
-    rng: &mut fastrand::Rng,
-) -> Result<Timing> {
-    let limits = Limits { context: started.capacity.context, vocabulary };
-    let greedy = Arc::new(Settings { temperature: 0.0, ..Settings::default() });
-    // They are read one after the other, and none must be paused for that.
-    let backlog = workload.prompt_tokens + workload.tokens;
-    let mut streams = Vec::new();
-    for _ in 0..workload.streams {
-        let tokens =
-            (0..workload.prompt_tokens).map(|_| TokenId(rng.u32(..vocabulary as u32))).collect();
-        let prompt = limits
-            .check(tokens)
-            .map_err(|_| anyhow!("the prompt does not fit a context of {}", limits.context))?;
-        streams.push(started.engine.submit(
-            Request {
-                sampler: Sampler::new(Arc::clone(&greedy), 0, prompt.tokens()),
-                prompt,
-                max_tokens: workload.tokens,
-                stop_tokens: Vec::new(),
-                score_prompt: false,
-                reuse_prefix: false,
-                tenant: Tenant::default(),
-                cache_scope: CacheScope::new(Tenant::default(), ""),
-                speculate: workload.speculate,
-            },
-            backlog,
-        ));
+    context: Vec<TokenId>,
+}
+
+impl Prompts {
+    fn new(vocabulary: usize, depth: usize) -> Self {
+        let mut prompts =
+            Self { rng: fastrand::Rng::with_seed(0), vocabulary, context: Vec::new() };
+        // Only whole pages are found in the prefix cache.
+        prompts.context = prompts.next(depth.next_multiple_of(PAGE_TOKENS));
+        prompts
     }
+
+    fn next(&mut self, len: usize) -> Vec<TokenId> {
+        let own = (0..len).map(|_| TokenId(self.rng.u32(..self.vocabulary as u32)));
+        self.context.iter().copied().chain(own).collect()
+    }
+}
+
+fn measure(started: &Started, workload: Workload, prompts: &mut Prompts) -> Result<Timing> {
+    let (depth, vocabulary) = (prompts.context.len(), prompts.vocabulary);
+    let limits = Limits { context: started.engine.config.scheduler.context, vocabulary };
+    let greedy = Arc::new(SamplerSettings { temperature: 0.0, ..SamplerSettings::default() });
+    // The streams are read one after another, so each channel must hold a whole reply, or its sequence would pause.
+    let backlog = depth + workload.prompt_tokens + workload.tokens;
+    let choice = |_| {
+        let prompt = limits
+            .check(prompts.next(workload.prompt_tokens))
+            .map_err(|_| anyhow!("the prompt does not fit a context of {}", limits.context))?
+            .with_messages([0..depth, depth..depth + workload.prompt_tokens]);
+        Ok(Choice { sampler: Sampler::new(Arc::clone(&greedy), 0, prompt.tokens()), prompt })
+    };
+    let choices = (0..workload.streams).map(choice).collect::<Result<_>>()?;
+    let options = RequestOptions {
+        max_tokens: workload.tokens,
+        stop_tokens: Vec::new(),
+        score_prompt: false,
+        reuse_prefix: depth > 0,
+        tenant: Tenant::default(),
+        cache_scope: CacheScope::new(Tenant::default(), ""),
+        speculate: workload.speculate,
+    };
+    let submitted = Instant::now();
+    let streams = started.engine.submit(Request { options, choices }, backlog);
     let mut updates = Vec::new();
     for mut stream in streams {
         updates.extend(std::iter::from_fn(|| stream.blocking_recv()));
@@ -194,23 +286,10 @@ fn measure(
     let decoded = || updates.iter().filter(|u| u.step.end > prefilled).map(|u| &u.progress.outcome);
     Ok(Timing {
         prefill: start..prefilled,
+        first_token: prefilled - submitted,
         end,
         decoded_tokens: decoded().map(|outcome| outcome.sampled.len()).sum(),
         drafts: decoded().map(|outcome| outcome.drafts.len()).sum(),
         accepted_drafts: decoded().map(|outcome| outcome.accepted_drafts()).sum(),
     })
-}
-
-fn print_profile(name: &str, profile: Profile, bandwidth: f64) {
-    let total: f64 = profile.values().map(|spent| spent.seconds).sum();
-    let mut lines = Vec::from_iter(profile);
-    lines.sort_by(|a, b| b.1.seconds.total_cmp(&a.1.seconds));
-    println!("\n{name:<24}{:>8}{:>12}{:>8}{:>11}", "calls", "µs each", "time", "bandwidth");
-    for (label, spent) in lines {
-        let (each, share) =
-            (1e6 * spent.seconds / spent.calls as f64, 100.0 * spent.seconds / total);
-        let used = 100.0 * spent.weight_bytes as f64 / spent.seconds / bandwidth;
-        let used = if spent.weight_bytes > 0 { format!("{used:.0}%") } else { String::new() };
-        println!("{label:<24}{:>8}{each:>12.1}{share:>7.1}%{used:>11}", spent.calls);
-    }
 }

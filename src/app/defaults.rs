@@ -1,21 +1,18 @@
-//! What a request gets where it is silent.
+//! The defaults for fields that a request leaves out.
 
-use std::fmt::Display;
-
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use serde_json::{Map, Value};
 
 use super::{
     flags::{Flags, positive, seconds},
     model::Model,
 };
-use crate::api::{ApiError, Body, Defaults, SamplerChoices};
+use crate::{
+    api::{Body, Defaults},
+    sampler_fields::LayeredSettings,
+};
 
 pub fn for_requests(flags: &Flags, model: &Model) -> Result<Defaults> {
-    let mut template_variables = flags.chat_template_kwargs.clone().unwrap_or_default();
-    if let Some(thinks) = flags.reasoning.or((flags.reasoning_budget == 0).then_some(false)) {
-        template_variables.insert("enable_thinking".to_owned(), thinks.into());
-    }
     Ok(Defaults {
         sampler: sampler(flags, model)?,
         max_tokens: flags
@@ -24,7 +21,9 @@ pub fn for_requests(flags: &Flags, model: &Model) -> Result<Defaults> {
             .ok()
             .or(model.checkpoint.max_tokens)
             .unwrap_or(usize::MAX),
-        template_variables,
+        max_output_tokens: flags.max_output_tokens.map_or(usize::MAX, |most| most.get() as usize),
+        fields: fields(flags),
+        template_variables: template_variables(flags),
         reasoning_format: flags.reasoning_format,
         reasoning_budget: positive(flags.reasoning_budget),
         quotes_control_tokens: !flags.parse_special,
@@ -33,21 +32,64 @@ pub fn for_requests(flags: &Flags, model: &Model) -> Result<Defaults> {
     })
 }
 
-/// The flags beat the model's file, which beats what its makers recommend for the family.
-fn sampler(flags: &Flags, model: &Model) -> Result<SamplerChoices> {
-    fn blame(origin: impl Display) -> impl FnOnce(ApiError) -> anyhow::Error {
-        move |error| anyhow!("{origin}: {}", error.error.message)
-    }
-    let mut sampler = SamplerChoices::default();
-    for layer in [makers_sampling(model.config.family)?, model.checkpoint.sampling.clone()] {
-        let fields = Body::new(layer).read();
-        sampler = fields.and_then(|fields| sampler.overlay(fields)).map_err(blame(&model.typed))?;
-    }
-    sampler.overlay_flags(flags.sampler.clone()).map_err(blame("the sampler flags"))
+fn fields(flags: &Flags) -> Vec<(&'static str, Value)> {
+    let stops =
+        Vec::from_iter(flags.reverse_prompt.iter().filter(|stop| !stop.is_empty()).cloned());
+    let effort = flags.reasoning_effort.as_str();
+    let fields = [
+        (!stops.is_empty()).then(|| ("stop", stops.into())),
+        flags.ignore_eos.then(|| ("ignore_eos", true.into())),
+        flags.special.then(|| ("skip_special_tokens", false.into())),
+        // Of a request's ways to give an effort, this one yields to the others, and sets a budget
+        // without turning reasoning on.
+        (!["default", "auto", "none"].contains(&effort))
+            .then(|| ("output_config.effort", effort.into())),
+    ];
+    fields.into_iter().flatten().collect()
 }
 
-/// A model's file can hold a penalty and a temperature, but not how the makers' engine applies them.
-fn makers_sampling(family: &str) -> Result<Map<String, Value>> {
-    let preset = if family == "xing4_0" { include_str!("../../config/xing4_0.toml") } else { "" };
-    Ok(toml::from_str(preset)?)
+fn template_variables(flags: &Flags) -> Map<String, Value> {
+    let mut variables = flags.chat_template_kwargs.clone().unwrap_or_default();
+    let mut set = |name: &str, value: Value| variables.insert(name.to_owned(), value);
+    let effort = flags.reasoning_effort.as_str();
+    if !["default", "auto"].contains(&effort) {
+        set("reasoning_effort", effort.into());
+    }
+    let has_no_room = flags.reasoning_budget == 0 || effort == "none";
+    if let Some(thinks) = flags.reasoning.or(has_no_room.then_some(false)) {
+        set("enable_thinking", thinks.into());
+    }
+    // Templates have no common name for this choice. These are the ones that llama-server sets.
+    if let Some(keeps) = flags.reasoning_preserve {
+        for name in ["preserve_reasoning", "preserve_thinking"] {
+            set(name, keeps.into());
+        }
+        for name in ["clear_thinking", "truncate_history_thinking", "drop_thinking"] {
+            set(name, (!keeps).into());
+        }
+    }
+    variables
+}
+
+/// The flags beat the model's file, which beats what its makers recommend for the family.
+fn sampler(flags: &Flags, model: &Model) -> Result<LayeredSettings> {
+    let mut sampler = LayeredSettings::default();
+    let recommended = toml::from_str(model.family.sampling.unwrap_or_default())?;
+    for layer in [recommended, model.checkpoint.sampling.clone()] {
+        let blame = |problem: String| anyhow!("{}: {problem}", model.typed);
+        let fields = Body::new(layer).read().map_err(|error| blame(error.error.message))?;
+        sampler = sampler.overlay(fields).map_err(|error| blame(error.to_string()))?;
+    }
+    let vocabulary = model.config.vocabulary;
+    for &(token, bias) in &flags.logit_bias {
+        ensure!(
+            token.index() < vocabulary,
+            "--logit-bias: token {} is outside the vocabulary of {vocabulary}",
+            token.0
+        );
+        sampler.settings.logit_bias.push((token, bias));
+    }
+    sampler
+        .overlay_flags(flags.sampler.clone())
+        .map_err(|error| anyhow!("the sampler flags: {error}"))
 }

@@ -2,11 +2,25 @@
 
 use std::{num::NonZeroU32, path::PathBuf, time::Duration};
 
-use clap::{ArgAction, Parser, ValueEnum};
+use anyhow::{anyhow, bail, ensure};
+use clap::{ArgAction, Parser, ValueEnum, builder::PossibleValue};
 use serde_json::{Map, Value};
 
-use super::{logs::LogFormat, overrides::OverrideFlags};
-use crate::api::{ReasoningFormat, SamplerFields};
+use super::{
+    byte_size,
+    logs::LogFormat,
+    overrides::OverrideFlags,
+    tensor_patterns::{self, TensorPattern},
+};
+use crate::{
+    api::ReasoningFormat,
+    sampler_fields::{SamplerFields, unescape},
+    token::TokenId,
+};
+
+/// `default` and `auto` leave it to the template.
+const EFFORTS: [&str; 9] =
+    ["default", "auto", "none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
 /// An OpenAI-compatible inference server for Xing4.0, DeepSeek, openPangu and Llama models.
 #[derive(Parser)]
@@ -17,7 +31,7 @@ use crate::api::{ReasoningFormat, SamplerFields};
     after_help = "`xingserve inspect MODEL` describes a model, and `xingserve bench -m MODEL` measures its speed."
 )]
 pub struct Flags {
-    /// A TOML file whose keys are these flags' names. Flags and variables beat it, and so does a later file
+    /// A TOML file whose keys are these flags' names. Flags, environment variables and later files override it
     #[arg(long, env = "XINGSERVE_CONFIG", value_name = "FILE")]
     config: Vec<PathBuf>,
 
@@ -35,13 +49,13 @@ pub struct Flags {
     /// (-hff) The GGUF file to take from that repository
     #[arg(long, env = "LLAMA_ARG_HF_FILE", help_heading = "Model")]
     pub hf_file: Option<String>,
-    /// (-hft) For private and gated repositories
+    /// (-hft) An access token, for private and gated repositories
     #[arg(long, env = "HF_TOKEN", hide_env_values = true, help_heading = "Model")]
     pub hf_token: Option<String>,
-    /// Use the cached download without asking the hub
+    /// Use the cached download, and do not contact Hugging Face
     #[arg(long, env = "HF_HUB_OFFLINE", value_parser = switch, help_heading = "Model")]
     pub offline: bool,
-    /// Round 16-bit and FP8 weights to this format as they are loaded: less memory and faster, but less exact
+    /// Quantise 16-bit and FP8 weights to this type at load: less memory and faster, but less exact
     #[arg(
         long,
         env = "XINGSERVE_QUANTIZE",
@@ -50,7 +64,7 @@ pub struct Flags {
         help_heading = "Model"
     )]
     pub quantize: Option<Quantization>,
-    /// The name to report; a comma-separated list adds aliases
+    /// The model name in replies; a comma-separated list adds aliases
     #[arg(
         short,
         long,
@@ -61,10 +75,14 @@ pub struct Flags {
     )]
     pub alias: Vec<String>,
 
+    /// The address to listen on, or several with commas between them
     #[arg(long, env = "LLAMA_ARG_HOST", default_value = "127.0.0.1", help_heading = "Server")]
     pub host: String,
     #[arg(long, env = "LLAMA_ARG_PORT", default_value_t = 8080, help_heading = "Server")]
     pub port: u16,
+    /// Share the port, so that a new server can take over from a running one without a failed request
+    #[arg(long, env = "LLAMA_ARG_REUSE_PORT", value_parser = switch, help_heading = "Server")]
+    pub reuse_port: bool,
     /// Require one of these comma-separated keys
     #[arg(
         long,
@@ -75,7 +93,7 @@ pub struct Flags {
         help_heading = "Server"
     )]
     pub api_key: Vec<String>,
-    /// The same, one key on each line; # starts a comment
+    /// A file of API keys, with `KEY # name` on each line; SIGHUP rereads it
     #[arg(long, env = "LLAMA_ARG_API_KEY_FILE", help_heading = "Server")]
     pub api_key_file: Option<PathBuf>,
     /// Origins that browsers may call from besides local ones, comma-separated, or *
@@ -96,7 +114,10 @@ pub struct Flags {
         help_heading = "Server"
     )]
     pub log_format: LogFormat,
-    /// Sequences that may wait for a slot; beyond them, requests get a 503
+    /// Append the log to this file, besides writing it to standard error
+    #[arg(long, env = "LLAMA_ARG_LOG_FILE", value_name = "FILE", help_heading = "Server")]
+    pub log_file: Option<PathBuf>,
+    /// Most sequences that may wait in the queue; further requests get a 503
     #[arg(long, env = "XINGSERVE_MAX_QUEUE", default_value_t = 1024, help_heading = "Server")]
     pub max_queue: u16,
     /// (-to) Seconds that a client may take to send a request, or go without reading its reply; 0 for no limit
@@ -110,10 +131,10 @@ pub struct Flags {
         help_heading = "Server"
     )]
     pub shutdown_timeout: u32,
-    /// /health fails once a step has run for this many seconds; 0 for no limit
+    /// /health fails once a forward pass has run for this many seconds; 0 for no limit
     #[arg(long, env = "XINGSERVE_STALL_TIMEOUT", default_value_t = 600, help_heading = "Server")]
     pub stall_timeout: i32,
-    /// Seconds between the comments that keep a silent stream open; 0 or less sends none
+    /// Seconds between the SSE comments that keep a silent stream open; 0 or less sends none
     #[arg(
         long,
         env = "LLAMA_ARG_SSE_PING_INTERVAL",
@@ -129,11 +150,14 @@ pub struct Flags {
     pub slots: bool,
     #[arg(long, hide = true)]
     pub no_slots: bool,
+    /// Read only to warn that slots cannot be saved
+    #[arg(long, env = "LLAMA_ARG_SLOT_SAVE_PATH", hide = true)]
+    pub slot_save_path: Option<PathBuf>,
 
-    /// Tokens of cache, shared by all requests; 0 sizes it to the free memory
+    /// Tokens of KV cache, shared by all requests; 0 sizes it to the free memory
     #[arg(short, long, env = "LLAMA_ARG_CTX_SIZE", default_value_t = 0, help_heading = "Engine")]
     pub ctx_size: i32,
-    /// (-ctk) For keys and values alike; q8_0 holds nearly twice the tokens, less exactly
+    /// (-ctk) The KV cache's type, for both keys and values; q8_0 takes about half the memory, with a small error
     #[arg(
         long,
         env = "LLAMA_ARG_CACHE_TYPE_K",
@@ -143,23 +167,24 @@ pub struct Flags {
         help_heading = "Engine"
     )]
     pub cache_type_k: CacheType,
-    /// Most tokens in one request [default: the model's context, or the cache if that is smaller]
-    #[arg(long, alias = "context-length", help_heading = "Engine")]
+    /// Most tokens in one request [default: the model's context, or the KV cache if that is smaller]
+    #[arg(long, aliases = ["context-length", "kv-unified-per-slot"], env = "LLAMA_ARG_KV_UNIFIED_PER_SLOT", help_heading = "Engine")]
     pub max_model_len: Option<NonZeroU32>,
     /// (-np) Sequences that run at once; -1 means 16
     #[arg(long, alias = "max-num-seqs", env = "LLAMA_ARG_N_PARALLEL", default_value_t = -1, help_heading = "Engine")]
     pub parallel: i32,
-    /// -1 means one for each physical core
+    /// CPU threads; -1 means one for each physical core
     #[arg(short, long, env = "LLAMA_ARG_THREADS", default_value_t = -1, help_heading = "Engine")]
     pub threads: i16,
-    /// A step computes at most this many tokens, and at most --ubatch-size
+    /// Most tokens in a step (one forward pass); the smaller of this and --ubatch-size applies
     #[arg(short, long, env = "LLAMA_ARG_BATCH", default_value = "2048", help_heading = "Engine")]
     pub batch_size: NonZeroU32,
-    /// (-ub) Larger steps read prompts a little faster, and take more memory
-    #[arg(long, env = "LLAMA_ARG_UBATCH", default_value = "512", help_heading = "Engine")]
-    pub ubatch_size: NonZeroU32,
-    /// Most prompt tokens in a step while other requests are generating: fewer shorten their pauses,
-    /// and slow the prompt [default: 128 on the CPU; no limit on a GPU]
+    /// (-ub) Most tokens in a step, like --batch-size. More makes prefill a little faster, and takes more
+    /// memory [default: 1024 on the CPU; 512 on a GPU]
+    #[arg(long, env = "LLAMA_ARG_UBATCH", help_heading = "Engine")]
+    pub ubatch_size: Option<NonZeroU32>,
+    /// Most prefill work in a step, as that of so many tokens through all layers. A smaller number shortens
+    /// other requests' pauses, but slows prefill [default: 128 on the CPU; no limit on a GPU]
     #[arg(long, env = "XINGSERVE_SHARED_UBATCH", help_heading = "Engine")]
     pub shared_ubatch_size: Option<NonZeroU32>,
     /// Reuse cached prefixes, as is the default; --no-cache-prompt turns it off
@@ -167,8 +192,14 @@ pub struct Flags {
     pub cache_prompt: bool,
     #[arg(long, hide = true)]
     pub no_cache_prompt: bool,
+    /// Keep cached prefixes in this folder too, so that they outlive eviction and restarts. Its files reveal what users wrote
+    #[arg(long, env = "XINGSERVE_PROMPT_CACHE_DIR", value_name = "DIR", help_heading = "Engine")]
+    pub prompt_cache_dir: Option<PathBuf>,
+    /// Most disk space for --prompt-cache-dir, such as 500MB or 20GiB; the least recently used prefixes go first
+    #[arg(long, env = "XINGSERVE_PROMPT_CACHE_SIZE", default_value = "20GB", value_parser = byte_size::parse, value_name = "SIZE", help_heading = "Engine")]
+    pub prompt_cache_size: u64,
 
-    /// (-dev) auto takes a CUDA GPU if there is a usable one
+    /// (-dev) Where the model runs; auto uses a CUDA GPU if there is a usable one, and else the CPU
     #[arg(long, env = "LLAMA_ARG_DEVICE", default_value = "auto", value_parser = device, value_name = "auto|cpu|cuda[:N]", help_heading = "Device")]
     pub device: DeviceChoice,
     /// (-ngl) 0 keeps the model on the CPU; any other value puts all layers on the GPU
@@ -177,7 +208,7 @@ pub struct Flags {
     /// (-cmoe) Keep all routed experts in host memory, and run them on the CPU
     #[arg(long, env = "LLAMA_ARG_CPU_MOE", value_parser = switch, help_heading = "Device")]
     pub cpu_moe: bool,
-    /// (-ncmoe) The same for the first N layers
+    /// (-ncmoe) Like --cpu-moe, for the first N layers only
     #[arg(
         long,
         env = "LLAMA_ARG_N_CPU_MOE",
@@ -186,20 +217,29 @@ pub struct Flags {
         help_heading = "Device"
     )]
     pub n_cpu_moe: usize,
-    /// Launch each kernel by itself
+    /// (-ot) Like --n-cpu-moe, for as many layers as have experts that match, as in exps=CPU
+    #[arg(long, env = "LLAMA_ARG_OVERRIDE_TENSOR", value_name = "PATTERN=BUFFER,...", value_delimiter = ',', value_parser = tensor_patterns::parse, help_heading = "Device")]
+    pub override_tensor: Vec<TensorPattern>,
+    /// Launch each kernel by itself, without CUDA graphs
     #[arg(long, help_heading = "Device")]
     pub no_cuda_graphs: bool,
-    /// Tile sizes and thresholds; see docs/cuda.md
+    /// Tile sizes and thresholds of the CUDA kernels; see docs/cuda.md
     #[cfg(feature = "cuda")]
     #[arg(long, value_name = "NAME=VALUE,...", help_heading = "Device")]
     pub cuda_tuning: Option<crate::backend::cuda::Tuning>,
     #[arg(long, value_enum, default_value_t = Kernels::Auto, help_heading = "Device")]
     pub cpu_kernels: Kernels,
 
-    /// Sources of drafts, comma-separated [default: all that the model allows]
-    #[arg(long, env = "LLAMA_ARG_SPEC_TYPE", value_enum, value_delimiter = ',', action = ArgAction::Set, help_heading = "Speculation")]
+    /// Kinds of speculative decoding, comma-separated or repeated [default: all that the model supports]
+    #[arg(
+        long,
+        env = "LLAMA_ARG_SPEC_TYPE",
+        value_enum,
+        value_delimiter = ',',
+        help_heading = "Speculation"
+    )]
     pub spec_type: Vec<Speculation>,
-    /// (-md) A file that holds the model's draft block
+    /// (-md) A file that holds the model's MTP head
     #[arg(
         long,
         alias = "model-draft",
@@ -207,23 +247,23 @@ pub struct Flags {
         help_heading = "Speculation"
     )]
     pub spec_draft_model: Option<PathBuf>,
-    /// Most tokens drafted in a step [default: 3 by MTP, 7 by lookup]
+    /// Most tokens drafted in a step [default: 3 with MTP, 7 with prompt lookup]
     #[arg(long, aliases = ["draft", "draft-max", "draft-n"], env = "LLAMA_ARG_SPEC_DRAFT_N_MAX", help_heading = "Speculation")]
     pub spec_draft_n_max: Option<u8>,
-    /// Fewest by MTP; equal to the most, it pins the depth
+    /// Fewest tokens that MTP drafts in a step; set it equal to --spec-draft-n-max to fix the depth
     #[arg(long, aliases = ["draft-min", "draft-n-min"], env = "LLAMA_ARG_SPEC_DRAFT_N_MIN", default_value_t = 0, help_heading = "Speculation")]
     pub spec_draft_n_min: u8,
 
     /// Jinja source, or chatml or xing4_0, to use in place of the model's template
     #[arg(long, env = "LLAMA_ARG_CHAT_TEMPLATE", help_heading = "Chat")]
     pub chat_template: Option<String>,
-    /// The same, from a file
+    /// Like --chat-template, from a file
     #[arg(long, env = "LLAMA_ARG_CHAT_TEMPLATE_FILE", help_heading = "Chat")]
     pub chat_template_file: Option<PathBuf>,
     /// Variables for the template, as a JSON object
     #[arg(long, env = "LLAMA_ARG_CHAT_TEMPLATE_KWARGS", value_parser = json_object, help_heading = "Chat")]
     pub chat_template_kwargs: Option<Map<String, Value>>,
-    /// (-rea) Whether the model thinks before it answers; auto leaves it to the template
+    /// (-rea) Whether the model reasons before it answers; with auto, a model that can reason does so
     #[arg(long, env = "LLAMA_ARG_REASONING", default_value = "auto", value_parser = switch_or_auto, value_name = "on|off|auto", help_heading = "Chat")]
     pub reasoning: std::option::Option<bool>,
     #[arg(
@@ -234,13 +274,19 @@ pub struct Flags {
         help_heading = "Chat"
     )]
     pub reasoning_format: ReasoningFormat,
-    /// Most tokens in a thought, unless a request gives a number; 0 turns thinking off, and -1 does not limit it
+    /// The effort for a request that names none, which sets its budget and goes to the template; none turns reasoning off
+    #[arg(long, env = "LLAMA_ARG_REASONING_EFFORT", default_value = "default", value_parser = EFFORTS, value_name = "LEVEL", help_heading = "Chat")]
+    pub reasoning_effort: String,
+    /// Whether the chat template keeps the reasoning of earlier turns, if it has such a choice
+    #[arg(long, env = "LLAMA_ARG_REASONING_PRESERVE", value_parser = switch, value_name = "on|off", num_args = 0..=1, default_missing_value = "on", help_heading = "Chat")]
+    pub reasoning_preserve: Option<bool>,
+    /// Most tokens of reasoning, unless a request gives a number; 0 turns reasoning off, and -1 does not limit it
     #[arg(long, env = "LLAMA_ARG_THINK_BUDGET", default_value_t = -1, value_parser = clap::value_parser!(i32).range(-1..), help_heading = "Chat")]
     pub reasoning_budget: i32,
-    /// Read a control token that is spelled out in a message as that token, as the model's own tokenizer does
+    /// Encode a control token's text in a message, such as `<_end>`, as that token, as the model's own tokenizer does
     #[arg(long, env = "XINGSERVE_PARSE_SPECIAL", value_parser = switch, help_heading = "Chat")]
     pub parse_special: bool,
-    /// Play this script in place of the model's weights
+    /// Take the model's output from this JSON script, and do not run its weights; see docs/clients.md
     #[cfg(feature = "scripted")]
     #[arg(long, help_heading = "Chat")]
     pub script: Option<PathBuf>,
@@ -248,6 +294,26 @@ pub struct Flags {
     /// Most tokens to generate for a request that sets no limit; -1 for none
     #[arg(short, long, alias = "predict", env = "LLAMA_ARG_N_PREDICT", default_value_t = -1, help_heading = "Request defaults")]
     pub n_predict: i64,
+    /// Most tokens that any request may generate for each choice, whatever it asks for
+    #[arg(
+        long,
+        env = "XINGSERVE_MAX_OUTPUT_TOKENS",
+        value_name = "N",
+        help_heading = "Request defaults"
+    )]
+    pub max_output_tokens: Option<NonZeroU32>,
+    /// A stop string, for a request that has no `stop`; may be repeated
+    #[arg(short, long, value_name = "TEXT", value_parser = unescape, help_heading = "Request defaults")]
+    pub reverse_prompt: Vec<String>,
+    /// Never end a reply before its length limit, unless the request has ignore_eos: false
+    #[arg(long, help_heading = "Request defaults")]
+    pub ignore_eos: bool,
+    /// (-sp) Show control tokens in replies, unless the request has skip_special_tokens: true
+    #[arg(long, help_heading = "Request defaults")]
+    pub special: bool,
+    /// Raise or lower a token's logit for a request that has no logit_bias, as in 15043+1 or 15043-inf
+    #[arg(short, long, value_name = "ID+BIAS", value_parser = logit_bias, help_heading = "Request defaults")]
+    pub logit_bias: Vec<(TokenId, f32)>,
     #[command(flatten, next_help_heading = "Request defaults")]
     pub sampler: SamplerFields,
 
@@ -256,13 +322,46 @@ pub struct Flags {
 }
 
 impl Flags {
+    /// Finds the mistakes that show without the model, so that they cost no download.
+    pub fn check(&self) -> anyhow::Result<()> {
+        self.sampler.check_as_flags().map_err(|error| anyhow!("the sampler flags: {error}"))?;
+        // In llama-server, -2 means until the context is full, which is where -1 ends here.
+        ensure!(self.n_predict >= -2, "--n-predict must be at least 0, or -1 for no limit");
+        if let (Some(tokens), Some(longest)) = (positive(self.ctx_size), self.max_model_len)
+            && longest.get() as usize > tokens
+        {
+            bail!(
+                "--max-model-len {longest} does not fit in the KV cache of -c {tokens}; raise -c"
+            );
+        }
+        Ok(())
+    }
+
     /// Most drafts in a step from this source; 0 if it is off.
     pub fn most_drafts(&self, source: Speculation) -> usize {
         let types = &self.spec_type;
-        let is_on =
-            types.is_empty() || types.contains(&source) && !types.contains(&Speculation::None);
+        let mut since_none = types.iter().rev().take_while(|&&kind| kind != Speculation::None);
+        let is_on = types.is_empty() || since_none.any(|&kind| kind == source);
         let default = if source == Speculation::DraftMtp { 3 } else { 7 };
         if is_on { self.spec_draft_n_max.unwrap_or(default).into() } else { 0 }
+    }
+}
+
+impl ValueEnum for ReasoningFormat {
+    fn value_variants<'a>() -> &'a [Self] {
+        &[Self::Auto, Self::Deepseek, Self::Vllm, Self::None]
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        // llama-server treats its legacy form as `deepseek`, whatever its help says.
+        let legacy = (*self == Self::Deepseek).then_some("deepseek-legacy");
+        let (name, help) = match self {
+            Self::Auto => ("auto", "Reasoning goes to `reasoning_content`"),
+            Self::Deepseek => ("deepseek", "The same"),
+            Self::Vllm => ("vllm", "Reasoning goes to `reasoning`"),
+            Self::None => ("none", "Reasoning stays in `content`, tags and all"),
+        };
+        Some(PossibleValue::new(name).help(help).aliases(legacy))
     }
 }
 
@@ -282,12 +381,16 @@ pub enum Kernels {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Speculation {
+    /// Turns off the kinds that are named before it
     None,
     #[value(alias = "mtp")]
     DraftMtp,
-    /// Prompt lookup. llama-server's other ngram types mean this too
+    /// Prompt lookup. llama-server's other ngram types are read as this one
     #[value(aliases = ["ngram", "ngram-mod", "ngram-cache", "ngram-map-k", "ngram-map-k4v"])]
     NgramSimple,
+    /// llama-server's kinds of draft model, which are skipped with a warning
+    #[value(name = "draft-simple", hide = true, aliases = ["draft-eagle3", "draft-dflash", "draft-dflash2", "draft-dspark", "draft-lilicorr"])]
+    Unsupported,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -298,10 +401,10 @@ pub enum Quantization {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum CacheType {
-    /// llama-server's f32 and bf16 mean this too
+    /// llama-server's f32 and bf16 are read as f16
     #[value(aliases = ["f32", "bf16"])]
     F16,
-    /// llama-server's coarser types mean this too
+    /// llama-server's 4-bit and 5-bit types are read as q8_0
     #[value(name = "q8_0", aliases = ["q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"])]
     Q8_0,
 }
@@ -335,7 +438,7 @@ pub fn seconds(count: i32) -> Option<Duration> {
     positive(count).map(|count| Duration::from_secs(count as u64))
 }
 
-/// With a slash before it and none after it, or else empty.
+/// The prefix starts with a slash and does not end with one, or else is empty.
 fn prefix(text: &str) -> Result<String, String> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "/-_.~".contains(c);
     if !text.chars().all(is_plain) {
@@ -352,8 +455,14 @@ pub fn switch(text: &str) -> Result<bool, String> {
     }
 }
 
-fn switch_or_auto(text: &str) -> Result<Option<bool>, String> {
-    (text != "auto").then(|| switch(text)).transpose()
+pub fn switch_or_auto(text: &str) -> Result<Option<bool>, String> {
+    (text != "auto" && text != "-1").then(|| switch(text)).transpose()
+}
+
+fn logit_bias(text: &str) -> Result<(TokenId, f32), &'static str> {
+    let (id, bias) = text.split_at(text.find(['+', '-']).unwrap_or(0));
+    let bias = bias.parse().ok().filter(|bias: &f32| !bias.is_nan());
+    id.parse().ok().map(TokenId).zip(bias).ok_or("expected a token's id, + or -, and a number")
 }
 
 fn json_object(text: &str) -> serde_json::Result<Map<String, Value>> {

@@ -7,7 +7,10 @@ use anyhow::{Context, Result, bail, ensure};
 use regex::Regex;
 
 use super::flags::Flags;
-use crate::weights::read_text;
+use crate::{
+    api::{ApiKey, ApiKeys},
+    weights::read_text,
+};
 
 /// The variables that set keys, and near misses of their names.
 static KEY_VARIABLE: LazyLock<Regex> = LazyLock::new(|| {
@@ -21,14 +24,15 @@ static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 /// Empty only if nobody asked for a key.
-pub fn read(flags: &Flags) -> Result<Vec<String>> {
-    let mut keys = checked(flags.api_key.iter().map(String::as_str)).context("api-key")?;
+pub fn read(flags: &Flags) -> Result<Vec<ApiKey>> {
+    let mut keys = Vec::new();
+    // The file comes first, so that a key that is given in both ways keeps its name.
     if let Some(path) = &flags.api_key_file {
-        let from_file = read_text(path).and_then(|text| checked(text.lines().map(without_comment)));
-        let from_file = from_file.with_context(|| path.display().to_string())?;
-        ensure!(!from_file.is_empty(), "{}: the file holds no key", path.display());
-        keys.extend(from_file);
+        let from_file = read_text(path).and_then(|text| checked(text.lines().map(key_and_name)));
+        keys = from_file.with_context(|| path.display().to_string())?;
+        ensure!(!keys.is_empty(), "{}: the file holds no key", path.display());
     }
+    keys.extend(checked(flags.api_key.iter().map(|key| (key.as_str(), ""))).context("api-key")?);
     if keys.is_empty() {
         const REMEDY: &str = "give a key, or remove the setting to serve without one";
         ensure!(flags.api_key.is_empty(), "api-key is empty; {REMEDY}");
@@ -46,18 +50,46 @@ pub fn read(flags: &Flags) -> Result<Vec<String>> {
     Ok(keys)
 }
 
-/// A comment starts at a `#` that begins the line or follows whitespace.
-fn without_comment(line: &str) -> &str {
-    let starts_comment =
-        |&at: &usize| line[..at].chars().next_back().is_none_or(char::is_whitespace);
-    &line[..line.match_indices('#').map(|(at, _)| at).find(starts_comment).unwrap_or(line.len())]
+/// Puts the key file's present keys in force, unless it has become unusable.
+pub fn reread(flags: &Flags, keys: &ApiKeys) {
+    if flags.api_key_file.is_none() {
+        return tracing::warn!("SIGHUP changes nothing, because there is no --api-key-file");
+    }
+    match read(flags) {
+        Ok(new) => {
+            keys.replace(new);
+            tracing::info!("reread the key file");
+            log_names(keys);
+        }
+        Err(error) => {
+            let cause = format!("{error:#}");
+            tracing::error!(cause, "the key file is unusable, so the old keys stay in force");
+        }
+    }
 }
 
-fn checked<'a>(given: impl Iterator<Item = &'a str>) -> Result<Vec<String>> {
-    let keys = Vec::from_iter(given.map(str::trim).filter(|key| !key.is_empty()).map(String::from));
-    ensure!(
-        !keys.iter().any(|key| PLACEHOLDER.is_match(key)),
-        "a key looks like a variable that was not expanded; write the key itself, or set LLAMA_API_KEY"
-    );
-    Ok(keys)
+/// In the order in which the keys were given, which tells whose digest is whose.
+pub fn log_names(keys: &ApiKeys) {
+    let names = Vec::from_iter(keys.names().into_iter().map(|name| name.0));
+    tracing::info!(names = names.join(", "), "API keys in force");
+}
+
+/// The name is the line's comment, which starts at a `#` that begins the line or follows whitespace.
+fn key_and_name(line: &str) -> (&str, &str) {
+    let starts_comment =
+        |&at: &usize| line[..at].chars().next_back().is_none_or(char::is_whitespace);
+    let comment = line.match_indices('#').map(|(at, _)| at).find(starts_comment);
+    comment.map_or((line, ""), |at| (&line[..at], &line[at + 1..]))
+}
+
+fn checked<'a>(given: impl Iterator<Item = (&'a str, &'a str)>) -> Result<Vec<ApiKey>> {
+    let given = given.map(|(key, name)| (key.trim(), name.trim()));
+    let check = |(key, name)| {
+        ensure!(
+            !PLACEHOLDER.is_match(key),
+            "a key looks like a variable that was not expanded; write the key itself, or set LLAMA_API_KEY"
+        );
+        Ok(ApiKey::new(key, name))
+    };
+    given.filter(|(key, _)| !key.is_empty()).map(check).collect()
 }

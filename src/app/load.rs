@@ -1,6 +1,7 @@
-//! From flags to a service. An error names the file as it was typed.
+//! Builds the service from the flags: model, tokenizer, template and engine.
+//! An error names the file as it was typed.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 
@@ -12,26 +13,28 @@ use super::{
 };
 use crate::{
     api::{ModelCard, ModelFacts, Queue, Service},
-    engine::Limits,
-    text::{ChatTemplate, Grammars, built_in_template},
+    engine::{Limits, SchedulerConfig},
+    model::FAMILIES,
+    text::{CHATML, ChatTemplate, Grammars},
     weights::read_text,
 };
 
 pub fn load(flags: &Flags) -> Result<Service> {
     let model = Model::open(flags)?;
-    let Model { typed, checkpoint, config } = &model;
+    let Model { typed, checkpoint, family, config } = &model;
     let assets = checkpoint.text().context(typed.clone())?;
     let template = match template_override(flags)? {
         Some((origin, source)) => ChatTemplate::new(assets, Some(&source)).context(origin),
         None => {
-            let stand_in = assets.chat_template.is_none().then(|| built_in_template(config.family));
-            ChatTemplate::new(assets, stand_in.flatten()).context(typed.clone())
+            let built_in = family.chat_template.filter(|_| assets.chat_template.is_none());
+            ChatTemplate::new(assets, built_in).context(typed.clone())
         }
     }?;
     let defaults = defaults::for_requests(flags, &model)?;
     let tokenizer = Arc::new(model.tokenizer()?);
 
-    let Started { engine, capacity, summary, can_draft, .. } = start(flags, &model)?;
+    let Started { engine, summary, .. } = start_engine(flags, &model)?;
+    let SchedulerConfig { slots, context, .. } = engine.config.scheduler;
     tracing::info!("loaded {typed}: {summary}");
     if assets.chat_template.is_none()
         && flags.chat_template.is_none()
@@ -41,7 +44,7 @@ pub fn load(flags: &Flags) -> Result<Service> {
     }
 
     let facts = ModelFacts {
-        n_ctx: capacity.context,
+        n_ctx: context,
         n_ctx_train: config.context,
         n_vocab: config.vocabulary,
         n_embd: config.hidden,
@@ -53,19 +56,25 @@ pub fn load(flags: &Flags) -> Result<Service> {
     let id = flags.alias.iter().find(|alias| !alias.is_empty()).cloned().unwrap_or(name);
     Ok(Service {
         engine,
-        queue: Queue::new(capacity.slots + usize::from(flags.max_queue)),
-        distributions: Arc::default(),
+        queue: Queue::new(slots + usize::from(flags.max_queue)),
+        choice_metrics: Arc::default(),
         stall_timeout: seconds(flags.stall_timeout),
         grammars: Grammars::new(Arc::clone(&tokenizer)),
         tokenizer,
         template,
-        limits: Limits { context: capacity.context, vocabulary: config.vocabulary },
-        capacity,
-        can_draft,
+        limits: Limits { context, vocabulary: config.vocabulary },
         card: ModelCard::new(id, flags.alias.clone(), facts),
         model_path: typed.clone(),
         defaults,
     })
+}
+
+fn start_engine(flags: &Flags, model: &Model) -> Result<Started> {
+    #[cfg(feature = "scripted")]
+    if let Some(script) = flags.script.clone() {
+        return super::scripted::start(script, flags, model);
+    }
+    start(flags, model)
 }
 
 /// A template from the flags, and what to call it.
@@ -74,13 +83,15 @@ fn template_override(flags: &Flags) -> Result<Option<(String, String)>> {
         let origin = path.display().to_string();
         return Ok(Some((origin.clone(), read_text(path).context(origin)?)));
     }
-    let source = flags
-        .chat_template
-        .as_deref()
-        .map(|given| built_in_template(given).unwrap_or(given).to_owned());
+    let Some(given) = flags.chat_template.as_deref() else { return Ok(None) };
+    let of_families =
+        FAMILIES.iter().filter_map(|family| Some((family.name, family.chat_template?)));
+    let built_in = BTreeMap::from_iter(of_families.chain([("chatml", CHATML)]));
+    let source = built_in.get(given).copied().unwrap_or(given);
     ensure!(
-        source.as_ref().is_none_or(|source| source.contains('{')),
-        "--chat-template takes Jinja source, or one of the names chatml and xing4_0"
+        source.contains('{'),
+        "--chat-template takes Jinja source, or one of the names {}",
+        Vec::from_iter(built_in.into_keys()).join(" and ")
     );
-    Ok(source.map(|source| ("--chat-template".to_owned(), source)))
+    Ok(Some(("--chat-template".to_owned(), source.to_owned())))
 }

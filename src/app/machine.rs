@@ -1,17 +1,15 @@
-//! What this process may use of the machine, and the cache that fits in it.
+//! Measures what this process may use of the machine: cores and memory.
 
 use std::{fs, iter, path::Path, thread};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use memmap2::MmapOptions;
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
-use crate::backend::PAGE_TOKENS;
-
-/// Left for activations, requests and other programs when the cache is sized to what is free.
+/// Left for activations, requests and other programs when the KV cache is sized to what is free:
+/// these bytes, and one part in `RESERVED_SHARE`.
 const RESERVED_BYTES: usize = 256 << 20;
 const RESERVED_SHARE: usize = 5;
-pub const FEWEST_AUTOMATIC_TOKENS: usize = 1024;
 
 /// Physical cores within the CPU quota. Threads that spin must not share a core.
 pub fn default_threads() -> usize {
@@ -40,15 +38,15 @@ pub fn gigabytes(bytes: usize) -> String {
 
 /// In bytes.
 #[derive(Clone, Copy)]
-pub struct Memory {
+pub struct MemoryBudget {
     /// The most that the process could get, swap included.
     pub total: usize,
     pub free: usize,
-    /// What a cache may take of that, if its size is not given.
+    /// What the KV cache may take of the free memory, if its size is not given.
     pub spare: usize,
 }
 
-impl Memory {
+impl MemoryBudget {
     /// The host's, within this process's control group and its limits.
     pub fn measure() -> Result<Self> {
         let mut system = System::new()?;
@@ -79,7 +77,8 @@ impl Memory {
         let mut free = host.available.min(host.total.saturating_sub(host.used));
         let mut total = host.total + host.swap;
         if let Some(group) = group {
-            // The group's own count of what is free leaves out the page cache, which gives way.
+            // The group's own figure for free memory counts the page cache as used, though the kernel
+            // can reclaim it.
             let left = group.limit.saturating_sub(group.used);
             total = total.min(left + group.swap.min(host.swap));
             free = free.min(left);
@@ -89,7 +88,7 @@ impl Memory {
 
     /// What is left of this measurement, now that `weights` have been loaded.
     pub fn after_loading(self, weights: usize) -> Result<Self> {
-        // Windows counts the pages of the model's file as in use, though they would give way.
+        // Windows counts the pages of the model's file as in use, though it can reclaim them.
         if cfg!(windows) {
             return Ok(Self::with_reserve(self.total, self.free.saturating_sub(weights)));
         }
@@ -100,7 +99,7 @@ impl Memory {
         Self { total, free, spare: (free - free / RESERVED_SHARE).saturating_sub(RESERVED_BYTES) }
     }
 
-    /// A cache takes all of its address space at once, so half is left for threads and buffers.
+    /// The KV cache takes all of its address space at once, so half is left for threads and buffers.
     fn within(self, mappable: usize) -> Self {
         if mappable >= self.total {
             return self;
@@ -113,31 +112,6 @@ impl Memory {
         let [total, free, spare] =
             [self.total, self.free, self.spare].map(|n| n.saturating_sub(bytes));
         Self { total, free, spare }
-    }
-
-    /// The pool's size in tokens: those `asked` for, or else what fits, up to the most that is `useful`.
-    pub fn cache_tokens(
-        self,
-        asked: Option<usize>,
-        useful: usize,
-        page_bytes: usize,
-    ) -> Result<usize> {
-        let Some(tokens) = asked else {
-            let tokens_in = |bytes: usize| (bytes / page_bytes).max(1) * PAGE_TOKENS;
-            let fewest = FEWEST_AUTOMATIC_TOKENS.min(tokens_in(self.total / 2));
-            return Ok(tokens_in(self.spare).max(fewest).min(useful));
-        };
-        let bytes = tokens.div_ceil(PAGE_TOKENS).saturating_mul(page_bytes);
-        let needs = format!("-c {tokens} needs {} of cache", gigabytes(bytes));
-        ensure!(
-            bytes <= self.total,
-            "{needs}, but there is only {} of memory",
-            gigabytes(self.total)
-        );
-        if bytes > self.free {
-            tracing::warn!("{needs} when full, but only {} is free", gigabytes(self.free));
-        }
-        Ok(tokens)
     }
 }
 
@@ -197,20 +171,13 @@ mod tests {
     const HOST: Host = Host { total: 16 * GIB, available: 5 * GIB, used: 11 * GIB, swap: 0 };
 
     #[test]
-    fn the_cache_fits_the_free_memory_unless_its_size_is_given() {
-        let (memory, page_bytes) = (Memory::of_host(HOST, None), 1 << 20);
-        assert_eq!(
-            memory.cache_tokens(None, usize::MAX, page_bytes).unwrap(),
-            (4096 - 256) * PAGE_TOKENS
-        );
-        assert_eq!(memory.cache_tokens(None, 2048, page_bytes).unwrap(), 2048);
-        assert_eq!(memory.cache_tokens(Some(100_000), 2048, page_bytes).unwrap(), 100_000);
-        assert!(memory.cache_tokens(Some(1 << 20), 2048, page_bytes).is_err());
+    fn a_fifth_of_the_free_memory_and_a_little_more_is_not_spare() {
+        assert_eq!(MemoryBudget::of_host(HOST, None).spare, (4096 - 256) << 20);
     }
 
     #[test]
     fn weights_in_use_are_not_free_though_macos_calls_them_available() {
-        assert_eq!(Memory::of_host(Host { available: 14 * GIB, ..HOST }, None).free, 5 << 30);
+        assert_eq!(MemoryBudget::of_host(Host { available: 14 * GIB, ..HOST }, None).free, 5 << 30);
     }
 
     #[test]
@@ -230,14 +197,14 @@ mod tests {
         {
             let swap = group_swap(root.path(), membership, 4 * GIB);
             let group = Group { limit: 4 * GIB, used: GIB, swap };
-            let memory = Memory::of_host(Host { swap: 8 * GIB, ..HOST }, Some(group));
+            let memory = MemoryBudget::of_host(Host { swap: 8 * GIB, ..HOST }, Some(group));
             assert_eq!((memory.total, memory.free), (total << 30, 3 << 30));
         }
     }
 
     #[test]
-    fn the_smallest_automatic_cache_gives_way_to_a_hard_limit() {
-        let memory = Memory::of_host(HOST, None).within(20 << 20);
-        assert_eq!(memory.cache_tokens(None, usize::MAX, 1 << 20).unwrap(), 10 * PAGE_TOKENS);
+    fn a_limit_on_address_space_is_a_limit_on_memory() {
+        let memory = MemoryBudget::of_host(HOST, None).within(20 << 20);
+        assert_eq!((memory.total, memory.free, memory.spare), (20 << 20, 20 << 20, 0));
     }
 }

@@ -2,23 +2,37 @@
 
 mod arguments;
 mod bench;
+mod bench_report;
+mod byte_size;
 mod defaults;
+mod engine_options;
 mod flags;
 #[cfg_attr(not(feature = "cuda"), path = "no_gpu.rs")]
 mod gpu;
+mod hints;
 mod http;
+mod in_flight;
 mod inspect;
 mod keys;
+mod listener;
+mod llama_server;
 mod load;
+mod log_sink;
 mod logs;
 mod machine;
+mod memory_plan;
 mod model;
+mod output;
 mod overrides;
+mod prompt_cache;
 #[cfg(feature = "scripted")]
 mod scripted;
 mod serve;
 mod settings;
 mod start;
+mod supervisor;
+mod synthetic;
+mod tensor_patterns;
 mod variables;
 
 use std::{env, process::ExitCode};
@@ -26,7 +40,11 @@ use std::{env, process::ExitCode};
 use anyhow::Result;
 
 use self::{
-    arguments::Arguments, bench::BenchFlags, flags::Flags, inspect::InspectFlags, logs::LogFormat,
+    arguments::Arguments,
+    bench::BenchFlags,
+    flags::Flags,
+    inspect::InspectFlags,
+    logs::{LogFormat, Logs},
 };
 
 enum Task {
@@ -40,13 +58,10 @@ pub fn run() -> ExitCode {
     machine::share_heaps_under_ulimit();
     let task = Task::read();
     let format = task.as_ref().map_or(LogFormat::Text, |task| task.flags().log_format);
-    logs::start(format);
-    let Err(error) = task.and_then(Task::run) else { return ExitCode::SUCCESS };
-    let message = format!("{error:#}").replace(char::is_control, " ");
-    match format {
-        LogFormat::Text => eprintln!("error: {message}"),
-        LogFormat::Json => tracing::error!("{message}"),
-    }
+    let file = task.as_ref().ok().and_then(|task| task.flags().log_file.as_deref());
+    let (logs, opened) = Logs::start(format, file);
+    let Err(error) = opened.and(task).and_then(Task::run) else { return ExitCode::SUCCESS };
+    logs.fail(&error);
     ExitCode::FAILURE
 }
 

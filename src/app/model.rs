@@ -4,30 +4,41 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
-use super::flags::{Flags, Speculation};
+use super::{
+    flags::{Flags, Speculation},
+    hints,
+};
 use crate::{
-    model::ModelConfig,
+    model::{Family, ModelConfig, check_tensors, family_of, open_checkpoint, read_config},
     text::Tokenizer,
     weights::{Checkpoint, hub},
 };
 
-/// An opened model, and what the user called it.
 pub struct Model {
+    /// The path or repository as the user typed it, for messages.
     pub typed: String,
     pub checkpoint: Checkpoint,
+    pub family: &'static Family,
     pub config: ModelConfig,
 }
 
 impl Model {
     pub fn open(flags: &Flags) -> Result<Self> {
+        flags.check()?;
+        let open = |path: &Path, typed| Self::at(path, typed, flags)?.check_context(flags);
         match (&flags.model, &flags.hf_repo) {
-            (Some(path), None) => Self::at(path, path.display().to_string(), flags),
+            (Some(path), None) if hints::is_like_repository(path) => {
+                bail!("{0}: no such file or folder; to download it, give -hf {0}", path.display())
+            }
+            (Some(path), None) => open(path, path.display().to_string()),
+            (None, Some(name)) if name.ends_with(".gguf") && Path::new(name).is_file() => {
+                bail!("-hf takes OWNER/REPO; for a file, give -m {name}")
+            }
             (None, Some(name)) => {
                 let (file, token) = (flags.hf_file.as_deref(), flags.hf_token.as_deref());
                 let wanted = hub::Wanted { name, file, token, offline: flags.offline };
-                let check =
-                    |path: &Path| Self::at(path, name.clone(), flags)?.tokenizer().map(drop);
-                Self::at(&hub::fetch(wanted, &check)?, name.clone(), flags)
+                let check = |path: &Path| open(path, name.clone())?.tokenizer().map(drop);
+                open(&hub::fetch(wanted, &check)?, name.clone())
             }
             (Some(_), Some(_)) => bail!("give either -m or -hf, not both"),
             (None, None) => bail!("no model: give -m PATH or -hf OWNER/REPO (see --help)"),
@@ -36,7 +47,7 @@ impl Model {
 
     fn at(path: &Path, typed: String, flags: &Flags) -> Result<Self> {
         Self::new(
-            Checkpoint::open_with(path, &flags.overrides.keys()).context(typed.clone())?,
+            open_checkpoint(path, &flags.overrides.keys()).context(typed.clone())?,
             typed,
             flags,
         )
@@ -45,20 +56,32 @@ impl Model {
     pub fn new(mut checkpoint: Checkpoint, typed: String, flags: &Flags) -> Result<Self> {
         checkpoint.quantize_on_load = flags.quantize.is_some();
         checkpoint.rope = flags.overrides.rope();
-        Ok(Self { config: ModelConfig::of(&checkpoint).context(typed.clone())?, typed, checkpoint })
+        let config = read_config(&checkpoint).context(typed.clone())?;
+        Ok(Self { family: family_of(&checkpoint)?, config, typed, checkpoint })
+    }
+
+    fn check_context(self, flags: &Flags) -> Result<Self> {
+        let (typed, context) = (&self.typed, self.config.context);
+        if let Some(longest) = flags.max_model_len.filter(|len| len.get() as usize > context) {
+            bail!(
+                "{typed}: --max-model-len {longest} is above the model's context of {context}; \
+                 lower it, or extend the context with --rope-scale"
+            );
+        }
+        Ok(self)
     }
 
     /// Needs no weights, so that a model can be refused before they are downloaded or loaded.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        let Self { typed, checkpoint, config } = self;
-        // The tensors vouch for the size of the vocabulary, which the tokenizer allocates.
-        (config.check_tensors(checkpoint))
+        let Self { typed, checkpoint, config, .. } = self;
+        // The tokenizer allocates by the vocabulary's size, so the tensors must confirm that size first.
+        check_tensors(config, checkpoint)
             .and_then(|_| Tokenizer::new(checkpoint.text()?, config.vocabulary))
             .context(typed.clone())
     }
 
     /// The file of -md, if it is to be used.
-    pub fn separate_draft(flags: &Flags) -> Result<Option<Self>> {
+    pub fn open_mtp_file(flags: &Flags) -> Result<Option<Self>> {
         let path = flags
             .spec_draft_model
             .as_ref()
@@ -66,10 +89,10 @@ impl Model {
         path.map(|path| Self::at(path, path.display().to_string(), flags)).transpose()
     }
 
-    /// Whichever file the draft block is to come from.
-    pub fn draft<'a>(&'a self, separate: Option<&'a Self>, flags: &Flags) -> Option<&'a Self> {
-        let is_own = flags.most_drafts(Speculation::DraftMtp) > 0
-            && self.config.has_draft_block(&self.checkpoint);
+    /// The file that the MTP heads are to come from: the `separate` one, or else this one.
+    pub fn mtp_source<'a>(&'a self, separate: Option<&'a Self>, flags: &Flags) -> Option<&'a Self> {
+        let is_own =
+            flags.most_drafts(Speculation::DraftMtp) > 0 && self.config.has_mtp(&self.checkpoint);
         separate.or(is_own.then_some(self))
     }
 }

@@ -2,11 +2,10 @@
 
 use anyhow::{Result, bail};
 
-use super::{
-    flags::Flags,
-    start::{Plan, Started},
-};
+use super::flags::Flags;
+use crate::backend::{Profile, cpu::Cpu};
 
+/// It has no values, so none of its methods can be called.
 pub enum Gpu {}
 
 impl Gpu {
@@ -14,7 +13,23 @@ impl Gpu {
         bail!("this build has no CUDA support (build with --features cuda)")
     }
 
-    pub fn start(&self, _plan: &Plan) -> Result<Started> {
+    pub fn name(&self) -> &str {
+        match *self {}
+    }
+
+    pub fn arithmetic(&self) -> String {
+        match *self {}
+    }
+
+    pub fn free_bytes(&self) -> Result<usize> {
+        match *self {}
+    }
+
+    pub fn overhead_bytes(&self) -> usize {
+        match *self {}
+    }
+
+    pub fn backend(&self, _cpu: Cpu) -> Cpu {
         match *self {}
     }
 
@@ -22,7 +37,7 @@ impl Gpu {
         match *self {}
     }
 
-    pub fn profile(&self, _work: impl FnOnce() -> Result<()>) -> Result<crate::backend::Profile> {
+    pub fn profile(&self, _work: impl FnOnce() -> Result<()>) -> Result<Profile> {
         match *self {}
     }
 }

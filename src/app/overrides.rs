@@ -10,31 +10,31 @@ pub struct OverrideFlags {
     /// Replace settings of the model, as in xing4_0.context_length=int:524288. The types are int, float, bool and str
     #[arg(long, value_name = "KEY=TYPE:VALUE,...", value_parser = key_overrides)]
     override_kv: Vec<KeyOverrides>,
-    /// How RoPE is stretched over a longer context [default: the model's, or linear]
+    /// The RoPE scaling method, for a longer context [default: the model's, or linear]
     #[arg(long, env = "LLAMA_ARG_ROPE_SCALING_TYPE", value_enum)]
     rope_scaling: Option<Scaling>,
-    /// Stretch the context by this factor
+    /// The RoPE scaling factor, which makes the context N times as long
     #[arg(long, env = "LLAMA_ARG_ROPE_SCALE", value_name = "N", value_parser = at_least_zero, overrides_with = "rope_freq_scale")]
     rope_scale: Option<f64>,
-    /// The same, as 1/N
+    /// The inverse of --rope-scale: 0.25 means --rope-scale 4
     #[arg(long, env = "LLAMA_ARG_ROPE_FREQ_SCALE", value_name = "N", value_parser = at_least_zero)]
     rope_freq_scale: Option<f64>,
     /// RoPE's base frequency; 0 for the model's
     #[arg(long, env = "LLAMA_ARG_ROPE_FREQ_BASE", value_name = "N", value_parser = at_least_zero)]
     rope_freq_base: Option<f64>,
-    /// The context before it was stretched; 0 for the model's
+    /// The context size before RoPE scaling; 0 for the model's
     #[arg(long, env = "LLAMA_ARG_YARN_ORIG_CTX", value_name = "N")]
     yarn_orig_ctx: Option<u32>,
-    /// The share of extrapolation, where 0 is linear scaling; -1 for the model's
+    /// YaRN's extrapolation mix, from 1 (full YaRN) to 0 (linear scaling); -1 for the model's
     #[arg(long, env = "LLAMA_ARG_YARN_EXT_FACTOR", value_name = "N", value_parser = finite)]
     yarn_ext_factor: Option<f64>,
     /// Multiplies the magnitude of rotated queries and keys; -1 for the model's
     #[arg(long, env = "LLAMA_ARG_YARN_ATTN_FACTOR", value_name = "N", value_parser = finite)]
     yarn_attn_factor: Option<f64>,
-    /// Pairs that turn more often than this in the original context are not stretched; -1 for the model's
+    /// YaRN does not scale frequencies with more than N rotations over the original context; -1 for the model's
     #[arg(long, env = "LLAMA_ARG_YARN_BETA_FAST", value_name = "N", value_parser = finite)]
     yarn_beta_fast: Option<f64>,
-    /// Pairs that turn less often than this are stretched in full; -1 for the model's
+    /// YaRN fully scales frequencies with fewer than N rotations over the original context; -1 for the model's
     #[arg(long, env = "LLAMA_ARG_YARN_BETA_SLOW", value_name = "N", value_parser = finite)]
     yarn_beta_slow: Option<f64>,
 }
@@ -46,7 +46,7 @@ enum Scaling {
     Yarn,
 }
 
-/// Those of one argument.
+/// The overrides in one `--override-kv` argument.
 #[derive(Clone)]
 struct KeyOverrides(Vec<KeyOverride>);
 
@@ -84,7 +84,7 @@ fn at_least_zero(text: &str) -> Result<f64, &'static str> {
     finite(text).ok().filter(|&number| number >= 0.0).ok_or("expected a number, not below 0")
 }
 
-/// Commas part the items, except between double quotes.
+/// Commas separate the items, except between double quotes.
 fn key_overrides(argument: &str) -> Result<KeyOverrides, String> {
     let mut is_quoted = false;
     let items = argument.split(|c| {

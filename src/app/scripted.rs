@@ -13,25 +13,27 @@ use super::{
 };
 use crate::{
     backend::PAGE_TOKENS,
-    engine::{Capacity, Drafting, Engine},
+    engine::{Engine, EngineConfig, KvCacheCapacity, SchedulerConfig, SpeculationConfig},
+    model::RowCost,
     sampling::Candidates,
     text::{Encoding, Tokenizer},
     token::TokenId,
-    worker::{Outcome, Span, Worker, contain},
+    worker::{Outcome, Span, Step, Worker, contain},
 };
 
 const DEFAULT_CONTEXT: usize = 1 << 18;
 const MOST_DRAFTS: usize = 63;
 
-/// The script is a JSON array of these. Of those whose cue is in the prompt, the last is played.
+/// The script is a JSON array of lines. The last line whose `cue` occurs in the prompt is the one said.
 #[derive(Deserialize)]
 struct Line {
     #[serde(default)]
     cue: String,
     say: String,
-    /// Counts of tokens after which a step ends. By default, all.
+    /// Where steps end, in tokens emitted: `[2, 5]` ends one after the 2nd and the 5th. By default,
+    /// each token is a step.
     cuts: Option<Vec<usize>>,
-    /// Plays a bug in the sampler.
+    /// Simulates a panic in the sampler.
     #[serde(default)]
     panics: bool,
 }
@@ -45,29 +47,40 @@ struct Actor {
 pub fn start(script: PathBuf, flags: &Flags, model: &Model) -> Result<Started> {
     let tokenizer = Tokenizer::new(model.checkpoint.text()?, model.config.vocabulary)?;
     let context = positive(flags.ctx_size).unwrap_or(DEFAULT_CONTEXT);
-    let pages = context.div_ceil(PAGE_TOKENS);
-    let capacity =
-        Capacity { slots: 4, pages, rings: 0, step_rows: 4096, shared_prompt_rows: 4096, context };
-    let drafting = Drafting { draft_block: MOST_DRAFTS..=MOST_DRAFTS, most_looked_up: 0 };
-    let engine = Engine::start(Box::new(Actor { script, tokenizer }), capacity, drafting)?;
+    let config = EngineConfig {
+        scheduler: SchedulerConfig {
+            slots: 4,
+            step_rows: 4096,
+            shared_prompt_rows: 4096,
+            context,
+            layers: 1,
+            row_cost: RowCost::FLAT,
+        },
+        kv_cache: KvCacheCapacity { pages: context.div_ceil(PAGE_TOKENS), rings: 0 },
+        speculation: SpeculationConfig { mtp: MOST_DRAFTS..=MOST_DRAFTS, most_looked_up: 0 },
+    };
+    let engine = Engine::start(Box::new(Actor { script, tokenizer }), config, None)?;
     let summary = "played from a script".to_owned();
-    Ok(Started { engine, capacity, meter: None, has_mtp: false, can_draft: true, summary })
+    Ok(Started { engine, meter: None, summary })
 }
 
 impl Worker for Actor {
-    fn run(&mut self, step: &mut [Span]) -> Result<Vec<Outcome>> {
+    fn run(&mut self, step: &mut Step) -> Result<Vec<Outcome>> {
         let script: Vec<Line> = serde_json::from_slice(&fs::read(&self.script)?)?;
-        step.iter_mut().map(|span| self.play(&script, span)).collect()
+        step.spans.iter_mut().map(|span| self.play(&script, span)).collect()
     }
 }
 
 impl Actor {
     fn play(&self, script: &[Line], span: &mut Span) -> Result<Outcome> {
         let mut outcome = Outcome::default();
-        let Some(sampler) = &mut span.sampler else { return Ok(outcome) };
+        let Some(sampler) = span.sampler.take_if(|sampler| !sampler.is_stuck()) else {
+            return Ok(outcome);
+        };
         let prompt = self.tokenizer.decode(sampler.history().0);
         let line = script.iter().rfind(|line| prompt.contains(&line.cue));
-        // A model goes on from the prompt's last token, and does not start a text of its own.
+        // Encode the line as a continuation of the prompt's last token, so that it is not tokenised as
+        // the start of a text (with a leading space, say).
         let last =
             self.tokenizer.decode(sampler.history().0.last_chunk::<1>().map_or(&[], |last| last));
         let encode =
@@ -76,7 +89,7 @@ impl Actor {
         let tokens = tokens.get(encode("")?.len()..).unwrap_or_default();
         let cuts = line.and_then(|line| line.cuts.as_ref());
         loop {
-            // Where a grammar forbids its line, it would rather stop than say something else.
+            // End tokens rank second, so that where a grammar forbids the line, the reply ends.
             let (mut logits, emitted) =
                 (vec![0.0; self.tokenizer.vocabulary()], sampler.history().1.len());
             let mut favour = |token: &TokenId, logit| logits[token.index()] = logit;
@@ -90,7 +103,7 @@ impl Actor {
             let token = sampled.token;
             outcome.sampled.push(sampled);
             let is_cut = cuts.is_none_or(|cuts| cuts.contains(&(emitted + 1)));
-            if is_cut || sampler.is_stuck() || outcome.drafts.len() == span.drafts {
+            if is_cut || sampler.is_stuck() || outcome.drafts.len() == span.drafts.count() {
                 return Ok(outcome);
             }
             outcome.drafts.push(token);

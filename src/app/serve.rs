@@ -9,19 +9,19 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use tokio::{
-    net::TcpListener,
-    time::{sleep, timeout},
-};
+use futures_util::future::Either;
+use tokio::time::{sleep, timeout};
 
 use super::{
     flags::{Flags, seconds},
     http::Server,
     keys,
+    listener::Port,
     load::load,
+    supervisor::{on_hangup, report_ready, stop_signal},
 };
 use crate::{
-    api::{self, Lifecycle},
+    api::{self, ApiKeys, Lifecycle},
     progress,
 };
 
@@ -30,7 +30,7 @@ const HTTP_THREADS: usize = 2;
 /// For parsing, rendering and tokenising.
 const PREPARING_THREADS: usize = 16;
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
-/// For the last replies to leave, once they have been generated.
+/// For the last replies to leave, once the shutdown has stopped waiting for them.
 const FLUSH_TIME: Duration = Duration::from_secs(5);
 /// How long health checks get to see a dead engine. Then the process exits, to be restarted.
 const WAKE_TIME: Duration = Duration::from_secs(30);
@@ -48,34 +48,57 @@ pub fn run(flags: Flags, ignored: &[String]) -> Result<()> {
 }
 
 async fn serve(flags: Flags, ignored: &[String]) -> Result<()> {
-    let (lifecycle, keys) = (Arc::new(Lifecycle::default()), keys::read(&flags)?);
-    let listener = TcpListener::bind((flags.host.as_str(), flags.port)).await;
-    let listener =
-        listener.with_context(|| format!("cannot listen on {}:{}", flags.host, flags.port))?;
-    let address = listener.local_addr()?;
-    let options = options(&flags, keys, address);
-    let server =
-        Server::start(listener, api::router(Arc::clone(&lifecycle), &options), options.timeout);
+    let (flags, lifecycle) = (Arc::new(flags), Arc::new(Lifecycle::default()));
+    let keys = ApiKeys::new(keys::read(&flags)?);
+    on_hangup({
+        let (flags, keys) = (Arc::clone(&flags), keys.clone());
+        move || keys::reread(&flags, &keys)
+    })?;
+    let cannot_listen = || format!("cannot listen on {}:{}", flags.host, flags.port);
+    let ports = Port::bind_all(&flags.host, flags.port, flags.reuse_port)
+        .await
+        .with_context(cannot_listen)?;
+    let addresses = ports.iter().map(Port::address).collect::<io::Result<Vec<_>>>()?;
+    let options = options(&flags, keys, &addresses);
+    let listen = |ports: Vec<Port>| -> Result<Server> {
+        let listeners = ports.into_iter().map(Port::listen).collect::<io::Result<_>>();
+        let router = api::router(Arc::clone(&lifecycle), &options);
+        Ok(Server::start(listeners.with_context(cannot_listen)?, router, options.timeout))
+    };
+    // On a shared port, listening before the model is ready would take connections away from a server
+    // that can answer them.
+    let listening_or_ports =
+        if flags.reuse_port { Either::Right(ports) } else { Either::Left(listen(ports)?) };
     let grace = Duration::from_secs(flags.shutdown_timeout.into());
 
     // One listener for the whole run, so that no signal falls between loading and serving.
     let mut stop = pin!(stop_signal());
+    let to_load = Arc::clone(&flags);
     tokio::select! {
         biased;
         signal = &mut stop => return signal,
-        service = tokio::task::spawn_blocking(move || load(&flags)) => lifecycle.open(service??),
+        service = tokio::task::spawn_blocking(move || load(&to_load)) => lifecycle.open(service??),
         never = log_progress() => match never {},
     }
+    let server = match listening_or_ports {
+        Either::Left(server) => server,
+        Either::Right(ports) => listen(ports)?,
+    };
     if !ignored.is_empty() {
         tracing::info!("these flags and variables have no effect here: {}", ignored.join(" "));
     }
     if !options.chat_page {
         tracing::info!("the chat page is off (--no-webui)");
     }
-    if options.keys.is_empty() && !options.is_on_loopback {
+    if options.keys.are_required() {
+        keys::log_names(&options.keys);
+    } else if !options.is_on_loopback {
         tracing::warn!("there is no --api-key, so whoever can reach this address is let in");
     }
-    tracing::info!("listening on http://{address}{}", options.prefix);
+    for address in addresses {
+        tracing::info!("listening on http://{address}{}", options.prefix);
+    }
+    report_ready();
 
     tokio::select! {
         signal = &mut stop => signal?,
@@ -86,16 +109,29 @@ async fn serve(flags: Flags, ignored: &[String]) -> Result<()> {
     }
     let finish = async {
         tracing::info!("letting running requests finish; signal again to stop at once");
-        if timeout(grace, lifecycle.drain()).await.is_err() {
-            return tracing::warn!("cutting off the requests that outlast --shutdown-timeout");
+        if timeout(grace, drain(&server, &lifecycle, flags.reuse_port)).await.is_err() {
+            tracing::warn!("cutting off the requests that outlast --shutdown-timeout");
+            lifecycle.cut_off();
         }
         let _ = timeout(FLUSH_TIME, server.close()).await;
     };
-    // The listener comes first, so that no signal is missed once the log has invited one.
+    // The signal handler is polled first, so that it is installed before the log tells the user to send
+    // another signal.
     tokio::select! {
         biased;
         signal = stop_signal() => signal,
         () = finish => Ok(()),
+    }
+}
+
+/// Waits until every reply has been written.
+async fn drain(server: &Server, lifecycle: &Lifecycle, has_successor: bool) {
+    if has_successor {
+        // New connections go to the successor, so no request needs to be refused.
+        server.hand_over().await;
+    } else {
+        lifecycle.drain().await;
+        server.idle().await;
     }
 }
 
@@ -108,39 +144,15 @@ async fn log_progress() -> std::convert::Infallible {
     }
 }
 
-fn options(flags: &Flags, keys: Vec<String>, address: SocketAddr) -> api::Options {
+fn options(flags: &Flags, keys: ApiKeys, addresses: &[SocketAddr]) -> api::Options {
     api::Options {
         keys,
-        is_on_loopback: address.ip().to_canonical().is_loopback(),
+        is_on_loopback: addresses.iter().all(|address| address.ip().to_canonical().is_loopback()),
         cors_origins: flags.cors_origins.clone(),
         prefix: flags.api_prefix.clone().unwrap_or_default(),
         timeout: seconds(flags.timeout),
         metrics: flags.metrics,
         slots: flags.slots && !flags.no_slots,
         chat_page: !flags.no_webui,
-    }
-}
-
-async fn stop_signal() -> Result<()> {
-    #[cfg(unix)]
-    let mut terminate = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
-    #[cfg(unix)]
-    let terminate = terminate.recv();
-    // Windows' service managers send Ctrl+Break, and its containers the signal for a shutdown.
-    #[cfg(windows)]
-    let terminate = {
-        use tokio::signal::windows::{ctrl_break, ctrl_close, ctrl_shutdown};
-        let (mut pressed, mut closed, mut shut) = (ctrl_break()?, ctrl_close()?, ctrl_shutdown()?);
-        async move {
-            tokio::select! {
-                _ = pressed.recv() => {}
-                _ = closed.recv() => {}
-                _ = shut.recv() => {}
-            }
-        }
-    };
-    tokio::select! {
-        interrupt = tokio::signal::ctrl_c() => Ok(interrupt?),
-        _ = terminate => Ok(()),
     }
 }

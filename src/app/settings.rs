@@ -1,5 +1,5 @@
-//! Lays flags over variables over configuration files. A file's keys are the flags' names, and its
-//! values go through the flags' own parsers.
+//! Merges the settings: flags override environment variables, which override configuration files. A
+//! file's keys are the flags' names, and its values go through the flags' own parsers.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -12,10 +12,11 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Arg, ArgAction, Command, Parser, ValueHint, parser::ValueSource};
 use toml::{Table, Value};
 
-use super::variables;
+use super::{hints, variables};
 use crate::weights::read_text;
 
-/// Where the first is set, the second is not taken from a weaker source: both settle one matter.
+/// Pairs of flags that decide the same thing. Once the first is set, a weaker source cannot set the
+/// second: `-m` on the command line beats `hf_repo` in a file.
 const DISPLACES: [(&str, &str); 11] = [
     ("rope_scale", "rope_freq_scale"),
     ("rope_freq_scale", "rope_scale"),
@@ -35,7 +36,8 @@ pub fn parse<T: Parser>(mut arguments: Vec<OsString>) -> Result<T> {
     // Compose files pass an unset variable as an empty one.
     let is_blank = |arg: &Arg| arg.get_env().and_then(env::var_os).is_some_and(|v| v.is_empty());
     let mut command = T::command().mut_args(|arg| if is_blank(&arg) { arg.env(None) } else { arg });
-    let given = command.clone().get_matches_from(&arguments);
+    let given = command.clone().try_get_matches_from(&arguments);
+    let given = given.unwrap_or_else(|error| hints::improve(error, &command).exit());
     for (stronger, weaker) in DISPLACES {
         if given.value_source(stronger) == Some(ValueSource::CommandLine) {
             command = command.mut_arg(weaker, |arg| arg.env(None));
@@ -45,11 +47,13 @@ pub fn parse<T: Parser>(mut arguments: Vec<OsString>) -> Result<T> {
     let mut settled: HashSet<String> =
         given.ids().map(|id| id.as_str()).filter(is_given).map(str::to_owned).collect();
 
-    for (id, value) in variables::under_other_names()? {
-        let flag = command.get_arguments().find(|flag| flag.get_id() == id);
-        if let Some(flag) = flag.filter(|_| is_open(&settled, id)) {
+    for (long, text) in variables::under_other_names()? {
+        let flag = command.get_arguments().find(|flag| flag.get_long() == Some(long));
+        if let Some(flag) = flag.filter(|flag| is_open(&settled, flag.get_id().as_str())) {
+            let takes_text = flag.get_action().takes_values();
+            let value = if takes_text { Value::String(text) } else { Value::Boolean(text == "on") };
             arguments.splice(1..1, spell(flag, &value, Path::new(""))?);
-            settled.insert(id.to_owned());
+            settled.insert(flag.get_id().to_string());
         }
     }
     for path in given.get_many::<PathBuf>("config").into_iter().flatten().rev() {
@@ -73,7 +77,7 @@ fn is_open(settled: &HashSet<String>, id: &str) -> bool {
 /// The arguments that each setting of the file stands for, by the flag's id.
 fn read(path: &Path, command: &Command) -> Result<HashMap<String, Vec<OsString>>> {
     let text = read_text(path)?;
-    // The parser's own report quotes the line, which may hold a key.
+    // The TOML parser's own message is not used, because it quotes the line, which may hold an API key.
     let table: Table = text.parse().map_err(|error: toml::de::Error| {
         let before = text.get(..error.span().unwrap_or_default().start).unwrap_or_default();
         anyhow!("line {}: {}", before.split('\n').count(), error.message())
@@ -111,6 +115,7 @@ fn find_flag<'a>(command: &'a Command, key: &str, value: &Value) -> Result<&'a A
     }
 }
 
+/// The arguments that give `flag` this value. A relative path is taken from `folder`.
 fn spell(flag: &Arg, value: &Value, folder: &Path) -> Result<Vec<OsString>> {
     let name = format!("--{}", flag.get_long().unwrap_or_default());
     let texts = match (value, flag.get_action()) {
@@ -148,7 +153,7 @@ fn spell(flag: &Arg, value: &Value, folder: &Path) -> Result<Vec<OsString>> {
     Ok(texts.into_iter().map(argument).collect())
 }
 
-/// Lists that are not empty by default.
+/// Whether the flag is a list that is not empty by default, and so spells an empty list as `none`.
 fn has_none(flag: &Arg) -> bool {
     ["dry_sequence_breakers", "spec_type"].contains(&flag.get_id().as_str())
 }

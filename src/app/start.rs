@@ -1,120 +1,113 @@
-//! From flags to a running engine: the model, its device, its draft block and its cache.
+//! Starts the engine: chooses a device, loads the weights, and sizes the KV cache to what is left.
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{
-    flags::{CacheType, DeviceChoice, Flags, Kernels, Speculation, positive},
+    engine_options::EngineOptions,
+    flags::{DeviceChoice, Flags, Kernels, Speculation, positive},
     gpu::Gpu,
-    machine::{Memory, default_threads, gigabytes},
+    machine::{MemoryBudget, default_threads, gigabytes},
+    memory_plan::{KvCachePlan, plan_gpu, plan_kv_cache},
     model::Model,
+    prompt_cache, tensor_patterns,
 };
 use crate::{
     backend::{
-        Backend, PAGE_TOKENS,
-        cpu::{Cpu, InstructionSet, Stopwatch},
+        Backend,
+        cpu::{Cpu, InstructionSet, Profiler},
         reference::Reference,
     },
-    engine::{Capacity, Drafting, Engine},
-    model::{CacheSize, Footprint, MOST_RING_DRAFTS, ModelConfig, Weights},
+    engine::{Engine, EngineConfig, KvCacheCapacity, SchedulerConfig, SpeculationConfig},
+    model::{Footprint, Placement, RowCost, Weights},
     progress,
+    prompt_cache::DiskCache,
     worker::ModelWorker,
 };
 
-const DEFAULT_SLOTS: usize = 16;
-/// Rings for saved prefixes, besides those of slots that are idle.
-const SPARE_RINGS: usize = 8;
+/// The CPU's default for `SchedulerConfig::shared_prompt_rows`. A full chunk through all layers takes
+/// seconds there, and would stall every other request for as long.
 const CPU_SHARED_PROMPT_ROWS: usize = 128;
 
-fn slots(flags: &Flags) -> usize {
-    positive(flags.parallel).unwrap_or(DEFAULT_SLOTS)
+/// How prefill is budgeted on a device. `SchedulerConfig` explains the fields.
+struct Pacing {
+    shared_prompt_rows: usize,
+    layers: usize,
+    row_cost: RowCost,
 }
 
-/// With no pages yet, since their number may depend on what memory is left.
-pub fn cache_size(flags: &Flags, config: &ModelConfig) -> CacheSize {
-    CacheSize {
-        pages: 0,
-        rings: if config.needs_rings() { slots(flags) + SPARE_RINGS } else { 0 },
-        step_rows: flags.batch_size.min(flags.ubatch_size).get() as usize,
-        is_q8_0: flags.cache_type_k == CacheType::Q8_0,
-    }
-}
-
-/// What can time a device's ops.
+/// The profiler of the device in use, for `xingserve bench`.
 pub enum Meter {
     Gpu(Gpu),
-    Host(Stopwatch),
+    Host(Profiler),
 }
 
 pub struct Started {
     pub engine: Engine,
-    pub capacity: Capacity,
     pub meter: Option<Meter>,
-    pub has_mtp: bool,
-    pub can_draft: bool,
+    /// One line for the log.
     pub summary: String,
 }
 
-/// What is to be loaded, on whichever device.
-pub struct Plan<'a> {
-    pub flags: &'a Flags,
-    pub model: &'a Model,
-    draft: Option<&'a Model>,
-    pub footprint: Footprint,
-    pub size: CacheSize,
-    shared_prompt_rows: usize,
+/// What is to be started, on whichever device.
+struct Startup<'a> {
+    model: &'a Model,
+    /// The file that the MTP heads come from, if MTP is on.
+    mtp: Option<&'a Model>,
+    options: EngineOptions,
+    footprint: Footprint,
 }
 
 pub fn start(flags: &Flags, model: &Model) -> Result<Started> {
-    #[cfg(feature = "scripted")]
-    if let Some(script) = flags.script.clone() {
-        return super::scripted::start(script, flags, model);
-    }
-    let wants_drafts = flags.most_drafts(Speculation::DraftMtp) > 0;
-    let separate = Model::separate_draft(flags)?;
-    let (draft, size) = (model.draft(separate.as_ref(), flags), cache_size(flags, &model.config));
-    let footprint =
-        Footprint::of(&model.config, &model.checkpoint, draft.map(|draft| &draft.checkpoint), size);
-
+    let (mut options, separate) = (EngineOptions::of(flags), Model::open_mtp_file(flags)?);
     let wants_cpu =
         flags.n_gpu_layers.as_deref() == Some("0") || flags.cpu_kernels == Kernels::Reference;
     let gpu = match flags.device {
         DeviceChoice::Cuda(_) if wants_cpu => {
             bail!("--device cuda cannot go with -ngl 0 or the reference kernels")
         }
-        DeviceChoice::Cuda(index) => Ok(Some(Gpu::open(index, flags).context("--device cuda")?)),
-        DeviceChoice::Auto if !wants_cpu => Gpu::open(0, flags).map(Some),
-        DeviceChoice::Auto | DeviceChoice::Cpu => Ok(None),
+        DeviceChoice::Cuda(index) => Some(Ok(Gpu::open(index, flags).context("--device cuda")?)),
+        DeviceChoice::Auto if !wants_cpu => Some(Gpu::open(0, flags)),
+        DeviceChoice::Auto | DeviceChoice::Cpu => None,
     };
-    let usual = if matches!(gpu, Ok(Some(_))) { size.step_rows } else { CPU_SHARED_PROMPT_ROWS };
-    let shared_prompt_rows = flags.shared_ubatch_size.map_or(usual, |rows| rows.get() as usize);
-    let plan = Plan { flags, model, draft, footprint, size, shared_prompt_rows };
-    let started = match &gpu {
-        Ok(Some(gpu)) => gpu.start(&plan),
-        _ => start_on_host(&plan),
-    }?;
-    // Only now, so that a model that does not load gives just its one line.
-    if let Err(reason) = &gpu {
-        tracing::info!("running on the CPU: {reason:#}");
+    if !matches!(gpu, Some(Ok(_))) {
+        options = options.for_cpu(flags);
     }
-    if flags.spec_draft_model.is_some() && !wants_drafts {
+    let (mtp, size) =
+        (model.mtp_source(separate.as_ref(), flags), options.kv_cache_size(&model.config));
+    let footprint =
+        Footprint::of(&model.config, &model.checkpoint, mtp.map(|mtp| &mtp.checkpoint), size);
+    let by_pattern =
+        tensor_patterns::host_expert_layers(&flags.override_tensor, &footprint.experts);
+    options.host_expert_layers = options.host_expert_layers.max(by_pattern);
+    let has_all_by_pattern = footprint.experts[by_pattern..].iter().all(|&bytes| bytes == 0);
+    let startup = Startup { model, mtp, options, footprint };
+    // Notices and warnings are logged only after loading, so that a failed load prints just its error.
+    let started = match gpu {
+        Some(Ok(gpu)) => startup.on_gpu(gpu, flags),
+        Some(Err(reason)) => {
+            startup.on_host(flags).inspect(|_| tracing::info!("running on the CPU: {reason:#}"))
+        }
+        None => startup.on_host(flags),
+    }?;
+    if flags.spec_draft_model.is_some() && options.most_mtp_drafts == 0 {
         tracing::warn!("MTP is off, so -md is not used");
     }
-    if wants_drafts && !flags.spec_type.is_empty() && draft.is_none() {
-        tracing::warn!("{} has no draft block, so MTP is off", model.typed);
+    if options.most_mtp_drafts > 0 && !flags.spec_type.is_empty() && mtp.is_none() {
+        tracing::warn!("{} has no MTP head, so MTP is off", model.typed);
     }
-    Ok(Started { meter: gpu.ok().flatten().map(Meter::Gpu).or(started.meter), ..started })
-}
-
-fn start_on_host(plan: &Plan) -> Result<Started> {
-    let (weights, before) = (plan.footprint.weights(), Memory::measure()?);
-    plan.check_host_memory(weights)?;
-    let memory = || before.after_loading(weights);
-    if plan.flags.cpu_kernels == Kernels::Reference {
-        return plan.run_on(Reference, "reference kernels", memory);
+    if flags.spec_type.contains(&Speculation::Unsupported) {
+        tracing::warn!("--spec-type: only draft-mtp and the ngram types are supported and used");
     }
-    let cpu = cpu(plan.flags)?;
-    let (device, meter) = (cpu.describe(), Some(Meter::Host(cpu.stopwatch())));
-    Ok(Started { meter, ..plan.run_on(cpu, &device, memory)? })
+    match by_pattern {
+        _ if flags.override_tensor.is_empty() => {}
+        0 => tracing::warn!("-ot has no effect: it can only keep routed experts on the CPU"),
+        _ if has_all_by_pattern => tracing::info!("-ot is read as --cpu-moe"),
+        layers => tracing::info!("-ot is read as --n-cpu-moe {layers}"),
+    }
+    if flags.slot_save_path.is_some() {
+        tracing::warn!("--slot-save-path has no effect: slots cannot be saved or restored");
+    }
+    Ok(started)
 }
 
 pub fn cpu(flags: &Flags) -> Result<Cpu> {
@@ -130,9 +123,76 @@ pub fn cpu(flags: &Flags) -> Result<Cpu> {
     Cpu::new(positive(flags.threads).unwrap_or_else(default_threads), instructions)
 }
 
-impl Plan<'_> {
-    pub fn check_host_memory(&self, weights: usize) -> Result<()> {
-        let (typed, memory) = (&self.model.typed, Memory::measure()?.total);
+impl Startup<'_> {
+    fn on_host(&self, flags: &Flags) -> Result<Started> {
+        let (bytes, before) =
+            (self.footprint.weights() + self.footprint.up_projections, MemoryBudget::measure()?);
+        self.check_host_memory(bytes)?;
+        let pacing = Pacing {
+            shared_prompt_rows: CPU_SHARED_PROMPT_ROWS,
+            layers: self.model.config.layers.len(),
+            row_cost: RowCost::of(&self.model.config),
+        };
+        if flags.cpu_kernels == Kernels::Reference {
+            let disk = self.open_disk(flags, "reference")?;
+            let weights = self.load(Placement::on(Reference))?;
+            return self.run(
+                weights,
+                before.after_loading(bytes)?,
+                "reference kernels",
+                pacing,
+                disk,
+            );
+        }
+        let cpu = cpu(flags)?;
+        let (device, meter) = (cpu.describe(), Some(Meter::Host(cpu.profiler())));
+        let disk = self.open_disk(flags, &cpu.arithmetic())?;
+        let weights = self.load(Placement::on(cpu))?;
+        Ok(Started {
+            meter,
+            ..self.run(weights, before.after_loading(bytes)?, &device, pacing, disk)?
+        })
+    }
+
+    fn on_gpu(&self, gpu: Gpu, flags: &Flags) -> Result<Started> {
+        let plan = plan_gpu(self.options, &self.footprint, gpu.overhead_bytes(), gpu.free_bytes()?)
+            .with_context(|| format!("{} does not fit on {}", self.model.typed, gpu.name()))?;
+        self.check_host_memory(plan.on_host)?;
+        let (cpu, mut device) = (cpu(flags)?, format!("CUDA on {}", gpu.name()));
+        if plan.on_host > 0 {
+            device += &format!(
+                " with {} of experts on the CPU ({})",
+                gigabytes(plan.on_host),
+                cpu.describe()
+            );
+        }
+        let host_expert_layers = self.options.host_expert_layers;
+        let host = (plan.on_host > 0).then(|| (plan.on_host, cpu.arithmetic()));
+        let disk = self.open_disk(flags, &format!("{}, {host:?}", gpu.arithmetic()))?;
+        let weights =
+            self.load(Placement { host_expert_layers, ..Placement::on(gpu.backend(cpu)) })?;
+        let spare = gpu.free_bytes()?.saturating_sub(plan.working);
+        let memory = MemoryBudget { total: spare, free: spare, spare };
+        // A whole chunk is quick on a GPU, and suspending it would copy its residual to the host.
+        let pacing = Pacing {
+            shared_prompt_rows: self.options.step_rows,
+            layers: 1,
+            row_cost: RowCost::FLAT,
+        };
+        let started = self.run(weights, memory, &device, pacing, disk)?;
+        Ok(Started { meter: Some(Meter::Gpu(gpu)), ..started })
+    }
+
+    /// `arithmetic` names all that determines how the device rounds.
+    fn open_disk(&self, flags: &Flags, arithmetic: &str) -> Result<Option<DiskCache>> {
+        let size = self.options.kv_cache_size(&self.model.config);
+        let ring_bytes = self.footprint.rings / size.rings.max(1);
+        let device = format!("{arithmetic}, Q8_0 {}, rings of {ring_bytes}", size.is_q8_0);
+        prompt_cache::open(flags, self.model, self.mtp, &device)
+    }
+
+    fn check_host_memory(&self, weights: usize) -> Result<()> {
+        let (typed, memory) = (&self.model.typed, MemoryBudget::measure()?.total);
         ensure!(
             weights <= memory,
             "{typed}: the weights need {}, but this process can have only {} of memory",
@@ -142,64 +202,70 @@ impl Plan<'_> {
         Ok(())
     }
 
-    /// `memory` is asked what there is for the cache, once the weights are in.
-    pub fn run_on<B: Backend>(
-        &self,
-        backend: B,
-        device: &str,
-        memory: impl FnOnce() -> Result<Memory>,
-    ) -> Result<Started> {
-        let (flags, Model { typed, checkpoint, config }) = (self.flags, self.model);
-        let bar = progress::begin("reading layers", config.layers as u64, "{pos}/{len}");
-        let weights = Weights::load(backend, config, checkpoint, || bar.inc(1));
-        let mut weights = weights.context(typed.clone())?;
-        let most_in_ring = if config.needs_rings() { MOST_RING_DRAFTS } else { usize::MAX };
-        let most_looked_up = flags.most_drafts(Speculation::NgramSimple).min(most_in_ring);
-        let (mut drafting, mut sources) =
-            (Drafting { draft_block: 0..=0, most_looked_up }, Vec::new());
-        if let Some(draft) = self.draft {
-            weights.load_draft(&draft.checkpoint, checkpoint).context(draft.typed.clone())?;
-            let most = flags.most_drafts(Speculation::DraftMtp).min(most_in_ring);
-            let most = most.min(config.chained_heads.unwrap_or(most));
-            let fewest = most.min(flags.spec_draft_n_min.into());
-            drafting.draft_block = fewest..=most;
-            sources.push(format!("MTP with {fewest} to {most} drafts"));
+    fn load<B: Backend>(&self, placement: Placement<B>) -> Result<Weights<B>> {
+        let Model { typed, checkpoint, config, .. } = self.model;
+        let bar = progress::begin("reading layers", config.layers.len() as u64, "{pos}/{len}");
+        let mut weights =
+            Weights::load(placement, config, checkpoint, || bar.inc(1)).context(typed.clone())?;
+        if let Some(mtp) = self.mtp {
+            weights.load_mtp(&mtp.checkpoint, checkpoint).context(mtp.typed.clone())?;
         }
-        sources.extend((most_looked_up > 0).then(|| "prompt lookup".to_owned()));
-        let speculation =
-            if sources.is_empty() { "no speculation".to_owned() } else { sources.join(" and ") };
+        Ok(weights)
+    }
 
-        let (slots, CacheSize { rings, step_rows, .. }) = (slots(flags), self.size);
-        let [page_bytes, ring_bytes] = weights.cache_bytes(self.size);
-        let longest =
-            flags.max_model_len.map_or(usize::MAX, |len| len.get() as usize).min(config.context);
-        let useful = slots.max(DEFAULT_SLOTS) * longest;
-        let tokens = memory()?.without(rings * ring_bytes).cache_tokens(
-            positive(flags.ctx_size),
-            useful,
-            page_bytes,
+    /// `memory` is what the weights have left. `shared_prompt_rows` is the device's default.
+    fn run<B: Backend>(
+        &self,
+        weights: Weights<B>,
+        memory: MemoryBudget,
+        device: &str,
+        Pacing { shared_prompt_rows, layers, row_cost }: Pacing,
+        disk: Option<DiskCache>,
+    ) -> Result<Started> {
+        let (options, model) = (self.options, &self.model.config);
+        let kv = plan_kv_cache(
+            options,
+            model,
+            weights.kv_cache_bytes(options.kv_cache_size(model)),
+            memory,
         )?;
-        let (pages, context) = (tokens.div_ceil(PAGE_TOKENS), longest.min(tokens));
-        let summary = format!(
-            "{}, {device}, {slots} slots, {tokens} tokens of {}cache ({}), {context} per request, {speculation}",
-            config.family,
-            if self.size.is_q8_0 { "Q8_0 " } else { "" },
-            gigabytes(pages * page_bytes + rings * ring_bytes),
-        );
-        let shared_prompt_rows = self.shared_prompt_rows;
-        let capacity = Capacity { slots, pages, rings, step_rows, shared_prompt_rows, context };
-        let engine = Engine::start(
-            Box::new(ModelWorker::new(weights.with_cache(CacheSize { pages, ..self.size })?)),
-            capacity,
-            drafting,
-        )?;
-        Ok(Started {
-            engine,
-            capacity,
-            meter: None,
-            has_mtp: self.draft.is_some(),
-            can_draft: !sources.is_empty(),
-            summary,
-        })
+        if let Some(warning) = &kv.warning {
+            tracing::warn!("{warning}");
+        }
+        let config = EngineConfig {
+            scheduler: SchedulerConfig {
+                slots: options.slots,
+                step_rows: options.step_rows,
+                shared_prompt_rows: options.shared_prompt_rows.unwrap_or(shared_prompt_rows),
+                context: kv.context,
+                layers,
+                row_cost,
+            },
+            kv_cache: KvCacheCapacity { pages: kv.size.pages, rings: kv.size.rings },
+            speculation: options.speculation(model, self.mtp.is_some()),
+        };
+        let summary = self.summary(device, &kv, &config.speculation);
+        let worker = ModelWorker::new(weights.with_kv_cache(kv.size)?);
+        Ok(Started { engine: Engine::start(Box::new(worker), config, disk)?, meter: None, summary })
+    }
+
+    fn summary(&self, device: &str, kv: &KvCachePlan, speculation: &SpeculationConfig) -> String {
+        let mtp =
+            format!("MTP with {} to {} drafts", speculation.mtp.start(), speculation.mtp.end());
+        let drafts = match (speculation.uses_mtp(), speculation.most_looked_up > 0) {
+            (true, true) => mtp + " and prompt lookup",
+            (true, false) => mtp,
+            (false, true) => "prompt lookup".to_owned(),
+            (false, false) => "no speculation".to_owned(),
+        };
+        format!(
+            "{}, {device}, {} slots, {} tokens of {}KV cache ({}), {} per request, {drafts}",
+            self.model.family.name,
+            self.options.slots,
+            kv.tokens,
+            if kv.size.is_q8_0 { "Q8_0 " } else { "" },
+            gigabytes(kv.bytes),
+            kv.context,
+        )
     }
 }
