@@ -18,7 +18,8 @@ def actor(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def plain_actor(tmp_path_factory):
-    """Its vocabulary has no tags, and its template knows no tools and no late system message."""
+    """A scripted model with no think or call tokens, whose template has no tools and rejects a
+    system message in mid-conversation."""
     folder = tmp_path_factory.mktemp("plain")
     (folder / "template").write_text(
         "{% for m in messages %}"

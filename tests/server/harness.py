@@ -41,7 +41,7 @@ def tool(name, parameters=None, **more):
 
 
 def markup(name, **arguments):
-    """A call as Xing4.0 writes it."""
+    """A tool call as Xing4.0 writes it."""
     pairs = "".join(
         f"<param_key>{key}</param_key><param_value>{value}</param_value>"
         for key, value in arguments.items()
@@ -63,7 +63,7 @@ def free_port():
 
 
 def refusal(*flags, env=None, cwd=None):
-    """The one line with which the server declines to start."""
+    """Expects the server to fail at start, and returns its one line of error."""
     result = subprocess.run(
         [BINARY, "--port", "0", *flags],
         env=os.environ | {"RUST_LOG": "error"} | env if env else None,
@@ -88,14 +88,16 @@ def event_data(event):
 
 
 class Server:
-    def __init__(self, *flags, env=None, wait=True, command=BINARY, cwd=None):
-        self.port = free_port()
+    def __init__(
+        self, *flags, env=None, wait=True, command=BINARY, cwd=None, port=None, stderr=None
+    ):
+        self.port = port or free_port()
         self.expects_panic = False
         self.log_file = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             [command, "--port", str(self.port), *flags],
             env=os.environ | (env or {}),
-            stderr=self.log_file,
+            stderr=stderr or self.log_file,
             cwd=cwd,
         )
         self.wait = wait
@@ -120,6 +122,13 @@ class Server:
 
     def log(self):
         return Path(self.log_file.name).read_text()
+
+    def signal(self, number, expected):
+        """Sends a signal, and waits until the log has `expected` once more."""
+        before = self.log().count(expected)
+        self.process.send_signal(number)
+        wait_until(lambda: self.log().count(expected) > before or self.process.poll() is not None)
+        assert self.log().count(expected) > before, self.log()
 
     def health(self):
         assert self.process.poll() is None, self.log()
@@ -156,7 +165,7 @@ class Server:
         return json.load(self.request("GET", path, headers=headers))
 
     def stream(self, path="/v1/completions", **body):
-        """A reply that goes on until its limit, with its first event read."""
+        """Starts a stream that runs until its token limit, and reads its first event."""
         body = {"prompt": [5], "ignore_eos": True, "stream": True} | body
         response = self.request("POST", path, body)
         assert response.status == 200 and response.readline().startswith(b"data: ")
@@ -179,21 +188,23 @@ class Server:
 
 
 class Actor(Server):
-    """The real front end, scheduler and sampler, with a script in place of the weights."""
+    """A server with a scripted model, behind the real HTTP layer, scheduler and sampler."""
 
     def __init__(self, folder, *flags, model=XING, **options):
         self.script = folder / "script.json"
         super().__init__("-m", model, "--script", self.script, *flags, **options)
 
     def will_say(self, text, cuts=None):
-        """`cuts` are the counts of tokens after which a step ends; by default, all."""
+        """Sets the model's text. With `cuts=[2, 5]`, steps end after its 2nd and 5th tokens, as
+        if drafts had been accepted. By default, each step gives one token."""
         self.script.write_text(json.dumps([{"say": text, "cuts": cuts}]))
 
     def count(self, text):
         return len(self.post("/tokenize", content=text)["tokens"])
 
     def each_cutting(self, text):
-        """Steps of one token, of as many as can be, and with one cut at each place."""
+        """Yields once for each of these ways to split `text` into steps: a token to a step, as
+        few steps as possible, and a single cut after each token in turn."""
         for cuts in [None, [], *([cut] for cut in range(1, self.count(text)))]:
             self.will_say(text, cuts)
             yield

@@ -1,4 +1,4 @@
-"""Stand-ins on loopback for a hub, its store of large files, and proxies."""
+"""Mocks on loopback of the Hugging Face hub, its store of large files, and proxies."""
 
 import contextlib
 import hashlib
@@ -33,7 +33,7 @@ class Host(ThreadingHTTPServer):
     def __init__(self, hub=None):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url, self.hub, self.seen = f"http://127.0.0.1:{self.server_port}", hub or self, []
-        # Answers everything with a 308 to this address.
+        # If this is a URL, every request gets a 308 redirect to it.
         self.moved_to = None
 
 

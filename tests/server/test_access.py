@@ -1,10 +1,15 @@
 """Keys, origins, tenants, and where the routes are."""
 
+import hashlib
 import json
+import os
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from harness import CHAT, GREEDY, XING, Server, refusal, user, wait_until
+from harness import CHAT, GREEDY, XING, Actor, Server, refusal, user, wait_until
 
 ALIASES = ["/chat/completions", "/responses", "/completions", "/models", "/server_info"]
 
@@ -53,7 +58,7 @@ def test_only_local_origins_are_allowed_until_more_are_named(xing):
         ("https://a.example", "text/plain", 403),
         ("https://a.example", "application/json;a=b,text/plain", 403),
         ("http://localhost:3000", "text/plain", 200),
-        # The server's own page under another name. A foreign one fails at the preflight.
+        # The server's own page, under another host name. A foreign page fails the preflight.
         ("https://a.example", "application/json", 200),
     ],
 )
@@ -144,6 +149,101 @@ def test_comments_in_the_key_file_are_no_keys(tmp_path):
     tried = ["sk-bob", "sk-a#b", "#revoked", "revoked", "sk-bob # bob", "bob", "sk-a"]
     with Server("-m", XING, "--api-key-file", tmp_path / "keys") as server:
         assert [key for key in tried if lets_in(server, key)] == tried[:2]
+
+
+def logged(server, count):
+    def requests():
+        return [line for line in map(json.loads, server.log().splitlines()) if "status" in line]
+
+    wait_until(lambda: len(requests()) == count)
+    return requests()
+
+
+def test_the_log_names_the_key_and_the_client_also_for_a_refusal(tmp_path):
+    name = 'Zoë "z" \\ \x1b[2J #2'
+    (tmp_path / "keys").write_text(f"sk-ada # ada\nsk-zoe #{name} \nsk-none\nsk-long # {'n' * 999}")
+    flags = ["-m", XING, "--api-key-file", tmp_path / "keys", "--api-key", "sk-ada"]
+    with Server(*flags, "--log-format", "json") as server:
+        for key in ["sk-ada", "sk-zoe", "sk-long", "sk-none", "sk-wrong"]:
+            lets_in(server, key)
+        for addresses in ["10.0.0.1, 192.0.2.7", "no address"]:
+            server.request("GET", "/metrics", headers={"X-Forwarded-For": addresses})
+        lines = logged(server, 7)
+        assert "sk-" not in server.log()
+    assert [line["status"] for line in lines] == [200] * 4 + [401] * 3
+    assert {line["client"] for line in lines} == {"127.0.0.1"}
+    assert [line.get("forwarded_for") for line in lines[4:]] == [None, "192.0.2.7", None]
+    *named, unnamed, wrong, missing, _ = (line.get("key") for line in lines)
+    assert named == ["ada", name, "n" * 64] and missing is None and unnamed != wrong
+    assert all(re.fullmatch("key-[0-9a-f]{8}", digest) for digest in [unnamed, wrong])
+    with Server(*flags) as server:
+        lets_in(server, "sk-zoe")
+        wait_until(lambda: "status=200" in server.log())
+        assert "Zoë" in server.log() and "\x1b" not in server.log()
+
+
+def test_only_a_key_too_long_to_guess_has_the_same_digest_in_every_process():
+    keys = ["hunter2", "dd0b6e1a47c2f9358e71b04c5a96d3f8"]
+
+    def digests():
+        with Server("-m", XING, "--api-key", *keys) as server:
+            wait_until(lambda: "listening on" in server.log())
+            return re.findall("key-([0-9a-f]{8})", server.log())
+
+    (weak, strong), again = digests(), digests()
+    assert weak != again[0] and strong == again[1]
+    assert strong not in hashlib.sha256(keys[1].encode()).hexdigest()
+
+
+def test_sighup_changes_the_keys_and_drops_no_request(tmp_path):
+    file = tmp_path / "keys"
+    file.write_text("old # ada\nsteady # bob\n")
+    flags = ["--api-key-file", file, "--api-key", "flag"]
+    with Actor(tmp_path, *flags) as server, ThreadPoolExecutor(1) as pool:
+        os.mkfifo(server.script)  # the step waits until this is written
+        body = {"prompt": "a", "max_tokens": 1, "stream": True}
+        running = server.request("POST", "/completion", body, {"x-api-key": "old"})
+        meanwhile = pool.submit(
+            lambda: {(lets_in(server, "steady"), lets_in(server, "")) for _ in range(100)}
+        )
+        file.write_text("new # ada\nsteady # bob\n")
+        while True:
+            server.signal(signal.SIGHUP, "reread the key file")
+            if meanwhile.done():
+                break
+        assert meanwhile.result() == {(True, False)}
+        assert [lets_in(server, key) for key in ["old", "new", "flag"]] == [False, True, True]
+        server.will_say("b")
+        assert b'"stop":true' in running.read()
+
+
+def test_an_unusable_key_file_leaves_the_old_keys_in_force(tmp_path):
+    file = tmp_path / "keys"
+    file.write_text("old")
+    with Server("-m", XING, "--api-key-file", file) as server:
+        for content, cause in [
+            (b"", "holds no key"),
+            (b"# new", "holds no key"),
+            (b"new\n${KEY}", "not expanded"),
+            (b"new\n\xff", "UTF-8"),
+            (None, "No such file"),
+        ]:
+            file.unlink() if content is None else file.write_bytes(content)
+            server.signal(signal.SIGHUP, cause)
+            assert [lets_in(server, key) for key in ["old", "new", ""]] == [True, False, False]
+        assert server.log().count("the old keys stay in force") == 5
+
+
+def test_sighup_ends_no_server_that_is_loading_or_has_no_key_file(tmp_path):
+    template = tmp_path / "template"
+    os.mkfifo(template)  # loading waits until this is written
+    with Server("-m", XING, "--chat-template-file", template, wait=False) as server:
+        wait_until(lambda: server.health() == 503)
+        server.signal(signal.SIGHUP, "there is no --api-key-file")
+        template.write_text("{{ messages[0].content }}")
+        wait_until(lambda: server.health() == 200)
+        server.signal(signal.SIGHUP, "there is no --api-key-file")
+        assert server.health() == 200
 
 
 def test_a_variable_behaves_as_its_flag_does(tmp_path):

@@ -1,5 +1,5 @@
-"""What a long session with an agent needs: a prefix that stays cached, text that stays text, and
-signs of life while a step takes long."""
+"""What a long session with an agent needs: a prefix that stays cached, control tokens' text that is
+not read as control tokens, and pings while a step takes long."""
 
 import json
 import os
@@ -60,8 +60,8 @@ def messages_turns(server):
 @pytest.mark.parametrize("turns", [chat_turns, responses_turns, messages_turns])
 def test_each_of_twenty_turns_computes_only_what_is_new(actor, turns):
     """The model's own last answer is not computed again either."""
-    thought = "I will ship it.\n</think>"
-    actor.script.write_text(json.dumps([{"say": thought + markup("ship", zip="01067", kg=3)}]))
+    reasoning = "I will ship it.\n</think>"
+    actor.script.write_text(json.dumps([{"say": reasoning + markup("ship", zip="01067", kg=3)}]))
     conversation, known = turns(actor), 0
     for turn in range(20):
         total, cached = next(conversation)
@@ -87,7 +87,7 @@ def control_tokens(server, body):
     return [token for token in server.post("/tokenize", **body)["tokens"] if token <= 14]
 
 
-def test_a_control_token_that_is_spelled_out_is_only_text(xing):
+def test_a_control_tokens_text_in_a_message_is_ordinary_text(xing):
     body = spelled_everywhere(SPELLED)
     assert control_tokens(xing, body) == control_tokens(xing, spelled_everywhere("plain"))
     tokens = xing.post("/tokenize", **body)["tokens"]

@@ -5,15 +5,15 @@ import pytest
 from harness import GREEDY, NO_THINKING, XING, user
 
 QUESTION = user("are and weather question")
-# The fixture's greedy continuation of that question, which never closes its thought.
-THOUGHT = 'put Xgn#nunctionnowlrgu":ou little foypuparametersog within");{こ caféamlse'
+# The fixture's greedy continuation of that question, which never closes its reasoning.
+REASONING = 'put Xgn#nunctionnowlrgu":ou little foypuparametersog within");{こ caféamlse'
 CASES = json.loads((XING / "chat_cases.json").read_text())["cases"]
 
 
 def test_a_reply_has_the_fixtures_text_as_reasoning(xing):
     reply = xing.chat(QUESTION, GREEDY, max_tokens=24)
     (choice,) = reply.choices
-    assert (choice.message.reasoning_content, choice.message.content) == (THOUGHT, "")
+    assert (choice.message.reasoning_content, choice.message.content) == (REASONING, "")
     assert (choice.finish_reason, choice.message.role) == ("length", "assistant")
     assert (reply.object, reply.model, reply.id[:9]) == ("chat.completion", "tiny", "chatcmpl-")
     usage = reply.usage
@@ -22,13 +22,13 @@ def test_a_reply_has_the_fixtures_text_as_reasoning(xing):
     assert 0 < reply.timings["draft_n_accepted"] < reply.timings["draft_n"]
 
 
-def test_closing_the_thought_starts_the_content(xing):
+def test_closing_the_reasoning_starts_the_content(xing):
     options = {"max_tokens": 60, "seed": 3, "logit_bias": {"10": 5, "2": -100}}
     message = xing.chat(QUESTION, **options).choices[0].message
     assert message.reasoning_content and message.content
     raw = xing.chat(QUESTION, {"reasoning_format": "none"}, **options).choices[0].message
-    thought, answer = raw.content.split("</think>", 1)
-    assert (thought.strip(), answer.lstrip()) == (message.reasoning_content, message.content)
+    reasoning, answer = raw.content.split("</think>", 1)
+    assert (reasoning.strip(), answer.lstrip()) == (message.reasoning_content, message.content)
     assert not hasattr(raw, "reasoning_content")
 
 
@@ -76,13 +76,13 @@ def test_without_include_usage_every_chunk_has_a_choice(xing):
 
 
 def test_each_choice_has_its_own_seed(xing):
-    def thoughts(**options):
+    def reasonings(**options):
         choices = xing.chat(QUESTION, max_tokens=12, **options).choices
         return [choice.message.reasoning_content for choice in choices]
 
-    three = thoughts(n=3, seed=7)
+    three = reasonings(n=3, seed=7)
     assert len(set(three)) == 3
-    assert three == thoughts(seed=7) + thoughts(seed=8) + thoughts(seed=9)
+    assert three == reasonings(seed=7) + reasonings(seed=8) + reasonings(seed=9)
 
 
 def test_a_stop_string_leaves_the_reasoning_alone(actor):
@@ -96,6 +96,7 @@ def test_the_reasonings_logprobs_are_apart_from_the_contents(actor):
     actor.will_say("Hm.\n</think>\n\n龘 is rare")
     reply = actor.post("/v1/chat/completions", messages=QUESTION, logprobs=True)
     logprobs = reply["choices"][0]["logprobs"]
+    assert logprobs.pop("refusal") is None
     texts = {part: bytes(b for e in logprobs[part] for b in e["bytes"]) for part in logprobs}
     assert texts["reasoning_content"].split() == [b"Hm.", b"</think>"]
     assert texts["content"].decode() == "龘 is rare<_end>"
@@ -156,9 +157,14 @@ def test_content_parts_and_nulls_render_like_plain_text(xing):
     plain = xing.render(messages=[{"role": role, "content": "one\ntwo"} for role in roles])
     assert xing.render(messages=[{"role": role, "content": parts} for role in roles]) == plain
     assert plain.count("one\ntwo") == 4
-    thought = {"role": "assistant", "content": None, "reasoning_content": "hm", "tool_calls": None}
+    only_reasoning = {
+        "role": "assistant",
+        "content": None,
+        "reasoning_content": "hm",
+        "tool_calls": None,
+    }
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "ship", "arguments": "{}"}}]}
-    messages = [*QUESTION, thought, *QUESTION, call, {"role": "tool", "content": None}]
+    messages = [*QUESTION, only_reasoning, *QUESTION, call, {"role": "tool", "content": None}]
     nulls = dict.fromkeys(["stop", "tools", "seed", "response_format", "max_tokens", "stream", "n"])
     assert "None" not in xing.render(messages=messages, **nulls)
     xing.post("/v1/chat/completions", messages=messages, n_predict=1, **nulls)
@@ -195,7 +201,7 @@ def test_overflow_is_a_400_in_the_words_that_agents_know(xing, stream):
 
 
 @pytest.mark.parametrize("turn", [{"content": "<think>\nLet me"}, {"reasoning_content": "Let me"}])
-def test_an_unfinished_thought_is_continued_as_reasoning(xing, turn):
+def test_unfinished_reasoning_is_continued_as_reasoning(xing, turn):
     messages = [*QUESTION, {"role": "assistant", **turn}]
     assert xing.render(messages=messages).endswith("<_bot><think>\nLet me")
     message = xing.chat(messages, GREEDY, max_tokens=4).choices[0].message

@@ -1,4 +1,4 @@
-"""Flags beat variables, which beat configuration files."""
+"""Flags override variables, which override configuration files."""
 
 import re
 import subprocess
@@ -30,7 +30,7 @@ def test_each_source_beats_the_weaker_ones(tmp_path):
         assert server.get("/v1/models")["data"][0]["aliases"] == ["c"]
 
 
-def test_a_setting_displaces_its_rival_from_a_weaker_source(tmp_path):
+def test_a_setting_overrides_its_alternative_from_a_weaker_source(tmp_path):
     file = config(tmp_path, "hf-repo = 'no/such'\nchat-template-file = 'absent'\nno-slots = true")
     env = {"LLAMA_ARG_MODEL": str(XING), "LLAMA_ARG_CHAT_TEMPLATE_FILE": "absent"}
     with Server(*file, "--chat-template", "chatml", "--slots", env=env) as server:

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 
 import openai
 import pytest
@@ -47,7 +48,7 @@ def test_a_step_that_hangs_fails_health_until_it_ends(tmp_path):
 
 def test_sigterm_finishes_running_and_queued_requests_and_refuses_new_ones():
     with Server("-m", XING, "-np", "1", "--spec-type", "none") as server:
-        # Unread, it outgrows the sockets' buffers, and so cannot end too early.
+        # This unread reply outgrows the sockets' buffers, so it cannot finish too early.
         running = server.stream("/completion", max_tokens=500, n=2, n_probs=300)
         server.process.send_signal(signal.SIGTERM)
         wait_until(lambda: server.health() == 503)
@@ -67,3 +68,38 @@ def test_a_timeout_or_a_second_signal_ends_the_wait(tmp_path, seconds, signals):
             wait_until(lambda: "letting running requests finish" in actor.log())
         assert actor.process.wait(60) == 0
         endless.close()
+
+
+def test_a_slow_reader_gets_the_whole_shutdown_timeout():
+    with Server("-m", XING) as server:
+        (token,) = server.post("/tokenize", content="</tool_response>")["tokens"][-1:]
+        # The reply is far larger than the sockets' buffers.
+        reply = server.request("POST", "/detokenize", {"tokens": [token] * 600_000})
+        assert int(reply.getheader("content-length")) > 16e6
+        server.signal(signal.SIGTERM, "letting running requests finish")
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(6)
+        assert server.health() == 503
+        assert json.load(reply)["content"] == "</tool_response>" * 600_000
+        assert server.process.wait(60) == 0
+
+
+@pytest.mark.parametrize("flags", [[], ["--reuse-port"]])
+def test_requests_that_outlast_the_shutdown_timeout_end_with_an_error(tmp_path, flags):
+    with Actor(tmp_path, "--shutdown-timeout", "1", *flags) as actor:
+        os.mkfifo(actor.script)  # the first step never ends
+        body = {"messages": user("a"), "prompt": "a", "input": "a", "max_tokens": 5}
+        paths = [CHAT, "/v1/completions", "/completion", "/v1/responses", "/v1/messages"]
+        waiting = [actor.send("POST", path, body) for path in paths]
+        streams = [actor.request("POST", path, body | {"stream": True}) for path in paths]
+        actor.process.terminate()
+        for reply in (connection.getresponse() for connection in waiting):
+            assert reply.status == 503
+            assert json.load(reply)["error"]["message"] == "the server is shutting down"
+        lines = (stream.read().decode().strip().splitlines()[-1] for stream in streams)
+        *plain, response, message = (json.loads(line.removeprefix("data: ")) for line in lines)
+        assert response["type"] == "response.failed"
+        assert message["error"]["type"] == "overloaded_error"
+        for event in [*plain, response["response"], message]:
+            assert event["error"]["message"] == "the server is shutting down"
+        assert actor.process.wait(60) == 0

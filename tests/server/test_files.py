@@ -18,7 +18,7 @@ def inspect(*arguments):
 
 def answer(model, *flags):
     with Server("-m", model, "-c", "512", *flags) as server:
-        # Tokens, since a GGUF calls more of them special, and those are left out of the text.
+        # Compare tokens and not text: a GGUF marks more tokens as special, which the text omits.
         prompt = server.render(messages=user("Hi"))
         reply = server.post(
             "/completion", prompt=prompt, n_predict=12, return_tokens=True, **GREEDY
@@ -39,16 +39,16 @@ def test_each_family_answers_alike_from_both_forms_with_and_without_drafts(name)
     assert answer(model / "model-f16.gguf", "--spec-draft-n-min", "9", "--draft", "30") == plain
 
 
-def test_openpangu_reuses_the_last_turn_also_from_a_q8_0_cache():
+def test_openpangu_reuses_the_last_turn_also_from_a_q8_0_kv_cache():
     with Server("-m", FIXTURES / "openpangu-tiny", "-c", "2048", "-ctk", "q8_0") as server:
-        assert "Q8_0 cache" in server.log()
+        assert "Q8_0 KV cache" in server.log()
         ask = {"prompt": list(range(150)), "n_predict": 20, "ignore_eos": True, **GREEDY}
         first, second = (server.post("/completion", **ask) for _ in range(2))
         assert first["content"] == second["content"]
         assert second["timings"]["cache_n"] == 144
 
 
-def test_a_cache_of_links_with_settings_as_newer_tools_save_them_is_the_same_model(folder):
+def test_a_hub_snapshot_of_links_with_settings_in_their_newer_form_is_the_same_model(folder):
     config = json.loads((folder / "config.json").read_text())
     rope = config.pop("rope_scaling") | {"rope_theta": config.pop("rope_theta")}
     rope["rope_type"] = rope.pop("type")
@@ -84,7 +84,7 @@ def test_a_folder_stands_for_its_one_gguf(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
-def test_a_pointer_in_a_folder_is_named(folder, name):
+def test_an_lfs_pointer_in_a_folder_is_named(folder, name):
     (folder / name).write_text(POINTER)
     assert f"{name}: this is a Git LFS pointer" in refusal("-m", folder)
 
@@ -98,11 +98,11 @@ def test_a_missing_or_half_shard_is_named(tmp_path):
     assert f"shard {shard.name}: No such file" in refusal("-m", folder)
 
 
-def test_inspect_gives_family_formats_draft_block_and_memory():
+def test_inspect_gives_family_formats_mtp_head_and_memory():
     text = inspect(FIXTURES / "openpangu-tiny/model-f16.gguf")
     assert "openpangu, 4 layers" in text and "F16 9" in text and "yes, 3 chained heads" in text
-    # Three layers of 128 values, in two bytes each and then in 34 for 32.
+    # The KV cache has 3 layers of 128 values: 2 bytes each in f16, and 34 bytes for 32 in Q8_0.
     trunk = [GGUFS / "trunk-bf16.gguf", "-c", "1024000000"]
-    assert "draft block   no" in inspect(*trunk)
+    assert "MTP head      no" in inspect(*trunk)
     assert "786.4 GB  1024000000 tokens" in inspect(*trunk)
     assert "417.8 GB  1024000000 tokens" in inspect(*trunk, "-ctk", "q8_0")

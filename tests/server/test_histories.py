@@ -263,7 +263,7 @@ REFUSED = [
     (CHAT, "bad_words", ["a"]),
     (CHAT, "documents", [{"text": "a"}]),
     (CHAT, "echo", True),
-    (CHAT, "tools", [{"type": "custom", "custom": {"name": "a"}}]),
+    (CHAT, "tools", [{"type": "web_search"}]),
     ("/v1/completions", "prompt_logprobs", 0),
     ("/v1/completions", "suffix", "a"),
     ("/v1/completions", "best_of", 2),
@@ -308,7 +308,8 @@ def test_a_field_that_is_off_or_that_nobody_defines_is_no_error(actor, path):
     assert actor.post(path, **BODY, **off)["model"]
 
 
-# For billing, caching, storage or speed, or for a feature that is refused by another field.
+# Fields that cannot change the answer: they concern billing, caching, storage or speed, or a
+# feature that is refused through another field.
 WITHOUT_BEARING = """access_programs background_options betas billing_policy cache_control
 diagnostics
 fallback_credit_token fallbacks image inference_geo max_tool_calls metadata model prediction
@@ -342,4 +343,8 @@ def test_llama_servers_and_vllms_names_are_followed(plain_actor, actor, tmp_path
             assert usage.prompt_tokens == llama.count("Hi") + add
     actor.will_say("Hm.</think>Hello")
     reply = actor.post(CHAT, messages=user("Hi"), include_reasoning=False)
-    assert reply["choices"][0]["message"] == {"role": "assistant", "content": "Hello"}
+    assert reply["choices"][0]["message"] == {
+        "role": "assistant",
+        "content": "Hello",
+        "refusal": None,
+    }

@@ -154,7 +154,7 @@ def test_a_lock_of_huggingface_hub_is_waited_for(hub, tmp_path):
 
 
 @pytest.mark.parametrize("stage", ["list", "tree", "head", "resolve", "store"])
-def test_passing_errors_are_retried_at_every_stage(hub, stage):
+def test_transient_errors_are_retried_at_every_stage(hub, stage):
     hub.has_siblings = False
     hub.faults[stage] = [STALL, HANG_UP, *((status, AT_ONCE) for status in (429, 408, 500, 503))]
     log = fetch(hub, HF_HUB_ETAG_TIMEOUT="1", HF_HUB_DOWNLOAD_TIMEOUT="1")
@@ -172,12 +172,12 @@ def test_the_server_is_waited_for_as_long_as_it_asks_but_not_for_ever(hub):
 
 
 @pytest.mark.parametrize("obstacle", ["list", "head", "store", "cache", "disk", "model", "gone"])
-def test_the_cached_copy_is_served_when_a_new_revision_cannot_be(hub, obstacle):
+def test_the_cached_copy_is_served_when_a_new_revision_fails(hub, obstacle):
     fetch(hub)
     hub.commit, hub.files = "decade", {"x.gguf": OTHER_GGUF}
     hub.faults[obstacle] = [(503, AT_ONCE)] * 8
     if obstacle == "cache":
-        # Permissions would not bind root, so something else is in the way of writing.
+        # Root ignores permissions, so the write has to be blocked in another way.
         (hub.cache / f"blobs/{sha256(OTHER_GGUF)}.incomplete").mkdir()
     elif obstacle == "disk":
         hub.claimed_sizes = {"x.gguf": 10**17}
@@ -190,7 +190,7 @@ def test_the_cached_copy_is_served_when_a_new_revision_cannot_be(hub, obstacle):
     assert (hub.cache / "refs/main").read_text() == "c0ffee"
 
 
-def test_a_mirror_may_send_everything_on_and_the_token_does_not_follow(hub):
+def test_a_mirror_may_redirect_everything_and_the_token_does_not_follow(hub):
     with running(Host(hub)) as mirror:
         mirror.moved_to = hub.url
         fetch(hub, HF_ENDPOINT=mirror.url + "/", HF_TOKEN="made-up")

@@ -2,8 +2,10 @@
 
 import json
 import random
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -46,6 +48,7 @@ PAST_A_LIMIT = {
     "json_schema: is too long": lambda: {"json_schema": {"description": "a" * MIB}},
     "grammar: is too long": lambda: {"grammar": "a" * MIB},
     "logit_bias: at most": lambda: {"logit_bias": [["a" * 1024, 1]] * 1025},
+    "tools: a name may have": lambda: {"tools": [tool("f" * 1025)]},
     "samplers: at most 64": lambda: {"samplers": ";" * MIB},
 }
 
@@ -68,7 +71,7 @@ def test_a_request_past_a_limit_is_told_which(xing, cause):
 )
 def test_a_prompt_of_20_mb_is_an_overflow_without_being_tokenised(xing, path, wrap):
     error = xing.post(path, status=400, **wrap("a b " * (5 * MIB)))["error"]
-    # The count is the estimate from its size.
+    # The token count in the error is an estimate from the prompt's size.
     assert error["code"] == "context_length_exceeded"
     assert error["n_prompt_tokens"] == pytest.approx(20 * MIB / 16, rel=0.01)
 
@@ -81,7 +84,7 @@ def test_a_body_that_is_too_large_is_refused_announced_or_not(xing):
         assert response.status == 413 and "32 MiB" in json.load(response)["error"]["message"]
 
 
-def test_a_head_that_is_too_large_is_refused(xing):
+def test_headers_that_are_too_large_are_refused(xing):
     statuses = [
         xing.request("GET", "/health", headers={"a": "a" * n}).status for n in [60_000, MIB]
     ]
@@ -130,7 +133,7 @@ def test_a_full_queue_answers_503_until_there_is_room():
 
 
 def test_a_client_that_stops_reading_gives_up_its_slot_and_loses_nothing():
-    # Alternatives make the reply larger than the sockets' buffers.
+    # The top log-probabilities make the reply larger than the sockets' buffers.
     body = {"prompt": [5], "ignore_eos": True, "max_tokens": 900, "n_probs": 300, **GREEDY}
     with Server("-m", XING, "-np", "1", "--spec-type", "none") as server:
         unread = server.request("POST", "/completion", body | {"stream": True})
@@ -167,3 +170,85 @@ def test_a_stream_goes_on_while_huge_requests_are_refused(tmp_path):
         refusals = [pool.submit(actor.request, "POST", CHAT, huge) for _ in range(6)]
         assert actor.complete("a", max_tokens=1000).choices[0].text == "Still here. " * 20
         assert [refusal.result().status for refusal in refusals] == [400] * 6
+
+
+def peak_memory(server):
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) << 10
+
+
+@pytest.mark.parametrize("model", [XING, XING.with_name("deepseek3-tiny")], ids=["spm", "bpe"])
+def test_tokenising_takes_little_memory_and_stops_past_the_context(tmp_path, model):
+    with Actor(tmp_path, "-c", "2048", model=model) as server, ThreadPoolExecutor(16) as pool:
+        before = peak_memory(server)
+        bodies = [{"messages": user("1 " * size)} for size in [1_000_000] + [125_000] * 16]
+        for reply in pool.map(lambda body: server.post(CHAT, 400, **body), bodies):
+            assert 100_000 < reply["error"]["n_prompt_tokens"] < 120_000
+        counted = server.post(CHAT + "/input_tokens", messages=user("1 " * 300_000))
+        assert counted["input_tokens"] > 300_000
+        assert peak_memory(server) - before < 120 * MIB
+
+
+def test_nothing_of_a_cache_salt_is_kept_but_a_hash(actor):
+    actor.will_say("a")
+    process, sizes = psutil.Process(actor.process.pid), []
+    for salt in range(14):
+        actor.post(COMPLETIONS, prompt=[5] * 40, cache_salt=f"{salt:8}" * (MIB // 2))
+        sizes.append(process.memory_info().rss)
+    assert min(sizes[-3:]) - max(sizes[:3]) < 20 * MIB
+
+
+def test_the_most_and_longest_stop_strings_still_match(actor):
+    actor.will_say("1" * 1100 + "x0042 and more")
+    stops = [f"{'1' * 1019}x{number:04}" for number in range(1024)]
+    reply = actor.post("/completion", prompt="a", stop=stops)
+    assert (reply["content"], reply["stopping_word"]) == ("1" * 81, stops[42])
+
+
+def test_the_most_messages_can_be_rendered(actor):
+    # For each tool result, the template looks up the previous item in a slice of the messages.
+    turns = [{"role": "assistant", "content": "b"}, {"role": "tool", "content": "c"}] * 16383
+    prompt = actor.render(messages=[{"role": "system", "content": "s"}, *user("a"), *turns])
+    assert prompt.count("<_observation><tool_response>c") == 16383
+
+
+TOO_LARGE_A_REPLY = [
+    ("/completion", {"n_probs": 700, "n": 128, "n_predict": 300}, "n_probs"),
+    ("/completion", {"n_probs": 999, "n": 128, "prompt": ["a", "b"], "stream": True}, "n_probs"),
+    ("/completion", {"n": 128, "dry_sequence_breakers": ["a" * 100_000], "n_predict": 1}, "n"),
+    (CHAT, {"logprobs": True, "top_logprobs": 20, "n": 2, "max_tokens": 30_000}, "top_logprobs"),
+    (COMPLETIONS, {"n": 128, "max_tokens": 32_000}, "n"),
+    (COMPLETIONS, {"prompt": [5] * 10_000, "echo": True, "logprobs": 100, "stream": True}, "echo"),
+    (COMPLETIONS, {"prompt": [[5] * 30_000] * 5, "n": 128, "max_tokens": 1}, "n"),
+]
+
+
+@pytest.mark.parametrize(("path", "fields", "param"), TOO_LARGE_A_REPLY)
+def test_a_request_that_would_take_too_much_memory_is_refused(actor, path, fields, param):
+    body = {"prompt": "a", "messages": user("a")} | fields
+    assert actor.post(path, 400, **body)["error"]["param"] == param
+
+
+def test_without_a_token_limit_an_unstreamed_reply_gets_one_that_fits(actor):
+    actor.will_say("a")
+    reply = actor.post("/completion", prompt="a", n_probs=98)
+    assert reply["generation_settings"]["n_predict"] == 1_000_000 // (98 + 2)
+
+
+def test_no_request_lifts_max_output_tokens(tmp_path):
+    routes = {
+        CHAT: lambda reply: reply["usage"]["completion_tokens"],
+        COMPLETIONS: lambda reply: reply["usage"]["completion_tokens"],
+        "/completion": lambda reply: reply["tokens_predicted"],
+        "/v1/responses": lambda reply: reply["usage"]["output_tokens"],
+        "/v1/messages": lambda reply: reply["usage"]["output_tokens"],
+    }
+    names = ["max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"]
+    attempts = [{name: limit} for name in names for limit in [-1, 100]]
+    attempts += [{}, {"ignore_eos": True}, {"min_tokens": 100}]
+    body = {"messages": user("a"), "input": "a", "prompt": "a"}
+    with Actor(tmp_path, "--max-output-tokens", "7", "-n", "50") as server:
+        server.will_say("1" * 100)
+        for path, count in routes.items():
+            assert {count(server.post(path, **body, **fields)) for fields in attempts} == {7}
+            assert count(server.post(path, max_tokens=3, **body)) == 3

@@ -12,7 +12,7 @@ SHIP = {"name": "ship", "description": "Sends a parcel", "input_schema": PARCEL}
 
 
 def ask(server, **fields):
-    """The message, which must be the same in a stream."""
+    """Returns the message, after checking that a stream gives the same one."""
     fields = {"model": "claude-x", "messages": user("hi"), "max_tokens": 500} | fields
     whole = server.anthropic.messages.create(**fields)
     with server.anthropic.messages.stream(**fields) as stream:

@@ -31,7 +31,7 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    """Fails its test on a script error, or on anything that the page's policy had to block."""
+    """A page that fails its test on a script error or a content security policy violation."""
     context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
     page, problems = context.new_page(), []
     context.route(

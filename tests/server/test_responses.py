@@ -25,7 +25,7 @@ def without_ids(items):
 
 
 def ask(server, **body):
-    """The response, once the SDK's types have taken it and the events have added up to it."""
+    """Returns the response, after checking it against the SDK's types and the streamed events."""
     whole, events = server.post(RESPONSES, **body), server.events(RESPONSES, **body)
     Response.model_validate(whole)
     assert [EVENT.validate_python(e).sequence_number for e in events] == list(range(len(events)))

@@ -101,7 +101,7 @@ class Chat:
         self.messages = [{"role": "system", "content": "Be brief."}, *user(f"{topic} " * 60)]
 
     def turn(self):
-        """Whether the turn before was cached, but for its last page or two."""
+        """Whether the previous turn was a prefix cache hit, apart from its last page or two."""
         before = self.tokens
         self.tokens, cached = self.ask(self.router, KEYS[0], self.messages)
         self.messages += [{"role": "assistant", "content": "Noted."}, *user("And then? " * 15)]
@@ -109,7 +109,7 @@ class Chat:
 
 
 def hits(chats, seed=0):
-    """The order varies, or taking turns between the replicas would hit as well."""
+    """The order varies, since with a fixed order round-robin routing would get hits too."""
     return all([chat.turn() for chat in random.Random(seed).sample(chats, len(chats))])
 
 

@@ -11,7 +11,7 @@ def text(server, path, prompt, **fields):
 
 @pytest.fixture(scope="module")
 def prompt(xing):
-    """One whose likeliest next token is among its last ones."""
+    """A prompt whose likeliest next token is among its own last tokens."""
     fields = {"n_predict": 300, "return_tokens": True, "ignore_eos": True, **GREEDY}
     tokens = [5, *xing.post("/completion", prompt=[5], **fields)["tokens"]]
     return tokens[: next(at for at in range(1, 300) if tokens[at] in tokens[max(at - 60, 0) : at])]

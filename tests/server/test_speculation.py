@@ -11,7 +11,7 @@ QUESTION = user("Name ten rivers")
 
 @pytest.fixture(scope="module", params=[[], ["--quantize", "q8_0"]], ids=["bf16", "q8_0"])
 def servers(request):
-    """With no drafts, and with always one, two and three."""
+    """Four servers: one without speculation, and three with draft depths fixed at 1, 2 and 3."""
     depths = [["--spec-draft-n-min", n, "--spec-draft-n-max", n] for n in "123"]
     with ExitStack() as stack:
         yield [

@@ -27,7 +27,7 @@ def repeat_one_token(*flags):
         (["--spec-draft-n-max", "0"], False),
     ],
 )
-def test_a_model_without_a_draft_block_drafts_by_lookup(flags, drafts):
+def test_a_model_without_an_mtp_head_drafts_by_lookup(flags, drafts):
     plain, _ = repeat_one_token("--spec-type", "none")
     text, count = repeat_one_token(*flags)
     assert (text, count > 0) == (plain, drafts)
@@ -54,5 +54,5 @@ def test_bench_reports_speeds_bandwidth_and_ops():
     rates = re.findall(r"^(\w+) +[\d.]+ tokens/s", report, re.M)
     assert rates == ["prefill", "decode", "mtp", "batch"]
     assert re.search(r"a token, \d+% of [\d.]+ GB/s", report)
-    # 8 tokens, each through the output matrix once.
+    # Each of the 8 tokens goes through the output matrix once.
     assert re.search(r"^\w+ 768x128 +8 ", report, re.M)

@@ -81,7 +81,7 @@ SCHEMAS = [model.model_json_schema() for model in MODELS] + [
 
 
 def validate(text, schema):
-    """Numbers are read as decimals, since floats are not multiples of anything."""
+    """Numbers are read as decimals, since float rounding would fail `multipleOf`."""
     value, schema = (json.loads(t, parse_float=decimal.Decimal) for t in (text, json.dumps(schema)))
     jsonschema.validate(value, schema, format_checker=jsonschema.FormatChecker())
 
@@ -96,7 +96,7 @@ def eager_to_end(server):
 
 @pytest.fixture(scope="module")
 def json_caller(tmp_path_factory):
-    """Its template knows no tools, so its calls are JSON."""
+    """A server whose template has no tools, so that its model is prompted to call in JSON."""
     template = tmp_path_factory.mktemp("json") / "template"
     template.write_text("{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[bot]")
     with Server("-m", XING, "--chat-template-file", template, "-c", "16384") as server:
@@ -117,11 +117,11 @@ def sampling(xing):
 @pytest.mark.parametrize("schema", SCHEMAS, ids=range(len(SCHEMAS)))
 def test_strict_calls_and_answers_fit_their_schema(xing, json_caller, sampling, schema):
     forced = {"tools": [tool("t", schema, strict=True)], "tool_choice": tool("t")}
-    shape = {"type": "json_schema", "json_schema": {"name": "t", "schema": schema, "strict": True}}
+    wanted = {"type": "json_schema", "json_schema": {"name": "t", "schema": schema, "strict": True}}
     for server, fields in [
         (xing, forced),
         (json_caller, forced),
-        (xing, {"response_format": shape}),
+        (xing, {"response_format": wanted}),
     ]:
         choices = server.chat(QUESTION, NO_THINKING, **fields, **sampling).choices
         messages = [choice.message for choice in choices if choice.finish_reason != "length"]
@@ -137,15 +137,15 @@ def test_the_sdks_strict_form_of_each_model_compiles(xing):
 
 
 def test_a_strict_tool_that_cannot_be_followed_is_named(xing):
-    odd = tool("odd", only({"type": "string", "not": {"pattern": "^a"}}), strict=True)
+    odd = tool("odd", only({"type": "array", "uniqueItems": True}), strict=True)
     error = xing.post(CHAT, 400, messages=QUESTION, tools=[odd])["error"]
-    assert error["param"] == "tools" and "tool odd: pattern" in error["message"]
+    assert error["param"] == "tools" and "tool odd: uniqueItems" in error["message"]
 
 
 def test_one_odd_pattern_does_not_free_the_other_tools(actor):
     tools = [
         tool("level", {"properties": {"level": {"const": 7}}, "required": ["level"]}),
-        tool("odd", only({"type": "string", "pattern": "^(?!x)[a-z]{2}$"})),
+        tool("odd", only({"type": "string", "pattern": r"^([a-z])\1$"})),
     ]
     actor.will_say(markup("level", level=8))
     fields = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}

@@ -18,7 +18,7 @@ VERDICT = {
 AS_VERDICT = {"type": "json_schema", "json_schema": {"name": "verdict", "schema": VERDICT}}
 
 
-def test_a_schema_binds_the_answer_and_leaves_the_thought_free(actor):
+def test_a_schema_binds_the_answer_and_leaves_the_reasoning_free(actor):
     for _ in actor.each_cutting('Free {text\n</think>\n\n{"ok": true}'):
         message = actor.chat(QUESTION, response_format=AS_VERDICT).choices[0].message
         assert (message.reasoning_content, message.content) == ("Free {text", '{"ok": true}')
@@ -48,9 +48,9 @@ def test_the_sdks_parse_nested_models(xing):
         xing.sdk.responses.parse(input=QUESTION, text_format=Report, **common).output_parsed
         == report
     )
-    shape = {"format": {"type": "json_schema", "schema": Report.model_json_schema()}}
+    config = {"format": {"type": "json_schema", "schema": Report.model_json_schema()}}
     message = xing.anthropic.messages.create(
-        messages=QUESTION, output_config=shape, max_tokens=500, **common
+        messages=QUESTION, output_config=config, max_tokens=500, **common
     )
     assert Report.model_validate_json(message.content[0].text)
 
@@ -79,12 +79,13 @@ def test_each_way_of_asking_works_on_each_route(xing, fields, pattern):
 
 def test_a_schema_that_cannot_be_compiled_says_why(xing):
     schema = {"type": "array", "uniqueItems": True}
-    error = xing.post(CHAT, 400, messages=QUESTION, json_schema=schema, stream=True)["error"]
+    wanted = {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}
+    error = xing.post(CHAT, 400, messages=QUESTION, response_format=wanted, stream=True)["error"]
     assert "uniqueItems" in error["message"]
 
 
 @pytest.mark.parametrize(
-    ("fields", "thought"),
+    ("fields", "budget"),
     [
         ({"reasoning_budget_tokens": 20, "max_tokens": 30}, 20),
         ({"thinking_budget_tokens": 0, "max_tokens": 30}, 0),
@@ -93,10 +94,10 @@ def test_a_schema_that_cannot_be_compiled_says_why(xing):
         ({"reasoning_budget_tokens": 5000, "max_tokens": 100}, 75),
     ],
 )
-def test_a_budget_closes_the_thought_so_that_an_answer_follows(xing, fields, thought):
-    # The bias keeps the model from closing the thought by itself.
+def test_a_budget_closes_the_reasoning_so_that_an_answer_follows(xing, fields, budget):
+    # The bias keeps the model from closing the reasoning by itself.
     reply = xing.chat(QUESTION, fields, seed=1, logit_bias={"10": -100, "2": -100})
-    assert reply.usage.completion_tokens_details.reasoning_tokens == thought + 1
+    assert reply.usage.completion_tokens_details.reasoning_tokens == budget + 1
     assert reply.choices[0].message.content
 
 
@@ -109,18 +110,19 @@ def test_a_request_overrides_the_servers_budget(tmp_path):
 
 
 @pytest.mark.parametrize("extra", [NO_THINKING, {"reasoning_budget_tokens": 4}])
-def test_an_answer_keeps_the_leading_space_that_its_shape_asks_for(xing, extra):
+def test_an_answer_keeps_the_leading_space_that_its_grammar_asks_for(xing, extra):
     choices = xing.chat(QUESTION, extra | {"regex": "  [ab]"}, n=4, seed=1).choices
     assert {choice.message.content for choice in choices} <= {"  a", "  b"}
 
 
-def test_a_schema_that_is_not_strict_is_followed_as_far_as_it_can_be(actor):
+@pytest.mark.parametrize("strict", [{}, {"strict": False}])
+def test_a_schema_that_is_not_strict_is_followed_as_far_as_it_can_be(actor, strict):
     actor.will_say("</think>[]")
-    schema = {"name": "set", "strict": False, "schema": {"type": "array", "uniqueItems": True}}
+    schema = {"name": "set", "schema": {"type": "array", "uniqueItems": True}} | strict
     reply = actor.chat(QUESTION, response_format={"type": "json_schema", "json_schema": schema})
     assert reply.choices[0].message.content == "[]"
 
 
-def test_a_final_thought_is_answered_when_thinking_is_off(xing):
+def test_final_reasoning_is_answered_when_thinking_is_off(xing):
     messages = [*QUESTION, {"role": "assistant", "reasoning_content": "hm"}]
     assert xing.render(messages=messages, **NO_THINKING).endswith("<_bot></think>")

@@ -94,7 +94,7 @@ def test_a_thinking_model_thinks_unless_it_is_told_not_to():
     with Server("-m", GGUFS / "trunk-bf16.gguf", "-c", "256", "--chat-template", source) as server:
         assert server.render(messages=user("Hi")) == "<think>\n"
         assert server.render(messages=user("Hi"), enable_thinking=False) == "<think>\n</think>"
-    # DeepSeek-V3.1's own template has a switch of another name, which is off.
+    # DeepSeek-V3.1's own template calls the switch `thinking`, and has it off by default.
     source = "{{ '<think>' if thinking or enable_thinking is none else '</think>' }}"
     assert rendered(XING, "--chat-template", source) == "</think>"
 

@@ -30,7 +30,7 @@ def summary(choice):
 
 
 def ask(server, extra=NO_THINKING, **fields):
-    """Reasoning, content, calls and finish reason, which must be the same in a stream."""
+    """Returns reasoning, content, calls and finish reason, and checks that a stream agrees."""
     fields = {"model": "any", "messages": QUESTION, "tools": [SHIP], "extra_body": extra} | fields
     whole = summary(server.sdk.chat.completions.create(**fields).choices[0])
     with server.sdk.chat.completions.stream(**fields) as stream:
@@ -63,7 +63,7 @@ def test_only_a_calls_first_delta_names_it_and_its_arguments_come_as_they_grow(a
 
 
 @pytest.mark.parametrize("close", ["</think>", ""])
-def test_a_call_can_start_in_the_step_that_ends_the_thought(actor, close):
+def test_a_call_can_start_in_the_step_that_ends_the_reasoning(actor, close):
     for _ in actor.each_cutting("Use the tool now." + close + markup("ship", zip=1)):
         assert ask(actor, None) == (
             "Use the tool now.",
@@ -104,8 +104,8 @@ def test_a_forced_call_is_made_even_by_a_random_model(xing, seed):
     named = ask(xing, messages=user("Good morning"), tool_choice=TRACK, **fields)
     assert named == ("", "", [("track", "{}")], "tool_calls")
     thinking = {"reasoning_budget_tokens": 10}
-    thought, content, ((_, arguments),), _ = ask(xing, thinking, tool_choice=SHIP, **fields)
-    assert thought and not content
+    reasoning, content, ((_, arguments),), _ = ask(xing, thinking, tool_choice=SHIP, **fields)
+    assert reasoning and not content
     jsonschema.validate(json.loads(arguments), SMALL_PARCEL)
     _, content, calls, finish = ask(
         xing, tool_choice="required", parallel_tool_calls=False, **fields
@@ -245,14 +245,14 @@ def test_a_call_that_the_model_breaks_off_is_not_to_be_run(actor):
 
 @pytest.mark.parametrize("extra", [None, {"reasoning_budget_tokens": 99}])
 @pytest.mark.parametrize("strict", [False, True])
-def test_a_call_that_the_thought_only_mentions_stays_reasoning(actor, extra, strict):
-    for thought in ["I use the <tool_call> format now.", f"Maybe {markup('ship', zip=1)}"]:
-        actor.will_say(f"{thought}</think>No.")
+def test_a_call_that_the_reasoning_only_mentions_stays_reasoning(actor, extra, strict):
+    for reasoning in ["I use the <tool_call> format now.", f"Maybe {markup('ship', zip=1)}"]:
+        actor.will_say(f"{reasoning}</think>No.")
         tools = [tool("ship", PARCEL, strict=strict)]
-        assert ask(actor, extra, tools=tools) == (thought, "No.", [], "stop")
+        assert ask(actor, extra, tools=tools) == (reasoning, "No.", [], "stop")
 
 
-def test_a_mention_of_a_call_does_not_lift_the_thoughts_budget(actor):
+def test_a_mention_of_a_call_does_not_lift_the_reasoning_budget(actor):
     actor.will_say("The <tool_call> tag" + " and more" * 30)
     reply = actor.chat(QUESTION, {"reasoning_budget_tokens": 12}, tools=[SHIP])
     assert reply.usage.completion_tokens_details.reasoning_tokens <= 13
