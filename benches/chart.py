@@ -14,14 +14,16 @@ LABELS = {
     "decode": "one stream",
     "mtp": "one stream, MTP on",
     "batch": "eight streams",
-    "deep_prefill": "2,048-token prompt",
-    "deep_decode": "one stream after it",
 }
-WIDTH, LEFT, TOP, ROW = 640, 160, 64, 30
+AT_DEPTH = {"prefill": "{:,}-token prompt", "decode": "one stream at {:,}"}
+WIDTH, LEFT, TOP, ROW = 640, 180, 64, 30
 
 
 def chart(ratios: dict[str, float], subtitle: str) -> str:
     bars = [(label, ratios[name]) for name, label in LABELS.items() if name in ratios]
+    for kind, label in AT_DEPTH.items():
+        deep = [name for name in ratios if name.startswith(f"{kind}_")]
+        bars += [(label.format(int(name.split("_")[1])), ratios[name]) for name in deep]
     unit = (WIDTH - LEFT - 64) / max(ratio for _, ratio in bars)
     bottom, peer = TOP + ROW * len(bars), round(LEFT + unit)
     lines = [

@@ -5,8 +5,11 @@
 
 Each server is a command that takes llama-server's flags; quote it to add flags of its own. They
 run one at a time and in turn, on loopback. Prompts are random token ids, the same for both and
-never repeated, so no cache helps. A ratio above 1 means that the first server is better.
+never repeated, so no prefix cache helps. A ratio above 1 means that the first server is better.
 Leave the machine otherwise idle.
+
+The `deep` workload grows one conversation through each `--depth`, and decodes there. Its prefill
+figure is the whole context over the time that all of it took, as for a first turn of that length.
 """
 
 import argparse
@@ -25,6 +28,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from http.client import HTTPResponse
 from pathlib import Path
 from typing import Any
@@ -111,6 +115,7 @@ def serve(command: str, model: str, flags: list[str]) -> Iterator[Server]:
 
 
 Prompts = Callable[[int], list[int]]
+Workload = Callable[[Server, Prompts], dict[str, float]]
 
 
 def prefill(server: Server, prompt: Prompts) -> dict[str, float]:
@@ -135,16 +140,20 @@ def batch(server: Server, prompt: Prompts) -> dict[str, float]:
     return {"batch": sum(r.tokens for r in replies) / (max(r.last for r in replies) - start)}
 
 
-def deep(server: Server, prompt: Prompts) -> dict[str, float]:
-    start = time.perf_counter()
-    reply = server.complete(prompt(DEPTH), 48)
-    return {
-        "deep_prefill": DEPTH / (reply.first - start),
-        "deep_decode": (reply.tokens - 1) / (reply.last - reply.first),
-    }
+def deep(server: Server, prompt: Prompts, depths: list[int]) -> dict[str, float]:
+    context: list[int] = []
+    seconds, figures = 0.0, {}
+    for depth in sorted(depths):
+        context += prompt(depth - len(context))
+        start = time.perf_counter()
+        reply = server.complete(context, 48)
+        seconds += reply.first - start
+        figures[f"prefill_{depth}"] = depth / seconds
+        figures[f"decode_{depth}"] = (reply.tokens - 1) / (reply.last - reply.first)
+    return figures
 
 
-WORKLOADS = {"prefill": prefill, "decode": decode, "batch": batch, "deep": deep}
+WORKLOADS = {"prefill": prefill, "decode": decode, "batch": batch}
 
 
 def one_round(command: str, args: argparse.Namespace, seed: int) -> dict[str, float]:
@@ -153,13 +162,15 @@ def one_round(command: str, args: argparse.Namespace, seed: int) -> dict[str, fl
     def prompt(length: int) -> list[int]:
         return [rng.randrange(300, 32000) for _ in range(length)]
 
-    flags = ["-t", str(args.threads), "-c", "8192", "-np", str(STREAMS), "-kvu"]
+    context = max(8192, max(args.depth) + 1024)
+    workloads: dict[str, Workload] = {**WORKLOADS, "deep": partial(deep, depths=args.depth)}
+    flags = ["-t", str(args.threads), "-c", str(context), "-np", str(STREAMS), "-kvu"]
     figures: dict[str, float] = {}
     if plain := [name for name in args.workloads if name != "mtp"]:
         with serve(command, args.model, [*flags, "--spec-type", "none"]) as server:
             server.complete(prompt(128), 4)
             for name in plain:
-                figures |= WORKLOADS[name](server, prompt)
+                figures |= workloads[name](server, prompt)
             figures |= {"ready_s": server.ready_s, "peak_gb": server.peak_gb()}
     if "mtp" in args.workloads:
         with serve(command, args.model, [*flags, "--spec-type", "draft-mtp"]) as server:
@@ -176,9 +187,9 @@ def main() -> None:
     parser.add_argument("servers", nargs=2)
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument(
-        "--workloads", nargs="+", choices=[*WORKLOADS, "mtp"], default=[*WORKLOADS, "mtp"]
-    )
+    names = [*WORKLOADS, "deep", "mtp"]
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    parser.add_argument("--depth", nargs="+", type=int, default=[DEPTH], help="for deep, in tokens")
     parser.add_argument("--json", help="also write the ratios to this file")
     args = parser.parse_args()
 
@@ -186,7 +197,7 @@ def main() -> None:
     for seed in range(args.rounds):
         order = -1 if seed % 2 else 1  # take turns at going first
         rounds.append([one_round(c, args, seed) for c in args.servers[::order]][::order])
-    print(f"{'tokens/s':<14}{'first':>9}{'second':>9}{'ratio':>8}  range")
+    print(f"{'tokens/s':<15}{'first':>9}{'second':>9}{'ratio':>8}  range")
     medians = {}
     for name in rounds[0][0]:
         pairs = [(first[name], second[name]) for first, second in rounds]
@@ -194,7 +205,7 @@ def main() -> None:
         first, second = (statistics.median(side) for side in zip(*pairs, strict=True))
         medians[name] = statistics.median(ratios)
         spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
-        print(f"{name:<14}{first:>9.2f}{second:>9.2f}{medians[name]:>8.2f}  {spread}")
+        print(f"{name:<15}{first:>9.2f}{second:>9.2f}{medians[name]:>8.2f}  {spread}")
     if args.json:
         Path(args.json).write_text(json.dumps(medians))
 

@@ -11,7 +11,7 @@ stands in for the real one in benchmarks. llama.cpp loads it too. Its text is no
 The default --quant is the publisher's mix: BF16 attention, IQ4_NL experts, Q6_K output.
 
 --gain is the weight of all attention and FFN branches against the embedding. At the default the
-next token depends mostly on the current one, which the MTP block also sees, so most greedy drafts
+next token depends mostly on the current one, which the MTP head also sees, so most greedy drafts
 are accepted, as with a trained head. Use --gain 1 to compare logits: every layer then matters.
 """
 
@@ -36,8 +36,9 @@ TYPES = (
 QUANTS = {  # attention, everything else
     "published": (Type.BF16, Type.IQ4_NL),
 } | {name: (Type[name.upper()], Type[name.upper()]) for name in TYPES.split()}
-# Where a block has its scale, in halves; and the next half, the minima's scale, against that.
+# The index of a block's scale, counted in f16 values, for the types that do not start with it.
 SCALE_PLACES = {Type.Q2_K: 40, Type.Q3_K: -1, Type.Q6_K: -1}
+# For types with minima: the f16 after the scale, as the multiple of it that centres the weights.
 MINIMA = {Type.Q4_1: -7.5, Type.Q5_1: -15.5, Type.Q2_K: 1.5, Type.Q4_K: 7.5, Type.Q5_K: 15.5}
 TEMPLATE = (
     "{% for m in messages %}<_{{ m.role }}>{{ m.content }}{% endfor %}"

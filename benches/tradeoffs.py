@@ -1,10 +1,12 @@
 #!/usr/bin/env python3
 """What xingserve's own settings cost and gain, timed from the client's side on loopback.
 
-    tradeoffs.py pauses SERVER MODEL      a stream's longest gap while a 2,048-token prompt is read
+    tradeoffs.py pauses SERVER MODEL      a stream's longest gap during an 8,192-token prefill
+    tradeoffs.py waits SERVER MODEL       a short chat's first token during a 4,000-token prefill
+    tradeoffs.py masks SERVER MODEL       a stream's speed beside a costly grammar
     tradeoffs.py mtp SERVER MODEL         MTP on against off, for one stream and for eight
     tradeoffs.py lookup SERVER MODEL      prompt lookup on against off; needs a trained chat model
-    tradeoffs.py cache SERVER MODEL       the error of a Q8_0 cache; needs a trained model
+    tradeoffs.py cache SERVER MODEL       the error of a Q8_0 KV cache; needs a trained model
 
 Leave the machine otherwise idle.
 """
@@ -22,44 +24,82 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 
-from race import DEPTH, STREAMS, Server, serve
+from race import STREAMS, Server, serve
 
-FLAGS = ["-c", "8192", "-np", str(STREAMS)]
+FLAGS = ["-c", "20000", "-np", str(STREAMS)]
+LONG_PROMPT = 8192
 
 
 def random_prompt(seed: int, length: int) -> list[int]:
     return random.Random(seed).choices(range(300, 32000), k=length)
 
 
+def prefill_rate(server: Server, seed: int) -> float:
+    start = time.perf_counter()
+    return LONG_PROMPT / (server.complete(random_prompt(seed, LONG_PROMPT), 1).first - start)
+
+
 def pause_and_prefill(server: Server) -> tuple[float, float]:
     clocks: list[float] = []
-    has_started, is_read = threading.Event(), threading.Event()
+    has_started, is_prefilled = threading.Event(), threading.Event()
 
     def stream() -> None:
         for _ in server.chunks(random_prompt(0, 16), 4000):
             clocks.append(time.perf_counter())
             has_started.set()
-            if is_read.is_set():
+            if is_prefilled.is_set():
                 return
 
     with ThreadPoolExecutor(1) as pool:
         streaming = pool.submit(stream)
         has_started.wait(600)
-        start = time.perf_counter()
-        rate = DEPTH / (server.complete(random_prompt(1, DEPTH), 1).first - start)
-        is_read.set()
+        rate = prefill_rate(server, 1)
+        is_prefilled.set()
         streaming.result()
     return max(after - before for before, after in pairwise(clocks)), rate
 
 
 def pauses(command: str, model: str) -> None:
-    for rows in (16, 32, 128, 512):
-        flags = [*FLAGS, "--spec-type", "none", "--shared-ubatch-size", str(rows)]
-        with serve(command, model, flags) as server:
-            gap, rate = pause_and_prefill(server)
+    with serve(command, model, [*FLAGS, "--spec-type", "none"]) as server:
+        gap, beside = pause_and_prefill(server)
         print(
-            f"--shared-ubatch-size {rows:<4} longest gap {gap:.2f} s, prefill {rate:.1f} tokens/s"
+            f"beside a stream: longest gap {gap:.2f} s, prefill {beside:.1f} tokens/s", flush=True
         )
+        alone = prefill_rate(server, 2)
+        print(f"alone: prefill {alone:.1f} tokens/s, of which it kept {beside / alone:.0%}")
+
+
+def first_token_seconds(server: Server, question: str) -> float:
+    body = {"messages": [{"role": "user", "content": question}], "max_tokens": 1}
+    start = time.perf_counter()
+    with server.post("/v1/chat/completions", body) as response:
+        assert json.load(response)["usage"]["completion_tokens"] == 1
+    return time.perf_counter() - start
+
+
+def waits(command: str, model: str) -> None:
+    with serve(command, model, FLAGS) as server:
+        print(f"alone: {first_token_seconds(server, 'Why is the sky blue?'):.1f} s")
+        long = {"prompt": random_prompt(1, 4000), "max_tokens": 1, "stream": True}
+        with server.post("/v1/completions", long):
+            for question in ("What is the tallest tree?", "Name a river in Peru."):
+                time.sleep(1)
+                print(f"beside the long prompt: {first_token_seconds(server, question):.1f} s")
+
+
+def masks(command: str, model: str) -> None:
+    def seconds_per_token(seed: int) -> float:
+        reply = server.complete(random_prompt(seed, 8), 200)
+        return (reply.last - reply.first) / 199
+
+    grammar = 'root ::= s "#"\ns ::= [a-zA-Z ,.] | s s'
+    body = {"prompt": "Once", "grammar": grammar, "logit_bias": [["#", False]], "stream": True}
+    with serve(command, model, [*FLAGS, "--spec-type", "none"]) as server:
+        for turn in range(3):
+            alone = seconds_per_token(turn)
+            with server.post("/v1/completions", body | {"max_tokens": 2000}):
+                beside = seconds_per_token(turn + 10)
+            print(f"{1e3 * alone:.1f} ms a token alone, {beside / alone:.2f} times that beside it")
 
 
 def speed_up(
@@ -128,7 +168,7 @@ def cache(command: str, model: str) -> None:
 
 
 def main() -> None:
-    measures = {"pauses": pauses, "mtp": mtp, "lookup": lookup, "cache": cache}
+    measures = {measure.__name__: measure for measure in (pauses, waits, masks, mtp, lookup, cache)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
