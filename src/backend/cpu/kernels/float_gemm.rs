@@ -114,7 +114,7 @@ impl<S: Simd, L: FloatLayout> FloatGemm<S, L> {
         out: &mut MatrixView,
     ) {
         let (palette, prefetch_bytes) =
-            (&weights.matrix.palette, weights.matrix.read_order.prefetch_bytes(ROWS));
+            (&weights.matrix.palette, weights.matrix.read_order.prefetch_bytes(PANELS, ROWS));
         for indices in weights.in_streams::<PANELS>() {
             let panels = indices.map(|index| weights.panel(index));
             let tile = Tile { panels, indices, palette, prefetch_bytes, x, is_first: true };

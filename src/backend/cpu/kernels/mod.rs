@@ -182,10 +182,11 @@ impl<S: Simd> Kernels for S {
     fn read_lines(&self, bytes: &[u8]) -> u8 {
         let read_order = ReadOrder::best();
         let streams = if read_order == ReadOrder::MultiStream { 8 } else { 1 };
+        let ahead = read_order.prefetch_bytes(streams, 1);
         let (stream_bytes, mut sum) = (bytes.len() / streams, 0);
         for at in (0..stream_bytes).step_by(CACHE_LINE) {
             for byte in (0..streams).map(|stream| &bytes[stream * stream_bytes + at]) {
-                self.prefetch(std::ptr::from_ref(byte).wrapping_add(read_order.prefetch_bytes(1)));
+                self.prefetch(std::ptr::from_ref(byte).wrapping_add(ahead));
                 sum |= byte;
             }
         }

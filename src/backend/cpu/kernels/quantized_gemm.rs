@@ -97,7 +97,7 @@ impl<S: Simd, L: QuantizedLayout> QuantizedGemm<S, L> {
                     self.add_panels(
                         panels,
                         &levels,
-                        weights.matrix.read_order.prefetch_bytes(rows),
+                        weights.matrix.read_order.prefetch_bytes(PANELS, rows),
                         x,
                         &mut sums[..rows],
                     );

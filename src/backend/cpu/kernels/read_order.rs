@@ -25,10 +25,11 @@ impl ReadOrder {
         Self::MultiStream
     }
 
-    /// How far ahead to prefetch, for a tile of so many `rows`.
-    pub fn prefetch_bytes(self, rows: usize) -> usize {
+    /// How far ahead to prefetch in each of the `streams`, for a tile of so many `rows`.
+    pub fn prefetch_bytes(self, streams: usize, rows: usize) -> usize {
         match self {
-            Self::MultiStream => 512,
+            // Hiding the memory's latency takes about this much under way, over all streams.
+            Self::MultiStream => (4 << 10) / streams,
             Self::Sequential { prefetches_lone_rows: false } if rows == 1 => 0,
             Self::Sequential { .. } => 6 << 10,
         }
