@@ -7,14 +7,14 @@ use std::{array::from_fn, ops::Range};
 use super::{
     kernels::{MAX_TILE_ROWS, Packed},
     machine::Machine,
-    matmul_plan::{MatmulPlan, MatmulTask},
+    matmul_plan::{Band, MatmulPlan, Product},
     view::MatrixView,
 };
 use crate::backend::host::Rows;
 
 /// Fewer activations than this are prepared on one thread, since starting a parallel region would
 /// take longer than the work.
-const SHARED_PREPARATION_VALUES: usize = 1 << 14;
+const SHARED_PREPARATION_VALUES: usize = 1 << 12;
 
 /// What one matrix of a stack multiplies, and where its output goes: an expert's rows, or a head's
 /// columns.
@@ -112,16 +112,18 @@ impl Machine {
         let lap = profiler.lap("prepare rows");
         let kernels = &**kernels;
         plan.cut_rows(stacks, pool.threads(), |i| group(i).rows, is_bulk, kernels);
-        plan.cut_tasks(stacks, pool.threads(), kernels);
-        let MatmulPlan { tiles, bands, tasks, prepared } = plan;
+        plan.cut_outputs(stacks, pool.threads(), kernels);
+        let MatmulPlan { tiles, bands, products, prepared } = plan;
+        let input = |band: &Band, row: usize| {
+            let RowGroup { order, input_column, .. } = group(band.group);
+            let row = x.row(order.map_or(row, |order| order[row] as usize));
+            &row[input_column..][..stacks[band.stack].inputs]
+        };
 
         let words = MatrixView::flat(prepared);
         let prepare = |tile: usize| {
-            let (tile, stack) = (&tiles[tile], tiles[tile].stack);
-            let RowGroup { order, input_column, .. } = group(tile.group);
-            let source = |row: usize| x.row(order.map_or(row, |order| order[row] as usize));
-            let mut rows =
-                tile.rows.clone().map(|row| &source(row)[input_column..][..stacks[stack].inputs]);
+            let tile = &tiles[tile];
+            let mut rows = tile.rows.clone().map(|row| input(tile, row));
             let rows: [_; MAX_TILE_ROWS] = from_fn(|_| rows.next().unwrap_or_default());
             // SAFETY: each tile has its own words.
             let mut words = unsafe { words.part(0..1, tile.words.clone()) };
@@ -136,21 +138,27 @@ impl Machine {
         drop(lap);
 
         let _lap = profiler.weighed_lap(|| {
-            let is_first = |task: &&MatmulTask| {
-                bands[task.band].rows.start == group(bands[task.band].group).rows.start
+            let is_first = |product: &&Product| {
+                let band = &bands[product.band];
+                band.rows.start == group(band.group).rows.start
             };
-            let bytes = |task: &MatmulTask| stacks[task.stack].bytes_for(task.outputs.len());
-            (stacks[0].to_string(), tasks.iter().filter(is_first).map(bytes).sum())
+            let matrices = products.list.iter().filter(is_first).map(|first| stacks[first.stack]);
+            (stacks[0].to_string(), matrices.map(|matrix| matrix.bytes_for(matrix.outputs)).sum())
         });
-        pool.run(tasks.len(), |task| {
-            let (MatmulTask { stack, outputs, .. }, band) =
-                (&tasks[task], &bands[tasks[task].band]);
-            let column = group(band.group).out_column;
-            let columns = column + outputs.start..column + outputs.end;
-            // SAFETY: tasks cover their group's rectangle once, and the caller keeps those apart.
-            let out = unsafe { outs[*stack].part(band.rows.clone(), columns) };
-            let weights = stacks[*stack].panels(band.group, outputs.clone());
-            band.gemm(stacks, kernels).multiply(weights, &prepared[band.words.clone()], out);
+        pool.run_guided(products.units(), products.longest_run, |units| {
+            for (&Product { stack, band, .. }, outputs) in products.shares(units, stacks) {
+                let band = &bands[band];
+                let column = group(band.group).out_column;
+                let columns = column + outputs.start..column + outputs.end;
+                // SAFETY: units cover their group's rectangle once, and the caller keeps those apart.
+                let out = unsafe { outs[stack].part(band.rows.clone(), columns) };
+                let activations = match band.words.is_empty() {
+                    true => bytemuck::cast_slice(input(band, band.rows.start)),
+                    false => &prepared[band.words.clone()],
+                };
+                let weights = stacks[stack].panels(band.group, outputs);
+                band.gemm(stacks, kernels).multiply(weights, activations, out);
+            }
         });
     }
 }

@@ -1,10 +1,11 @@
-//! Cuts matrix products into tasks for the threads.
+//! Cuts matrix products into work for the threads.
 //!
 //! The rows of activations are cut into *bands* that fit in the L2 cache, and a band into the
-//! kernel's *tiles*. A task multiplies one band by a run of one matrix's panels. Matrices of the
-//! same packing share their prepared activations. No choice made here changes a result.
+//! kernel's *tiles*. A band's product with one matrix is cut by outputs into *units* of a few panels,
+//! and a thread claims a run of units at a time. Matrices of the same packing share their prepared
+//! activations. No choice made here changes a result.
 
-use std::ops::Range;
+use std::{iter, ops::Range};
 
 use super::kernels::{Gemm, Kernels, MAX_TILE_ROWS, Packed, even_runs};
 use crate::backend::scratch::Scratch;
@@ -15,19 +16,19 @@ const MIN_BAND_ROWS: usize = 4;
 /// The limit on a task's bytes of quantised weights, if it has several tiles. Each tile rereads the
 /// weights, so they must fit in the L2 cache.
 const REUSED_BYTES: usize = 256 << 10;
-/// The least and most bytes of weights in any other task. Long runs read memory fastest, but tasks
-/// shrink towards the end of a product, so that the threads finish together.
-const STREAMED_BYTES: Range<usize> = 32 << 10..2 << 20;
-/// A task takes one part in this many of a thread's share of what is left. So a thread that is three
-/// times as slow as the others, such as an efficiency core, does not hold them up.
-const TASKS_PER_THREAD: usize = 3;
+/// The least and most bytes of weights in any other task. Long runs read memory fastest.
+const STREAMED_BYTES: Range<usize> = 24 << 10..2 << 20;
+/// About so many streams of reads, over all threads, saturate the memory. With many threads, a unit
+/// can therefore have fewer panels than one core would read fastest, and they finish closer together.
+const SATURATING_STREAMS: usize = 32;
 
-/// The tasks of the current product. Their memory is reused for the next.
+/// The work of the current product. Its memory is reused for the next.
 #[derive(Default)]
 pub struct MatmulPlan {
+    /// Those that must be prepared.
     pub tiles: Vec<Band>,
     pub bands: Vec<Band>,
-    pub tasks: Vec<MatmulTask>,
+    pub products: Products,
     /// The activations, tile after tile, as `Gemm::prepare` writes them.
     pub prepared: Scratch<u32>,
 }
@@ -40,7 +41,7 @@ pub struct Band {
     pub rows: Range<usize>,
     /// Whether the rows take the kernel for bulk rows.
     pub is_bulk: bool,
-    /// Where the rows lie in `prepared`.
+    /// Where the rows lie in `prepared`. Empty for one row that the kernel reads in place.
     pub words: Range<usize>,
 }
 
@@ -54,15 +55,62 @@ impl Band {
     }
 }
 
-pub struct MatmulTask {
+/// One band times its matrix of one stack.
+pub struct Product {
     pub stack: usize,
     pub band: usize,
-    pub outputs: Range<usize>,
+    /// Units are numbered through all products.
+    units: Range<usize>,
+    unit_outputs: usize,
+}
+
+#[derive(Default)]
+pub struct Products {
+    pub list: Vec<Product>,
+    /// The most units that a thread may claim at a time.
+    pub longest_run: usize,
+}
+
+impl Products {
+    pub fn units(&self) -> usize {
+        self.list.last().map_or(0, |product| product.units.end)
+    }
+
+    /// The products that a run of `units` has a share of, and the outputs in each share.
+    pub fn shares(
+        &self,
+        units: Range<usize>,
+        stacks: &[&Packed],
+    ) -> impl Iterator<Item = (&Product, Range<usize>)> {
+        let Range { start, end } = units;
+        let first = self.list.partition_point(|product| product.units.end <= start);
+        let products = self.list[first..].iter();
+        products.take_while(move |product| product.units.start < end).map(move |product| {
+            let output = |unit: usize| {
+                let output = unit.saturating_sub(product.units.start) * product.unit_outputs;
+                output.min(stacks[product.stack].outputs)
+            };
+            (product, output(start)..output(end))
+        })
+    }
 }
 
 /// The first of `stacks` that has the same packing as `stacks[stack]`.
 fn first_alike(stacks: &[&Packed], stack: usize) -> usize {
     (0..stack).find(|&other| stacks[other].packing == stacks[stack].packing).unwrap_or(stack)
+}
+
+/// Cuts `rows` wherever their kind changes. `is_bulk` has an entry for each row, or none.
+fn runs_of_one_kind(
+    mut rows: Range<usize>,
+    is_bulk: &[bool],
+) -> impl Iterator<Item = (Range<usize>, bool)> {
+    iter::from_fn(move || {
+        let first = rows.clone().next()?;
+        let kinds = is_bulk.get(rows.clone()).unwrap_or_default();
+        rows.start += kinds.iter().position(|&kind| kind != kinds[0]).unwrap_or(rows.len());
+        Some((first..rows.start, kinds.first() == Some(&true)))
+    })
 }
 
 impl MatmulPlan {
@@ -81,72 +129,78 @@ impl MatmulPlan {
         // A matrix with few outputs, such as a router, can be shared among threads only by rows.
         let widest = stacks.iter().map(|s| s.count * s.outputs.div_ceil(4 * s.lanes)).max();
         let fewest_bands = (4 * threads).div_ceil(widest.unwrap_or(0).max(1));
-        let mut used = 0;
         for stack in (0..stacks.len()).filter(|&stack| first_alike(stacks, stack) == stack) {
-            let has_kinds =
-                is_bulk.contains(&true) && kernels.bulk_gemm(stacks[stack].packing).is_some();
+            let packing = stacks[stack].packing;
+            let is_bulk = if kernels.bulk_gemm(packing).is_some() { is_bulk } else { &[] };
+            let reads_in_place = kernels.gemm(packing).reads_lone_row_in_place();
             for group in 0..stacks[stack].count {
-                let (mut rest, band_rows) =
-                    (rows_of(group), rows_of(group).len().div_ceil(fewest_bands));
-                while let Some(first) = rest.clone().next() {
-                    let changes = |&row: &usize| is_bulk[row] != is_bulk[first];
-                    rest.start = if has_kinds {
-                        rest.clone().find(changes).unwrap_or(rest.end)
-                    } else {
-                        rest.end
-                    };
-                    for rows in
-                        even_runs(first..rest.start, band_rows.clamp(MIN_BAND_ROWS, MAX_BAND_ROWS))
+                for (rows, is_bulk) in runs_of_one_kind(rows_of(group), is_bulk) {
+                    let band = Band { stack, group, rows, is_bulk, words: 0..0 };
+                    if band.rows.len() == 1 && reads_in_place && !is_bulk {
+                        self.bands.push(band);
+                        continue;
+                    }
+                    let most_rows = rows_of(group).len().div_ceil(fewest_bands);
+                    for rows in even_runs(band.rows, most_rows.clamp(MIN_BAND_ROWS, MAX_BAND_ROWS))
                     {
-                        let band = Band {
-                            stack,
-                            group,
-                            rows,
-                            is_bulk: has_kinds && is_bulk[first],
-                            words: used..used,
-                        };
-                        let gemm = band.gemm(stacks, kernels);
-                        for rows in even_runs(band.rows.clone(), gemm.tile_rows(band.rows.len())) {
-                            let words =
-                                used..used + rows.len() * gemm.row_words(stacks[stack].inputs);
-                            used = words.end;
-                            self.tiles.push(Band { rows, words, ..band });
-                        }
-                        self.bands.push(Band { words: band.words.start..used, ..band });
+                        self.add_with_tiles(Band { rows, words: 0..0, ..band }, stacks, kernels);
                     }
                 }
             }
         }
-        self.prepared.reserve(used);
+        self.prepared.reserve(self.prepared_words());
     }
 
-    /// Fills `tasks` from the bands.
-    pub fn cut_tasks(&mut self, stacks: &[&Packed], threads: usize, kernels: &dyn Kernels) {
-        let Self { bands, tasks, .. } = self;
-        let products = (0..bands.len()).flat_map(|band| {
-            let owner = bands[band].stack;
-            let users = (0..stacks.len()).filter(move |&stack| first_alike(stacks, stack) == owner);
-            users.map(move |stack| (stack, band))
-        });
-        let bytes_of = |(stack, _): (usize, usize)| stacks[stack].bytes_for(stacks[stack].outputs);
-        let mut bytes_left: usize = products.clone().map(bytes_of).sum();
-        tasks.clear();
-        for (stack, band) in products {
-            let (matrix, mut first) = (stacks[stack], 0);
-            let is_reused = bands[band].rows.len() > MAX_TILE_ROWS && matrix.is_quantized();
-            let most_bytes = if is_reused { REUSED_BYTES } else { STREAMED_BYTES.end };
-            let multiple = bands[band]
-                .gemm(stacks, kernels)
-                .panels_at_once(bands[band].rows.len(), matrix.read_order);
-            while first < matrix.outputs {
-                let bytes = (bytes_left / (TASKS_PER_THREAD * threads))
-                    .clamp(STREAMED_BYTES.start, most_bytes);
-                let panels = bytes.div_ceil(matrix.panel_bytes).next_multiple_of(multiple);
-                let outputs = first..matrix.outputs.min(first + panels * matrix.lanes);
-                bytes_left -= matrix.bytes_for(outputs.len());
-                first = outputs.end;
-                tasks.push(MatmulTask { stack, band, outputs });
+    fn prepared_words(&self) -> usize {
+        self.tiles.last().map_or(0, |tile| tile.words.end)
+    }
+
+    fn add_with_tiles(&mut self, band: Band, stacks: &[&Packed], kernels: &dyn Kernels) {
+        let (gemm, start) = (band.gemm(stacks, kernels), self.prepared_words());
+        let row_words = gemm.row_words(stacks[band.stack].inputs);
+        let word = |row: usize| start + (row - band.rows.start) * row_words;
+        for rows in even_runs(band.rows.clone(), gemm.tile_rows(band.rows.len())) {
+            self.tiles.push(Band { words: word(rows.start)..word(rows.end), rows, ..band });
+        }
+        self.bands.push(Band { words: start..self.prepared_words(), ..band });
+    }
+
+    /// Fills `products` from the bands.
+    pub fn cut_outputs(&mut self, stacks: &[&Packed], threads: usize, kernels: &dyn Kernels) {
+        let Self { bands, products, .. } = self;
+        products.list.clear();
+        let (mut longest_run, mut longest_reused_run) = (usize::MAX, None);
+        let mut first_band = 0;
+        // Deciding a unit's size takes divisions, so it is done once for a run of similar bands.
+        let kind = |band: &Band| (band.stack, band.rows.len(), band.is_bulk);
+        for similar in bands.chunk_by(|a, b| kind(a) == kind(b)) {
+            let (band, numbers) = (&similar[0], first_band..first_band + similar.len());
+            first_band = numbers.end;
+            for stack in (0..stacks.len()).filter(|&s| first_alike(stacks, s) == band.stack) {
+                let (matrix, rows) = (stacks[stack], band.rows.len());
+                let at_once = band.gemm(stacks, kernels).panels_at_once(rows, matrix.read_order);
+                let panels = unit_panels(matrix, at_once, rows, threads);
+                let unit_bytes = panels * matrix.panel_bytes;
+                if rows > MAX_TILE_ROWS && matrix.is_quantized() {
+                    longest_reused_run = Some((REUSED_BYTES / unit_bytes).max(1));
+                } else {
+                    longest_run = longest_run.min(STREAMED_BYTES.end / unit_bytes);
+                }
+                let unit_outputs = panels * matrix.lanes;
+                let count = matrix.outputs.div_ceil(unit_outputs);
+                for band in numbers.clone() {
+                    let units = products.units()..products.units() + count;
+                    products.list.push(Product { stack, band, units, unit_outputs });
+                }
             }
         }
+        products.longest_run = longest_reused_run.unwrap_or(1 << longest_run.max(1).ilog2());
     }
+}
+
+/// How many panels a unit has, if the kernel is fastest with `at_once`.
+fn unit_panels(matrix: &Packed, at_once: usize, rows: usize, threads: usize) -> usize {
+    let streams = if rows == 1 { (SATURATING_STREAMS / threads).max(2) } else { at_once };
+    let fewest = STREAMED_BYTES.start.div_ceil(matrix.panel_bytes);
+    at_once.min(streams).max(fewest).next_power_of_two()
 }

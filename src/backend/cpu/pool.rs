@@ -6,7 +6,8 @@
 //! tasks and not for the workers, so a worker that is slow to wake delays nothing.
 
 use std::{
-    hint, mem,
+    hint, iter, mem,
+    ops::Range,
     panic::{AssertUnwindSafe, catch_unwind},
     ptr,
     sync::{
@@ -22,11 +23,19 @@ use super::profiler::Profiler;
 /// How long a worker spins before it parks: long enough to span the sampling between two steps.
 const SPIN_TIME: Duration = Duration::from_millis(2);
 const SPINS_PER_YIELD: usize = 256;
+/// A claim takes at most one part in this many of a thread's share of what is left. So a thread that
+/// is three times as slow as the others, such as an efficiency core, does not hold them up.
+const CLAIMS_PER_SHARE: usize = 3;
 
-/// One call of `Pool::run`.
+/// One call of `Pool::run_guided`.
 struct Region<'a> {
     tasks: usize,
-    run: &'a (dyn Fn(usize) + Sync),
+    run: &'a (dyn Fn(Range<usize>) + Sync),
+}
+
+/// How many tasks a thread claims at once, if so many are `left`. A power of two keeps runs aligned.
+fn run_length(left: usize, longest_run: usize, threads: usize) -> usize {
+    (1 << (left / (CLAIMS_PER_SHARE * threads)).max(1).ilog2()).min(longest_run.max(1))
 }
 
 /// Keeps a counter on a cache line of its own.
@@ -38,6 +47,9 @@ struct Counter(AtomicUsize);
 struct Shared {
     /// Points into the caller's stack, and is valid while any task is unfinished.
     region: AtomicPtr<Region<'static>>,
+    /// Kept outside the region, since it is read before a task is held. A stale value does no harm.
+    longest_run: AtomicUsize,
+    threads: usize,
     unclaimed: Counter,
     unfinished: Counter,
     sleepers: Counter,
@@ -53,7 +65,8 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(threads: usize, profiler: Profiler) -> std::io::Result<Self> {
-        let mut pool = Self { shared: Arc::default(), workers: Vec::new(), profiler };
+        let shared = Arc::new(Shared { threads: threads.max(1), ..Shared::default() });
+        let mut pool = Self { shared, workers: Vec::new(), profiler };
         for i in 1..threads {
             let shared = Arc::clone(&pool.shared);
             pool.workers.push(
@@ -65,30 +78,52 @@ impl Pool {
 
     /// How many threads to cut work for. While scaling is being predicted, those are imagined.
     pub fn threads(&self) -> usize {
-        self.profiler.imagined_threads().unwrap_or(self.workers.len() + 1)
+        self.profiler.imagined_threads().unwrap_or(self.shared.threads)
     }
 
     /// Calls `run` once for each of `0..tasks`, and returns when all are done.
     pub fn run(&mut self, tasks: usize, run: impl Fn(usize) + Sync) {
-        if tasks <= 1 || self.profiler.imagined_threads().is_none() {
-            return self.share_out(tasks, run);
-        }
-        // The tasks are timed on one thread, so that they do not compete for memory bandwidth.
-        let start = Instant::now();
-        let time = |task| {
-            let start = Instant::now();
-            run(task);
-            start.elapsed()
-        };
-        self.profiler.add_region(&Vec::from_iter((0..tasks).map(time)), start);
+        self.run_guided(tasks, 1, |tasks| tasks.for_each(&run));
     }
 
-    fn share_out(&mut self, tasks: usize, run: impl Fn(usize) + Sync) {
-        if tasks <= 1 || self.workers.is_empty() {
-            return (0..tasks).for_each(run);
+    /// Calls `run` for runs of tasks, which together make up `0..tasks`. As in OpenMP's guided schedule,
+    /// runs shrink towards the end, so that the threads finish together. `longest_run` is only a hint.
+    pub fn run_guided(
+        &mut self,
+        tasks: usize,
+        longest_run: usize,
+        run: impl Fn(Range<usize>) + Sync,
+    ) {
+        self.run_region(Region { tasks, run: &run }, longest_run);
+    }
+
+    fn run_region(&mut self, region: Region, longest_run: usize) {
+        let (threads, mut first) = (self.threads(), 0);
+        let runs = iter::from_fn(|| {
+            let (start, left) = (first, region.tasks - first);
+            first += left.min(run_length(left, longest_run, threads));
+            (left > 0).then_some(start..first)
+        });
+        if region.tasks > 1 && self.profiler.imagined_threads().is_some() {
+            // The runs are timed on one thread, so that they do not compete for memory bandwidth.
+            let start = Instant::now();
+            let time = |tasks| {
+                let start = Instant::now();
+                (region.run)(tasks);
+                start.elapsed()
+            };
+            self.profiler.add_region(&Vec::from_iter(runs.map(time)), start);
+        } else if region.tasks <= 1 || threads == 1 {
+            runs.for_each(region.run);
+        } else {
+            self.share_out(&region, longest_run);
         }
-        let (shared, region) = (&*self.shared, Region { tasks, run: &run });
-        shared.region.store(ptr::from_ref(&region).cast_mut().cast(), Relaxed);
+    }
+
+    fn share_out(&mut self, region: &Region, longest_run: usize) {
+        let (shared, tasks) = (&*self.shared, region.tasks);
+        shared.region.store(ptr::from_ref(region).cast_mut().cast(), Relaxed);
+        shared.longest_run.store(longest_run, Relaxed);
         shared.unfinished.0.store(tasks, Relaxed);
         shared.unclaimed.0.store(tasks, SeqCst);
         if shared.sleepers.0.load(SeqCst) > 0 {
@@ -112,14 +147,19 @@ impl Drop for Pool {
 
 impl Shared {
     fn work(&self) {
-        while let Ok(left) = self.unclaimed.0.fetch_update(Acquire, Relaxed, |n| n.checked_sub(1)) {
+        let mut len = 0;
+        while let Ok(left) = self.unclaimed.0.fetch_update(Acquire, Relaxed, |left| {
+            len = run_length(left, self.longest_run.load(Relaxed), self.threads);
+            left.checked_sub(len)
+        }) {
             // SAFETY: we hold an unfinished task, so `Pool::run` has not returned, and its region and
             // all that it borrows are alive.
             let region = unsafe { &*self.region.load(Relaxed) };
-            if catch_unwind(AssertUnwindSafe(|| (region.run)(region.tasks - left))).is_err() {
+            let first = region.tasks - left;
+            if catch_unwind(AssertUnwindSafe(|| (region.run)(first..first + len))).is_err() {
                 self.panicked.store(true, Relaxed);
             }
-            self.unfinished.0.fetch_sub(1, Release);
+            self.unfinished.0.fetch_sub(len, Release);
         }
     }
 
@@ -171,6 +211,19 @@ mod tests {
             if round % 50 == 0 {
                 thread::sleep(3 * SPIN_TIME);
             }
+        }
+    }
+
+    #[test]
+    fn guided_runs_cover_every_task_once_and_end_with_single_tasks() {
+        for threads in [1, 3] {
+            let runs = std::sync::Mutex::new(Vec::new());
+            let mut pool = Pool::new(threads, Profiler::default()).unwrap();
+            pool.run_guided(1000, 32, |tasks| runs.lock().unwrap().push(tasks));
+            let mut runs = runs.into_inner().unwrap();
+            runs.sort_by_key(|tasks| tasks.start);
+            assert_eq!((runs[0].len(), runs[runs.len() - 1].len()), (32, 1));
+            assert!(runs.into_iter().flatten().eq(0..1000));
         }
     }
 

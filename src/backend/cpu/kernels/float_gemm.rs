@@ -46,6 +46,10 @@ impl<S: Simd, L: FloatLayout> Gemm for FloatGemm<S, L> {
         columns
     }
 
+    fn reads_lone_row_in_place(&self) -> bool {
+        true
+    }
+
     fn panels_at_once(&self, rows: usize, read_order: ReadOrder) -> usize {
         if rows == 1 && read_order == ReadOrder::MultiStream && S::REGISTERS <= 16 { 4 } else { 2 }
     }
@@ -62,14 +66,14 @@ impl<S: Simd, L: FloatLayout> Gemm for FloatGemm<S, L> {
 
     fn multiply(&self, weights: Panels, prepared: &[u32], mut out: MatrixView) {
         let (x, inputs) = (bytemuck::cast_slice::<_, f32>(prepared), weights.matrix.inputs);
-        let tiles = Vec::from_iter(even_runs(0..out.rows(), self.tile_rows(out.rows())));
+        let tiles = even_runs(0..out.rows(), self.tile_rows(out.rows()));
         let outliers = weights.outliers(self.0);
         if out.rows() > MAX_DIRECT_ROWS {
-            self.multiply_widened(weights, x, &tiles, &mut out);
+            self.multiply_widened(weights, x, &Vec::from_iter(tiles.clone()), &mut out);
         } else {
-            for rows in &tiles {
+            for rows in tiles.clone() {
                 let x = &x[rows.start * inputs..rows.end * inputs];
-                self.multiply_tile(weights, x, &mut out.rows_mut(rows.clone()));
+                self.multiply_tile(weights, x, &mut out.rows_mut(rows));
             }
         }
         // Only `SlimBf16` has outliers: the weights that it stored as zero.
@@ -91,7 +95,9 @@ impl<S: Simd, L: FloatLayout> FloatGemm<S, L> {
     fn multiply_tile(&self, weights: Panels, x: &[f32], out: &mut MatrixView) {
         let is_multi_stream = weights.matrix.read_order == ReadOrder::MultiStream;
         match (out.rows(), S::REGISTERS > 16) {
-            (1, false) if is_multi_stream => self.sweep::<4, 1>(weights, x, out),
+            (1, false) if is_multi_stream && weights.count > 2 => {
+                self.sweep::<4, 1>(weights, x, out)
+            }
             (1, _) => self.sweep::<2, 1>(weights, x, out),
             (2, _) => self.sweep::<2, 2>(weights, x, out),
             (3, _) => self.sweep::<2, 3>(weights, x, out),

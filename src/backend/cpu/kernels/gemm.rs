@@ -19,7 +19,11 @@ pub trait Gemm: Sync {
     fn tile_rows(&self, rows: usize) -> usize;
     /// The size of one prepared row, in u32s.
     fn row_words(&self, columns: usize) -> usize;
-    /// How many panels the kernel reads together, in a product of so many `rows`. A task should get a
+    /// Whether a tile of one row is just that row's f32 values, so that it needs no preparing.
+    fn reads_lone_row_in_place(&self) -> bool {
+        false
+    }
+    /// How many panels the kernel reads together, in a product of so many `rows`. It is fastest on a
     /// multiple of that.
     fn panels_at_once(&self, rows: usize, read_order: ReadOrder) -> usize;
     fn prepare(&self, rows: &[&[f32]], tile: &mut [u32]);
@@ -28,7 +32,10 @@ pub trait Gemm: Sync {
 }
 
 /// Cuts `range` into the fewest runs of at most `longest`, all of about the same length.
-pub fn even_runs(range: Range<usize>, longest: usize) -> impl Iterator<Item = Range<usize>> {
+pub fn even_runs(
+    range: Range<usize>,
+    longest: usize,
+) -> impl Iterator<Item = Range<usize>> + Clone {
     let runs = range.len().div_ceil(longest);
     let edge = move |run: usize| range.start + run * range.len() / runs;
     (0..runs).map(move |run| edge(run)..edge(run + 1))

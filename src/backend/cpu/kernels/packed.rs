@@ -245,7 +245,7 @@ impl fmt::Display for Packed {
 pub struct Panels<'a> {
     pub(super) matrix: &'a Packed,
     first: usize,
-    count: usize,
+    pub(super) count: usize,
 }
 
 impl<'a> Panels<'a> {

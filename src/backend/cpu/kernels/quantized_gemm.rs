@@ -57,18 +57,16 @@ impl<S: Simd, L: QuantizedLayout> Gemm for QuantizedGemm<S, L> {
         let (x, groups) = (bytemuck::cast_slice(prepared), weights.matrix.inputs / Q8Block::LEN);
         for rows in even_runs(0..out.rows(), MAX_TILE_ROWS) {
             let (x, out) = (&x[rows.start * groups..rows.end * groups], out.rows_mut(rows));
-            match (weights.matrix.read_order, out.rows()) {
+            match (weights.matrix.read_order, out.rows(), weights.count) {
                 // The portable kernel is slow in any order, and more variants would slow the build.
                 _ if const { !S::SHUFFLES_BYTES } => {
                     self.sweep::<1, MAX_TILE_ROWS>(weights, x, out)
                 }
                 // One row is bound by memory alone, and gains from more streams.
-                (ReadOrder::MultiStream, 1) => self.sweep::<8, 1>(weights, x, out),
-                (ReadOrder::MultiStream, _) => self.sweep::<4, MAX_TILE_ROWS>(weights, x, out),
-                (ReadOrder::Sequential { .. }, 1) => self.sweep::<1, 1>(weights, x, out),
-                (ReadOrder::Sequential { .. }, _) => {
-                    self.sweep::<1, MAX_TILE_ROWS>(weights, x, out)
-                }
+                (ReadOrder::MultiStream, 1, 5..) => self.sweep::<8, 1>(weights, x, out),
+                (ReadOrder::MultiStream, _, 3..) => self.sweep::<4, MAX_TILE_ROWS>(weights, x, out),
+                (_, 1, _) => self.sweep::<1, 1>(weights, x, out),
+                _ => self.sweep::<1, MAX_TILE_ROWS>(weights, x, out),
             }
         }
     }
