@@ -7,7 +7,9 @@
 use std::{cell::RefCell, ops::Range};
 
 use super::{
-    kernels::attention::{HeadShape, Layout, Query, SOFTMAX_VECTORS, clear, finish, splits},
+    kernels::attention::{
+        HeadShape, Layout, Query, Results, SOFTMAX_VECTORS, clear, finish, splits,
+    },
     kv_cache::KvCache,
     machine::Machine,
     view::MatrixView,
@@ -83,7 +85,11 @@ impl AttentionScratch {
         let KvSharing { kv_heads, group: heads, columns, shape, scale } = sharing;
         let (layout, key_len) = (Layout::new(shape, kernels.lanes()), columns(0).0.len());
         let (lanes, result_len) = (layout.lanes, layout.result_values());
-        self.cut_groups(batch, rows, [kv_heads, heads], layout);
+        self.cut_groups(batch, rows, [kv_heads, heads], group_bundles(layout) * lanes);
+        // A short context has too few splits to keep the threads busy, so its queries are cut finer.
+        if self.groups.iter().map(|group| group.splits).sum::<usize>() < pool.threads() {
+            self.cut_groups(batch, rows, [kv_heads, heads], lanes);
+        }
         let all_splits =
             Vec::from_iter(splits(self.groups.iter().map(|group| group.end).fold(0, usize::max)));
         self.cut_tasks(&all_splits, layout, pool.threads());
@@ -118,28 +124,18 @@ impl AttentionScratch {
                 history.positions.start..group.end.min(all_splits[own_splits.end - 1].end);
             let head = cache.head(columns(group.kv_head), KvSpan { positions, ..history }, scale);
             let results_len = picked.len().div_ceil(lanes) * result_len;
-            if let Some(start) = group.partials {
-                let mut at = start + own_splits.start * results_len;
-                return kernels.attend(&head, &picked, &all_splits[own_splits], &mut |results| {
-                    // SAFETY: each split of a group has its own place.
-                    unsafe { partials_view.part(0..1, at..at + results_len) }
-                        .row_mut(0)
-                        .copy_from_slice(results);
-                    at += results_len;
-                });
+            let at = group.partials.map(|start| start + own_splits.start * results_len);
+            let own_splits = &all_splits[own_splits];
+            if let Some(at) = at {
+                // SAFETY: each split of a group has its own place.
+                let mut own =
+                    unsafe { partials_view.part(0..1, at..at + own_splits.len() * results_len) };
+                return kernels.attend(&head, &picked, own_splits, Results::Apart(own.row_mut(0)));
             }
             MERGED.with_borrow_mut(|merged| {
                 merged.reserve(results_len);
                 let merged = &mut merged[..results_len];
-                merged.chunks_exact_mut(result_len).for_each(|result| clear(result, lanes));
-                kernels.attend(&head, &picked, &all_splits[own_splits], &mut |results| {
-                    for (merged, result) in
-                        merged.chunks_exact_mut(result_len).zip(results.chunks_exact(result_len))
-                    {
-                        let (softmax, sums) = result.split_at(SOFTMAX_VECTORS * lanes);
-                        kernels.merge_split(merged, softmax, sums);
-                    }
-                });
+                kernels.attend(&head, &picked, own_splits, Results::Merged(merged));
                 for (bundle, result) in merged.chunks_exact(result_len).enumerate() {
                     write(group, bundle, 0..shape.value, result);
                 }
@@ -174,16 +170,14 @@ impl AttentionScratch {
         });
     }
 
+    /// Makes groups of up to `most` queries.
     fn cut_groups(
         &mut self,
         batch: &Batch<impl Memory<Index = Vec<u32>>>,
         rows: &[usize],
         [kv_heads, heads]: [usize; 2],
-        layout: Layout,
+        most: usize,
     ) {
-        let bundle_bytes = size_of::<f32>() * (layout.bundle_words() + 2 * layout.result_values());
-        // The kernel takes bundles two at a time.
-        let most = (GROUP_BYTES / bundle_bytes / 2 * 2).clamp(2, MAX_GROUP_BUNDLES) * layout.lanes;
         self.groups.clear();
         let mut start = 0;
         // Rows of a sequence can share a group, unless a selection gives each its own cache rows.
@@ -237,6 +231,12 @@ impl AttentionScratch {
         }
         self.partials.reserve(used);
     }
+}
+
+/// The most bundles in a group. The kernel takes them two at a time.
+fn group_bundles(layout: Layout) -> usize {
+    let bundle_bytes = size_of::<f32>() * (layout.bundle_words() + 2 * layout.result_values());
+    (GROUP_BYTES / bundle_bytes / 2 * 2).clamp(2, MAX_GROUP_BUNDLES)
 }
 
 impl QueryGroup {

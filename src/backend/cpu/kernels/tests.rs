@@ -7,7 +7,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::{
     activations::{HEADROOM_SUM, Q8Block, Rounding},
-    attention::{Layout, Query, finish, splits},
+    attention::{Layout, Query, Results, finish, splits},
     *,
 };
 use crate::{
@@ -276,11 +276,12 @@ proptest! {
         for kernels in all_kernels() {
             let (layout, value_len) = (Layout::new(head.shape(), kernels.lanes()), head.value.len());
             let (mut out, whole) = (vec![0.0; queries.len() * value_len], 0..first + len + 1);
-            kernels.attend(&head, &queries, &[whole], &mut |results| {
-                for (i, out) in out.chunks_mut(value_len).enumerate() {
-                    finish(&results[i / layout.lanes * layout.result_values()..], layout.lanes, i % layout.lanes, out);
-                }
-            });
+            let mut results = Rows::default();
+            results.reshape(queries.len().div_ceil(layout.lanes), layout.result_values());
+            kernels.attend(&head, &queries, &[whole], Results::Merged(results.values_mut()));
+            for (i, out) in out.chunks_mut(value_len).enumerate() {
+                finish(results.row(i / layout.lanes), layout.lanes, i % layout.lanes, out);
+            }
             // The reference reads the same f16 cache. Rounding to i16 may cost about what that cache does.
             assert_close(&out[..expected.len()], &expected, 5e-3, kernels.name());
             assert!(out[expected.len()..].iter().all(|x| x.is_nan()));

@@ -34,17 +34,18 @@ use super::{
 };
 use crate::backend::cpu::simd::Simd;
 
+/// Where `attend` leaves the results of its bundles.
+pub enum Results<'a> {
+    /// `[splits, bundles, result]`
+    Apart(&'a mut [f32]),
+    /// `[bundles, result]`, of all splits merged in order.
+    Merged(&'a mut [f32]),
+}
+
 /// Slices of words and of results must start at a multiple of a vector's size.
 pub trait AttentionKernels {
-    /// Attention of `queries` over each of the `splits` of `head`. For each split, `emit` gets the
-    /// results of all bundles, one after another.
-    fn attend(
-        &self,
-        head: &KvHead,
-        queries: &[Query],
-        splits: &[Range<usize>],
-        emit: &mut dyn FnMut(&[f32]),
-    );
+    /// Attention of `queries` over each of the `splits` of `head`.
+    fn attend(&self, head: &KvHead, queries: &[Query], splits: &[Range<usize>], out: Results);
 
     /// Adds a split to one bundle's `result`. The split's `sums` may be for only some columns, and
     /// `result` then holds those.
@@ -69,47 +70,45 @@ pub trait AttentionKernels {
 }
 
 impl<S: Simd> AttentionKernels for S {
-    fn attend(
-        &self,
-        head: &KvHead,
-        queries: &[Query],
-        splits: &[Range<usize>],
-        emit: &mut dyn FnMut(&[f32]),
-    ) {
+    fn attend(&self, head: &KvHead, queries: &[Query], splits: &[Range<usize>], out: Results) {
         let (s, layout) = (*self, Layout::new(head.shape(), S::LANES));
         let (count, visible) = (queries.len().div_ceil(S::LANES), &head.history.positions);
-        let lens =
-            [count * layout.bundle_words(), count * layout.result_values(), layout.chunk_words()];
-        with_scratch(lens, |[bundles, results, chunk]| {
-            let (results, mut work) = (cast_slice_mut(results), Work::new(s));
+        let result_len = layout.result_values();
+        let lens = [count * layout.bundle_words(), layout.chunk_words(), count * result_len];
+        with_scratch(lens, |[bundles, chunk, later]| {
             s.round_queries(head.shape(), queries, head.scale * LOG2_E, bundles);
-            for split in splits {
-                results
-                    .chunks_exact_mut(layout.result_values())
-                    .for_each(|result| clear(result, S::LANES));
+            let mut work = Work::new(s);
+            let mut attend_to = |split: &Range<usize>, results: &mut [f32]| {
+                results.chunks_exact_mut(result_len).for_each(|result| clear(result, S::LANES));
                 for first in (split.start..split.end.min(visible.end)).step_by(CHUNK_TOKENS) {
                     let positions = first.max(visible.start)..visible.end.min(first + CHUNK_TOKENS);
-                    match head.is_q8_0 {
-                        true => {
-                            fill_from_cache::<_, Q8Values>(s.base(), head, positions.clone(), chunk)
-                        }
-                        false => fill_from_cache::<_, F16Values>(
-                            s.base(),
-                            head,
-                            positions.clone(),
-                            chunk,
-                        ),
-                    }
-                    fold(
-                        s,
-                        Fold { layout, chunk, positions },
-                        bundles,
-                        results,
-                        &mut work,
-                        Some(head),
-                    );
+                    let fill = match head.is_q8_0 {
+                        true => fill_from_cache::<_, Q8Values>,
+                        false => fill_from_cache::<_, F16Values>,
+                    };
+                    fill(s.base(), head, positions.clone(), chunk);
+                    let chunk = Fold { layout, chunk, positions };
+                    fold(s, chunk, bundles, results, &mut work, Some(head));
                 }
-                emit(results);
+            };
+            match out {
+                Results::Apart(out) => {
+                    let places = out.chunks_exact_mut(count * result_len);
+                    splits.iter().zip(places).for_each(|(split, place)| attend_to(split, place));
+                }
+                Results::Merged(out) => {
+                    // Merging the first split into an empty result would only copy it.
+                    attend_to(&splits[0], out);
+                    let later = cast_slice_mut(later);
+                    for split in &splits[1..] {
+                        attend_to(split, later);
+                        for (out, later) in out.chunks_mut(result_len).zip(later.chunks(result_len))
+                        {
+                            let (softmax, sums) = later.split_at(SOFTMAX_VECTORS * S::LANES);
+                            s.merge_split(out, softmax, sums);
+                        }
+                    }
+                }
             }
         });
     }
