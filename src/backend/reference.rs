@@ -12,7 +12,7 @@ use super::{
     memory::Memory,
     operands::{Batch, Glu, GroupedHeads, Norm, PAGE_TOKENS, Residual, Rope},
     ops::{Backend, LatentHeads, Moe, ResidualEntry},
-    scalar::{HyperGates, add_scaled, convolve, mean_of_streams, route, sigmoid, write_back},
+    scalar::{HyperGates, add_scaled, convolve, mean_of_streams, route, sigmoid},
 };
 use crate::{
     quant::{Format, to_q8_0},
@@ -58,6 +58,22 @@ fn map_rows(rows: usize, row: impl FnMut(usize) -> Vec<f32>) -> Rows {
     let values: Vec<f32> = (0..rows).flat_map(row).collect();
     let width = values.len() / rows;
     Rows::new(values, width)
+}
+
+/// `streams[to] = post[to] * update + Σ comb[to][from] * streams[from]`. With one stream, it is a plain add.
+fn write_back(streams: &mut [f32], mixing: &[f32], update: &[f32]) {
+    let (before, count) = (streams.to_vec(), streams.len() / update.len());
+    if count == 1 {
+        return add_scaled(streams, 1.0, update);
+    }
+    let (post, comb) = mixing.split_at(count);
+    for (to, stream) in streams.chunks_exact_mut(update.len()).enumerate() {
+        stream.fill(0.0);
+        add_scaled(stream, post[to], update);
+        for (from, before) in before.chunks_exact(update.len()).enumerate() {
+            add_scaled(stream, comb[to * count + from], before);
+        }
+    }
 }
 
 fn glu(glu: &Glu<Vec<Rows>>, expert: usize, x: &[f32]) -> Vec<f32> {

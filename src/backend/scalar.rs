@@ -12,6 +12,9 @@ use super::{
     ops::{Backend, HyperConnection},
 };
 
+/// Loops over the streams get a copy for this count, which the compiler unrolls into registers.
+pub const USUAL_STREAMS: usize = 4;
+
 pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + (-x).exp())
 }
@@ -67,47 +70,6 @@ impl<M: Memory<Vector = Vec<f32>>> Rope<M> {
             }
         }
     }
-}
-
-/// Mixes a sub-block's output into one row's residual: `streams[to] = post[to] * update + Σ
-/// comb[to][from] * streams[from]`. With one stream, it is a plain add.
-#[inline(always)]
-pub fn write_back(streams: &mut [f32], mixing: &[f32], update: &[f32]) {
-    const STRIP: usize = 32;
-    let (hidden, count) = (update.len(), streams.len() / update.len());
-    if count == 1 {
-        return add_scaled(streams, 1.0, update);
-    }
-    let (post, comb) = mixing.split_at(count);
-    let mut before = [[0.0; STRIP]; MAX_STREAMS];
-    // Whole strips have a constant length, so that the compiler keeps them in registers.
-    let whole = hidden / STRIP * STRIP;
-    let mut mix = inlined(
-        #[inline(always)]
-        |start: usize, len: usize| {
-            for (from, before) in before[..count].iter_mut().enumerate() {
-                before[..len].copy_from_slice(&streams[from * hidden + start..][..len]);
-            }
-            for to in 0..count {
-                let mut sum = [0.0; STRIP];
-                add_scaled(&mut sum[..len], post[to], &update[start..][..len]);
-                for from in 0..count {
-                    add_scaled(&mut sum[..len], comb[to * count + from], &before[from]);
-                }
-                streams[to * hidden + start..][..len].copy_from_slice(&sum[..len]);
-            }
-        },
-    );
-    for start in (0..whole).step_by(STRIP) {
-        mix(start, STRIP);
-    }
-    mix(whole, hidden - whole);
-}
-
-/// Returns its argument. Stable Rust allows `#[inline(always)]` on a closure only in a call.
-#[inline(always)]
-fn inlined<F: FnMut(usize, usize)>(closure: F) -> F {
-    closure
 }
 
 /// One row of `Backend::convolve`. `inputs` is `[cache rows, channels]`, and `rows` comes from
@@ -187,7 +149,10 @@ impl<'a> HyperGates<'a> {
         for (i, comb) in comb.iter_mut().enumerate() {
             *comb = logit(2, i).max(self.rule.clamp.0).min(self.rule.clamp.1);
         }
-        sinkhorn(comb, self.rule);
+        match count {
+            USUAL_STREAMS => sinkhorn(comb, USUAL_STREAMS, self.rule),
+            _ => sinkhorn(comb, count, self.rule),
+        }
         for i in 0..if self.rule.is_transposed { count } else { 0 } {
             (0..i).for_each(|j| comb.swap(i * count + j, j * count + i));
         }
@@ -196,8 +161,9 @@ impl<'a> HyperGates<'a> {
 
 /// Sinkhorn's iteration: turns logits into a positive matrix whose rows and columns each sum to
 /// about 1.
-fn sinkhorn(matrix: &mut [f32], rule: HyperRule) {
-    let n = rule.streams;
+#[inline(always)]
+fn sinkhorn(matrix: &mut [f32], n: usize, rule: HyperRule) {
+    let matrix = &mut matrix[..n * n];
     for row in matrix.chunks_exact_mut(n) {
         let max = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         row.iter_mut().for_each(|x| *x = (*x - max).exp());
@@ -208,9 +174,12 @@ fn sinkhorn(matrix: &mut [f32], rule: HyperRule) {
             let sum = row.iter().sum::<f32>() + rule.sinkhorn_epsilon;
             row.iter_mut().for_each(|x| *x = *x / sum + floor);
         }
-        for column in 0..n {
-            let sum = matrix[column..].iter().step_by(n).sum::<f32>() + rule.sinkhorn_epsilon;
-            matrix[column..].iter_mut().step_by(n).for_each(|x| *x /= sum);
+        let mut sums = [0.0; MAX_STREAMS];
+        for row in matrix.chunks_exact(n) {
+            sums.iter_mut().zip(row).for_each(|(sum, x)| *sum += x);
+        }
+        for row in matrix.chunks_exact_mut(n) {
+            row.iter_mut().zip(sums).for_each(|(x, sum)| *x /= sum + rule.sinkhorn_epsilon);
         }
     }
 }

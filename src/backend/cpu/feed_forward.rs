@@ -120,15 +120,16 @@ impl FeedForward {
             &mut self.expert_outputs,
         );
         let _lap = machine.profiler.lap("sum experts");
-        machine.pool.each_row([out.into()], |row, [out]| {
-            for i in row * chosen..(row + 1) * chosen {
-                add_scaled(
-                    &mut out[start..],
-                    self.choices[i].weight,
-                    self.expert_outputs.row(self.places[i]),
-                );
-            }
-        });
+        machine.pool.each_strip(
+            MatrixView::from(out).columns_from(start),
+            1,
+            |row, columns, mut out| {
+                for i in row * chosen..(row + 1) * chosen {
+                    let output = &self.expert_outputs.row(self.places[i])[columns.clone()];
+                    add_scaled(out.row_mut(0), self.choices[i].weight, output);
+                }
+            },
+        );
     }
 
     /// A counting sort of `choices`, which fills `places`, `order`, `bounds` and `is_bulk`. An expert's

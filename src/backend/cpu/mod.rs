@@ -53,6 +53,7 @@ use self::{
     latent::LatentAttention,
     machine::Machine,
     sketch::Sketch,
+    view::MatrixView,
 };
 pub use self::{
     kernels::{InstructionSet, Packed, packed_bytes},
@@ -259,8 +260,10 @@ impl Backend for Cpu {
         if let Some(update) = update {
             let _lap = self.machine.profiler.lap("write back");
             let Machine { pool, kernels, .. } = &mut self.machine;
-            pool.each_row([streams.into()], |row, [streams]| {
-                kernels.write_back(streams, mixing.row(row), update.row(row));
+            let count = streams.width() / update.width();
+            let streams = MatrixView::new(streams.values_mut(), update.width());
+            pool.each_strip(streams, count, |row, columns, streams| {
+                kernels.write_back(streams, mixing.row(row), &update.row(row)[columns]);
             });
         }
         if let Some(norm) = &entry.streams_norm {

@@ -5,6 +5,9 @@ use std::{marker::PhantomData, ops::Range, slice};
 use super::pool::Pool;
 use crate::backend::host::Rows;
 
+/// The columns of a row that are worth a task of their own.
+const STRIP_COLUMNS: usize = 256;
+
 /// Exclusive access to a rectangle of a row-major buffer.
 pub struct MatrixView<'a, T = f32> {
     start: *mut T,
@@ -36,6 +39,12 @@ impl<'a, T> MatrixView<'a, T> {
     pub fn rows_mut(&mut self, rows: Range<usize>) -> MatrixView<'_, T> {
         // SAFETY: the part borrows the whole view exclusively.
         unsafe { self.part(rows, 0..self.width) }
+    }
+
+    /// The columns from `first` on.
+    pub fn columns_from(&mut self, first: usize) -> MatrixView<'_, T> {
+        // SAFETY: the part borrows the whole view exclusively.
+        unsafe { self.part(0..self.rows, first..self.width) }
     }
 
     #[inline]
@@ -72,6 +81,29 @@ impl Pool {
             // SAFETY: each task takes its own row.
             let mut parts = views.each_ref().map(|w| unsafe { w.part(row..row + 1, 0..w.width) });
             run(row, parts.each_mut().map(|part| part.row_mut(0)));
+        });
+    }
+
+    /// Shares out an elementwise op, so that even one token keeps several threads busy. Each token has
+    /// `height` rows of `view`. `run` gets a token's number, some columns, and that part of its rows.
+    pub fn each_strip(
+        &mut self,
+        view: MatrixView,
+        height: usize,
+        run: impl Fn(usize, Range<usize>, MatrixView) + Sync,
+    ) {
+        let strips = view.width.div_ceil(STRIP_COLUMNS);
+        self.run_guided(view.rows / height * strips, strips, |tasks| {
+            for token in tasks.start / strips..tasks.end.div_ceil(strips) {
+                let column = |task: usize| {
+                    view.width.min(task.saturating_sub(token * strips) * STRIP_COLUMNS)
+                };
+                let columns = column(tasks.start)..column(tasks.end);
+                // SAFETY: each task has its own strip of one token's rows.
+                let part =
+                    unsafe { view.part(token * height..(token + 1) * height, columns.clone()) };
+                run(token, columns, part);
+            }
         });
     }
 }

@@ -20,6 +20,7 @@ mod panel;
 mod quantized_gemm;
 mod quantized_layouts;
 mod read_order;
+mod residual;
 mod sketch;
 mod slim_bf16;
 #[cfg(test)]
@@ -42,12 +43,11 @@ pub use self::{
     packed::{Packed, Packing},
     quantized_layouts::packed_bytes,
 };
-use super::simd::{self, Simd};
-use crate::{
-    backend::scalar::{HyperGates, write_back},
-    quant::Format,
-    weights::HostMatrix,
+use super::{
+    simd::{self, Simd},
+    view::MatrixView,
 };
+use crate::{backend::scalar::HyperGates, quant::Format, weights::HostMatrix};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InstructionSet {
@@ -99,8 +99,9 @@ pub trait Kernels: AttentionKernels + Send + Sync {
     fn gemm(&self, packing: Packing) -> Box<dyn Gemm>;
     /// A kernel for bulk rows that is faster than `gemm` and rounds more, if there is one.
     fn bulk_gemm(&self, packing: Packing) -> Option<Box<dyn Gemm>>;
-    /// `scalar::write_back`, compiled for this instruction set.
-    fn write_back(&self, streams: &mut [f32], mixing: &[f32], update: &[f32]);
+    /// Mixes some columns of a sub-block's output into those of one row's `streams`. `mixing` is that
+    /// row of `Residual::mixing`.
+    fn write_back(&self, streams: MatrixView, mixing: &[f32], update: &[f32]);
     /// `HyperGates::apply`, compiled for this instruction set.
     fn apply_gates(
         &self,
@@ -147,11 +148,8 @@ impl<S: Simd> Kernels for S {
         None
     }
 
-    fn write_back(&self, streams: &mut [f32], mixing: &[f32], update: &[f32]) {
-        self.base().vectorize(
-            #[inline(always)]
-            || write_back(streams, mixing, update),
-        );
+    fn write_back(&self, streams: MatrixView, mixing: &[f32], update: &[f32]) {
+        residual::write_back(self.base(), streams, mixing, update);
     }
 
     fn apply_gates(
