@@ -36,6 +36,18 @@ DEVICE float max_lanes(float x, int end) {
     return x;
 }
 
+// The largest magnitude among `values` over each run of `end` lanes. Magnitudes sort like their
+// bits, and unlike `fmaxf`, comparing bits keeps a NaN, which must reach the check of the logits.
+template <int N>
+DEVICE float largest_magnitude(const float (&values)[N], int end) {
+    int bits = 0;
+#pragma unroll
+    for (int i = 0; i < N; i++) bits = max(bits, int(__float_as_uint(values[i]) & 0x7fffffff));
+    for (int distance = 1; distance < end; distance *= 2)
+        bits = max(bits, exchange(bits, distance));
+    return __uint_as_float(bits);
+}
+
 // Sums over the block, and returns the total to every thread. Uses a word of shared memory for each
 // warp.
 DEVICE float sum_block(float x) {

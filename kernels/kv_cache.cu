@@ -26,7 +26,8 @@ KERNEL(store_cache, ROW_THREADS, StoreArguments) {
         return;
     }
     for (int group = warp(); group < width / GROUP; group += warps()) {
-        const float x = value(group * GROUP + lane()), step = max_lanes(fabsf(x), WARP) / 127.0f;
+        const float x = value(group * GROUP + lane());
+        const float step = largest_magnitude<1>({x}, WARP) / 127.0f;
         char* block = out + group * Q8_0_BYTES;
         if (lane() == 0) *reinterpret_cast<uint16_t*>(block) = uint16_t(pack_halves(step, 0.0f));
         block[2 + lane()] = char(step > 1e-30f ? __float2int_rn(x / step) : 0);

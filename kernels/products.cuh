@@ -80,10 +80,7 @@ DEVICE Eight load_input(const float* x, const float* up, size_t offset) {
 // Quantises a group, which four neighbouring lanes hold, to int8. The whole warp must call this,
 // for the shuffles; lanes with nothing to store pass a null `record`.
 DEVICE void quantize(const Eight& x, Int8Record* record) {
-    float largest = 0.0f;
-#pragma unroll
-    for (int i = 0; i < 8; i++) largest = fmaxf(largest, fabsf(x.values[i]));
-    largest = max_lanes(largest, 4);
+    const float largest = largest_magnitude(x.values, 4);
     const float inverse = largest > 1e-30f ? 127.0f / largest : 0.0f;
     uint32_t quads[2] = {};
     int sum = 0;

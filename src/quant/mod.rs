@@ -21,5 +21,5 @@ pub use self::{
     blocks::{Levels, UnpackedBlock},
     floats::FP8_BITS_TO_VALUE,
     format::Format,
-    quantize::to_q8_0,
+    quantize::{largest_magnitude, to_q8_0},
 };

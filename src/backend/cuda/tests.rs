@@ -537,3 +537,22 @@ fn running_out_of_memory_is_an_error() {
     let error = Cuda::for_test("").cache(1 << 30, 576, Format::F16).err().unwrap();
     assert!(error.to_string().contains("out of memory"), "{error}");
 }
+
+#[test]
+fn a_nan_reaches_every_output_of_its_row_and_no_other() {
+    fn check<B: Backend>(backend: B) {
+        let mut harness = Harness { experts_on_host: false, backend, rng: Rng::with_seed(1) };
+        for (format, rows) in Format::all().flat_map(|format| [(format, 2), (format, 140)]) {
+            let mut values = random_values(&mut harness.rng, rows * 256);
+            values[37] = f32::NAN;
+            let (matrix, mut x, mut out) =
+                (harness.stack(format, [1, 16, 256]), harness.empty(), harness.empty());
+            harness.backend.upload_rows(&HostMatrix::from_f32(&values, 256), 1, &mut x);
+            harness.backend.project(&x, [&matrix], [&mut out]);
+            let is_nan = harness.read(&out, rows).into_iter().map(f32::is_nan);
+            assert!(is_nan.eq((0..rows * 16).map(|i| i < 16)), "{format}, {rows} rows");
+        }
+    }
+    check(Cuda::for_test(""));
+    check(Cpu::new(1, None).unwrap());
+}

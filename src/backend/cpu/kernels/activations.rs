@@ -4,6 +4,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::elementwise::ROUNDER;
+use crate::quant::largest_magnitude;
 
 /// `x[i] ≈ scale * codes[i]`
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -44,11 +45,11 @@ impl Q8Block {
 
     #[inline(always)]
     pub fn of(x: &[f32; Self::LEN], rounding: Rounding) -> Self {
-        let mut scale = largest(x) / 127.0;
+        let mut scale = largest_magnitude(x) / 127.0;
         if rounding.has_headroom {
             // Rounding four codes adds at most 2 to their sum. With a margin of 1.25, the sum is at
             // most `HEADROOM_SUM + 0.75`, and so, as an integer, at most `HEADROOM_SUM`.
-            scale = scale.max(largest(&one_sided_sums(x)) / (HEADROOM_SUM as f32 - 1.25));
+            scale = scale.max(largest_magnitude(&one_sided_sums(x)) / (HEADROOM_SUM as f32 - 1.25));
         }
         let inverse = if scale > 1e-32 { 1.0 / scale } else { 0.0 };
         let mut codes = [0; Self::LEN];
@@ -67,13 +68,6 @@ impl Q8Block {
             half_starts: [-zero * low, -zero * high],
         }
     }
-}
-
-/// The largest magnitude. Magnitudes sort like their bits, and an integer maximum vectorises.
-/// Unlike `f32::max`, it also propagates NaN.
-#[inline(always)]
-fn largest(x: &[f32]) -> f32 {
-    f32::from_bits(x.iter().fold(0, |max, x| max.max(x.abs().to_bits())))
 }
 
 /// For each of a block's eight 16-bit sums, the larger of its positive and its negative total. Sum
