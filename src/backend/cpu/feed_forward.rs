@@ -2,10 +2,15 @@
 //!
 //! For MoE, the rows' choices are sorted by expert, and each projection is one grouped GEMM. So all
 //! rows that chose an expert share the reading of its weights, and all experts share one parallel
-//! region.
+//! region, the shared expert included.
 
 use super::{
-    gate::sum_parts, kernels::Packed, machine::Machine, matmul::Grouping, view::MatrixView,
+    gate::sum_parts,
+    kernels::Packed,
+    machine::Machine,
+    matmul_input::{Grouping, Input},
+    matmul_plan::Matmul,
+    view::MatrixView,
 };
 use crate::backend::{
     host::Rows,
@@ -16,21 +21,29 @@ use crate::backend::{
 
 #[derive(Default)]
 pub struct FeedForward {
-    glu_buffers: GluBuffers,
+    /// For a dense block, or the shared expert.
+    dense: GluBuffers,
+    routed: GluBuffers,
     /// `[rows, parts, experts]`
     router_logits: Rows,
     /// `[rows, chosen]`
     pub choices: Vec<ExpertChoice>,
-    /// `[rows, chosen]`: each choice's place in the order that is sorted by expert.
+    sorted: SortedChoices,
+    /// `[places, hidden]`
+    expert_outputs: Rows,
+}
+
+/// The rows' choices, sorted by expert.
+#[derive(Default)]
+struct SortedChoices {
+    /// `[rows, chosen]`: each choice's place in the sorted order.
     places: Vec<usize>,
-    /// For each place in that order, its row of the input.
+    /// For each place, its row of the input.
     order: Vec<u32>,
     /// For each place, whether its row is bulk. Empty if none is.
     is_bulk: Vec<bool>,
     /// Expert `e` has the places `bounds[e]..bounds[e + 1]`.
     bounds: Vec<usize>,
-    /// `[places, hidden]`
-    expert_outputs: Rows,
 }
 
 /// Both are `[rows, width]`. `gate` is overwritten with `silu(gate) * up`.
@@ -40,23 +53,34 @@ struct GluBuffers {
     up: Rows,
 }
 
-impl GluBuffers {
-    fn run(
-        &mut self,
-        machine: &mut Machine,
-        x: &Rows,
-        grouping: Grouping,
-        glu: &Glu<Packed>,
-        out: &mut Rows,
-    ) {
-        let Self { gate, up } = self;
-        machine.project_groups(x, grouping, [&glu.gate, &glu.up], [gate, up]);
-        let kernels = &machine.kernels;
-        let lap = machine.profiler.lap("swiglu");
-        machine.pool.each_row([gate.into()], |row, [gate]| kernels.swiglu(gate, up.row(row)));
-        drop(lap);
-        machine.project_groups(gate, Grouping { order: None, ..grouping }, [&glu.down], [out]);
-    }
+/// One SwiGLU block's operands.
+struct GluCall<'a> {
+    input: Input<'a>,
+    glu: &'a Glu<Packed>,
+    buffers: &'a mut GluBuffers,
+    out: &'a mut Rows,
+}
+
+/// Runs several blocks side by side, so that they share their parallel regions.
+fn run_glus<const N: usize>(machine: &mut Machine, mut calls: [GluCall; N]) {
+    machine.multiply(calls.iter_mut().flat_map(|GluCall { input, glu, buffers, .. }| {
+        let (input, GluBuffers { gate, up }) = (&*input, &mut **buffers);
+        [(Matmul { input, stack: &glu.gate }, gate), (Matmul { input, stack: &glu.up }, up)]
+    }));
+    let lap = machine.profiler.lap("swiglu");
+    let Machine { pool, kernels, .. } = machine;
+    let mut calls = calls.map(|GluCall { input, glu, buffers: GluBuffers { gate, up }, out }| {
+        pool.each_row([gate.into()], |row, [gate]| kernels.swiglu(gate, up.row(row)));
+        let grouping = match input.grouping {
+            Grouping::Experts { bounds, .. } => Grouping::Experts { bounds, order: None },
+            other => other,
+        };
+        (Input { x: gate, grouping, ..input }, &glu.down, out)
+    });
+    drop(lap);
+    machine.multiply(
+        calls.iter_mut().map(|(input, stack, out)| (Matmul { input, stack }, &mut **out)),
+    );
 }
 
 impl FeedForward {
@@ -68,8 +92,8 @@ impl FeedForward {
         glu: &Glu<Packed>,
         out: &mut Rows,
     ) {
-        let grouping = Grouping { bounds: &[0, x.rows()], order: None, is_bulk };
-        self.glu_buffers.run(machine, x, grouping, glu, out);
+        let input = Input { x, grouping: Grouping::Whole, is_bulk };
+        run_glus(machine, [GluCall { input, glu, buffers: &mut self.dense, out }]);
     }
 
     pub(super) fn routed(
@@ -95,47 +119,67 @@ impl FeedForward {
                 choices.iter_mut().zip(chosen).for_each(|(out, choice)| *out = choice);
             },
         );
+        self.sorted.sort(&self.choices, experts, routing.chosen, is_bulk);
         drop(lap);
-        self.dense(machine, x, is_bulk, &moe.shared, out);
-        self.add_chosen(machine, x, is_bulk, &moe.experts, out);
+        let routed = GluCall {
+            input: self.sorted.input(x),
+            glu: &moe.experts,
+            buffers: &mut self.routed,
+            out: &mut self.expert_outputs,
+        };
+        let input = Input { x, grouping: Grouping::Whole, is_bulk };
+        run_glus(
+            machine,
+            [routed, GluCall { input, glu: &moe.shared, buffers: &mut self.dense, out }],
+        );
+        self.add_expert_outputs(machine, out);
     }
 
     /// Runs the experts in `choices`, and adds their weighted outputs to the last `x.width()`
     /// columns of `out`.
+    #[cfg(feature = "cuda")]
     pub(super) fn add_chosen(
         &mut self,
         machine: &mut Machine,
         x: &Rows,
-        is_bulk: &[bool],
         experts: &Glu<Packed>,
         out: &mut Rows,
     ) {
-        let (chosen, start) = (self.choices.len() / x.rows(), out.width() - x.width());
-        self.sort_by_expert(experts.gate.count, chosen, is_bulk);
-        self.glu_buffers.run(
+        self.sorted.sort(&self.choices, experts.gate.count, self.choices.len() / x.rows(), &[]);
+        let Self { sorted, routed: buffers, expert_outputs, .. } = self;
+        run_glus(
             machine,
-            x,
-            Grouping { bounds: &self.bounds, order: Some(&self.order), is_bulk: &self.is_bulk },
-            experts,
-            &mut self.expert_outputs,
+            [GluCall { input: sorted.input(x), glu: experts, buffers, out: expert_outputs }],
         );
+        self.add_expert_outputs(machine, out);
+    }
+
+    fn add_expert_outputs(&self, machine: &mut Machine, out: &mut Rows) {
         let _lap = machine.profiler.lap("sum experts");
+        let chosen = self.choices.len() / out.rows();
+        let start = out.width() - self.expert_outputs.width();
         machine.pool.each_strip(
             MatrixView::from(out).columns_from(start),
             1,
             |row, columns, mut out| {
                 for i in row * chosen..(row + 1) * chosen {
-                    let output = &self.expert_outputs.row(self.places[i])[columns.clone()];
+                    let output = &self.expert_outputs.row(self.sorted.places[i])[columns.clone()];
                     add_scaled(out.row_mut(0), self.choices[i].weight, output);
                 }
             },
         );
     }
+}
 
-    /// A counting sort of `choices`, which fills `places`, `order`, `bounds` and `is_bulk`. An expert's
-    /// bulk rows come together, so that each kind reads its weights once.
-    fn sort_by_expert(&mut self, experts: usize, chosen: usize, is_bulk: &[bool]) {
-        let Self { choices, places, order, bounds, .. } = self;
+impl SortedChoices {
+    fn input<'a>(&'a self, x: &'a Rows) -> Input<'a> {
+        let grouping = Grouping::Experts { bounds: &self.bounds, order: Some(&self.order) };
+        Input { x, grouping, is_bulk: &self.is_bulk }
+    }
+
+    /// A counting sort. An expert's bulk rows come together, so that each kind reads its weights once.
+    fn sort(&mut self, choices: &[ExpertChoice], experts: usize, chosen: usize, is_bulk: &[bool]) {
+        let Self { places, order, bounds, .. } = self;
         bounds.clear();
         bounds.resize(experts + 1, 0);
         choices.iter().for_each(|choice| bounds[choice.expert] += 1);

@@ -1,13 +1,14 @@
-//! Matrix products of one input with several matrices or stacks, in two parallel regions. The first
-//! prepares the activations: it quantises or reorders them into the kernel's tiles. The second
-//! multiplies. `matmul_plan` decides what each task does.
+//! Matrix products, any number of them in two parallel regions. The first prepares the activations:
+//! it quantises or reorders them into the kernel's tiles. The second multiplies. `matmul_plan` decides
+//! what each task does.
 
-use std::{array::from_fn, ops::Range};
+use std::array::from_fn;
 
 use super::{
     kernels::{MAX_TILE_ROWS, Packed},
     machine::Machine,
-    matmul_plan::{Band, MatmulPlan, Product},
+    matmul_input::{Grouping, Input},
+    matmul_plan::{Band, Matmul, MatmulPlan, Product},
     view::MatrixView,
 };
 use crate::backend::host::Rows;
@@ -16,30 +17,8 @@ use crate::backend::host::Rows;
 /// take longer than the work.
 const SHARED_PREPARATION_VALUES: usize = 1 << 12;
 
-/// What one matrix of a stack multiplies, and where its output goes: an expert's rows, or a head's
-/// columns.
-struct RowGroup<'a> {
-    /// The output's rows. Row `r` comes from the input's row `order[r]`, or `r` if there is no
-    /// order.
-    rows: Range<usize>,
-    order: Option<&'a [u32]>,
-    input_column: usize,
-    out_column: usize,
-}
-
-/// Which rows each matrix of a stack multiplies, and of what kind they are.
-#[derive(Clone, Copy)]
-pub struct Grouping<'a> {
-    /// Matrix `i` gives the output's rows `bounds[i]..bounds[i + 1]`.
-    pub bounds: &'a [usize],
-    /// Output row `r` comes from the input's row `order[r]`, or `r` if there is no order.
-    pub order: Option<&'a [u32]>,
-    /// For each row of the output, or else empty if no row is bulk.
-    pub is_bulk: &'a [bool],
-}
-
 impl Machine {
-    /// `outs[i] = x · matrices[i]ᵀ`. `is_bulk` is as in `Grouping`.
+    /// `outs[i] = x · matrices[i]ᵀ`. `is_bulk` is as in `Input`.
     pub fn project<const N: usize>(
         &mut self,
         x: &Rows,
@@ -47,117 +26,77 @@ impl Machine {
         matrices: [&Packed; N],
         outs: [&mut Rows; N],
     ) {
-        self.project_groups(
-            x,
-            Grouping { bounds: &[0, x.rows()], order: None, is_bulk },
-            matrices,
-            outs,
-        );
-    }
-
-    /// A grouped GEMM, for experts.
-    pub fn project_groups<const N: usize>(
-        &mut self,
-        x: &Rows,
-        Grouping { bounds, order, is_bulk }: Grouping,
-        stacks: [&Packed; N],
-        mut outs: [&mut Rows; N],
-    ) {
-        assert!(bounds.is_sorted() && stacks.iter().all(|stack| stack.count + 1 == bounds.len()));
-        for (out, stack) in outs.iter_mut().zip(stacks) {
-            out.reshape(bounds[stack.count], stack.outputs);
-        }
-        let group = |i: usize| RowGroup {
-            rows: bounds[i]..bounds[i + 1],
-            order,
-            input_column: 0,
-            out_column: 0,
-        };
-        // SAFETY: sorted bounds give each group its own rows.
-        unsafe { self.multiply(x, &group, is_bulk, &stacks, &outs.map(MatrixView::from)) }
+        let input = &Input { x, grouping: Grouping::Whole, is_bulk };
+        self.multiply(matrices.map(|stack| Matmul { input, stack }).into_iter().zip(outs));
     }
 
     /// A batched GEMM, for MLA. Matrix `h` of the stack multiplies the first columns of head `h` of
-    /// `x`, and gives the first columns of head `h` of `out`, `[rows, heads, out_head_width]`.
-    pub fn project_heads(
-        &mut self,
-        x: &Rows,
-        stack: &Packed,
-        out_head_width: usize,
-        out: &mut Rows,
-    ) {
-        assert!(stack.outputs <= out_head_width);
-        out.reshape(x.rows(), stack.count * out_head_width);
-        let group = |head: usize| RowGroup {
-            rows: 0..x.rows(),
-            order: None,
-            input_column: head * (x.width() / stack.count),
-            out_column: head * out_head_width,
-        };
-        // SAFETY: each head has its own columns.
-        unsafe { self.multiply(x, &group, &[], &[stack], &[out.into()]) }
+    /// `x`, and gives the first columns of head `h` of `out`, `[rows, heads, output_width]`.
+    pub fn project_heads(&mut self, x: &Rows, stack: &Packed, output_width: usize, out: &mut Rows) {
+        let grouping = Grouping::Heads { input_width: x.width() / stack.count, output_width };
+        self.multiply([(Matmul { input: &Input { x, grouping, is_bulk: &[] }, stack }, out)]);
     }
 
-    /// # Safety
-    /// The groups' rectangles of output must not overlap.
-    unsafe fn multiply<'a>(
-        &mut self,
-        x: &Rows,
-        group: &(impl Fn(usize) -> RowGroup<'a> + Sync),
-        is_bulk: &[bool],
-        stacks: &[&Packed],
-        outs: &[MatrixView],
-    ) {
-        let Self { pool, kernels, profiler, plan, .. } = self;
-        let lap = profiler.lap("prepare rows");
-        let kernels = &**kernels;
-        plan.cut_rows(stacks, pool.threads(), |i| group(i).rows, is_bulk, kernels);
-        plan.cut_outputs(stacks, pool.threads(), kernels);
-        let MatmulPlan { tiles, bands, products, prepared } = plan;
-        let input = |band: &Band, row: usize| {
-            let RowGroup { order, input_column, .. } = group(band.group);
-            let row = x.row(order.map_or(row, |order| order[row] as usize));
-            &row[input_column..][..stacks[band.stack].inputs]
-        };
+    /// Writes each product to the buffer beside it.
+    pub fn multiply<'a>(&mut self, products: impl IntoIterator<Item = (Matmul<'a>, &'a mut Rows)>) {
+        let shaped = products.into_iter().map(|(matmul @ Matmul { input, stack }, out)| {
+            let [rows, width] = input.output_shape(stack.count, stack.outputs);
+            out.reshape(rows, width);
+            (matmul, MatrixView::from(out))
+        });
+        let (matmuls, outs): (Vec<_>, Vec<_>) = shaped.unzip();
+        self.plan_and_prepare(&matmuls);
+        self.multiply_prepared(&matmuls, &outs);
+    }
 
-        let words = MatrixView::flat(prepared);
+    fn plan_and_prepare(&mut self, matmuls: &[Matmul]) {
+        let Self { pool, kernels, profiler, plan, .. } = self;
+        let (_lap, kernels) = (profiler.lap("prepare rows"), &**kernels);
+        plan.cut_rows(matmuls, pool.threads(), kernels);
+        plan.cut_outputs(matmuls, pool.threads(), kernels);
+        let (tiles, words) = (&plan.tiles, MatrixView::flat(&mut plan.prepared));
         let prepare = |tile: usize| {
             let tile = &tiles[tile];
-            let mut rows = tile.rows.clone().map(|row| input(tile, row));
+            let mut rows = tile.rows.clone().map(|row| tile.activations(matmuls, row));
             let rows: [_; MAX_TILE_ROWS] = from_fn(|_| rows.next().unwrap_or_default());
             // SAFETY: each tile has its own words.
             let mut words = unsafe { words.part(0..1, tile.words.clone()) };
-            tile.gemm(stacks, kernels).prepare(&rows[..tile.rows.len()], words.row_mut(0));
+            tile.gemm(matmuls, kernels).prepare(&rows[..tile.rows.len()], words.row_mut(0));
         };
-        let rows: usize = tiles.iter().map(|tile| tile.rows.len()).sum();
-        if rows * stacks[0].inputs < SHARED_PREPARATION_VALUES {
+        let values = |tile: &Band| tile.rows.len() * matmuls[tile.matmul].stack.inputs;
+        if tiles.iter().map(values).sum::<usize>() < SHARED_PREPARATION_VALUES {
             (0..tiles.len()).for_each(prepare);
         } else {
             pool.run(tiles.len(), prepare);
         }
-        drop(lap);
+    }
 
+    fn multiply_prepared(&mut self, matmuls: &[Matmul], outs: &[MatrixView]) {
+        let Self { pool, kernels, profiler, plan, .. } = self;
+        let MatmulPlan { bands, products, prepared, .. } = plan;
         let _lap = profiler.weighed_lap(|| {
             let is_first = |product: &&Product| {
                 let band = &bands[product.band];
-                band.rows.start == group(band.group).rows.start
+                band.rows.start == matmuls[band.matmul].input.output_rows(band.matrix).start
             };
-            let matrices = products.list.iter().filter(is_first).map(|first| stacks[first.stack]);
-            (stacks[0].to_string(), matrices.map(|matrix| matrix.bytes_for(matrix.outputs)).sum())
+            let stacks =
+                products.list.iter().filter(is_first).map(|first| matmuls[first.matmul].stack);
+            (matmuls[0].stack.to_string(), stacks.map(|stack| stack.bytes_for(stack.outputs)).sum())
         });
         pool.run_guided(products.units(), products.longest_run, |units| {
-            for (&Product { stack, band, .. }, outputs) in products.shares(units, stacks) {
-                let band = &bands[band];
-                let column = group(band.group).out_column;
+            for (&Product { matmul, band, .. }, outputs) in products.shares(units, matmuls) {
+                let (Matmul { input, stack }, band) = (matmuls[matmul], &bands[band]);
+                let column = input.first_output_column(band.matrix);
                 let columns = column + outputs.start..column + outputs.end;
-                // SAFETY: units cover their group's rectangle once, and the caller keeps those apart.
-                let out = unsafe { outs[stack].part(band.rows.clone(), columns) };
+                // SAFETY: units cover their matrix's rectangle once, and `Input::output_shape` has
+                // checked that those lie apart.
+                let out = unsafe { outs[matmul].part(band.rows.clone(), columns) };
                 let activations = match band.words.is_empty() {
-                    true => bytemuck::cast_slice(input(band, band.rows.start)),
+                    true => bytemuck::cast_slice(band.activations(matmuls, band.rows.start)),
                     false => &prepared[band.words.clone()],
                 };
-                let weights = stacks[stack].panels(band.group, outputs);
-                band.gemm(stacks, kernels).multiply(weights, activations, out);
+                let weights = stack.panels(band.matrix, outputs);
+                band.gemm(matmuls, &**kernels).multiply(weights, activations, out);
             }
         });
     }

@@ -2,12 +2,15 @@
 //!
 //! The rows of activations are cut into *bands* that fit in the L2 cache, and a band into the
 //! kernel's *tiles*. A band's product with one matrix is cut by outputs into *units* of a few panels,
-//! and a thread claims a run of units at a time. Matrices of the same packing share their prepared
-//! activations. No choice made here changes a result.
+//! and a thread claims a run of units at a time. Matrices with the same input and packing share their
+//! prepared activations. No choice made here changes a result.
 
-use std::{iter, ops::Range};
+use std::{iter, ops::Range, ptr};
 
-use super::kernels::{Gemm, Kernels, MAX_TILE_ROWS, Packed, even_runs};
+use super::{
+    kernels::{Gemm, Kernels, MAX_TILE_ROWS, Packed, even_runs},
+    matmul_input::Input,
+};
 use crate::backend::scratch::Scratch;
 
 /// Most rows in a task, so that its activations stay in the L2 cache.
@@ -22,7 +25,14 @@ const STREAMED_BYTES: Range<usize> = 24 << 10..2 << 20;
 /// can therefore have fewer panels than one core would read fastest, and they finish closer together.
 const SATURATING_STREAMS: usize = 32;
 
-/// The work of the current product. Its memory is reused for the next.
+/// An input times a stack of matrices: a single one, or one for each expert or head.
+#[derive(Clone, Copy)]
+pub struct Matmul<'a> {
+    pub input: &'a Input<'a>,
+    pub stack: &'a Packed,
+}
+
+/// The work of the current `Matmul`s. Its memory is reused for the next.
 #[derive(Default)]
 pub struct MatmulPlan {
     /// Those that must be prepared.
@@ -33,11 +43,12 @@ pub struct MatmulPlan {
     pub prepared: Scratch<u32>,
 }
 
-/// A band or a tile: rows of activations to multiply by matrix number `group` (an expert or a head)
-/// of `stack`. Later stacks with the same packing reuse them, as `up` reuses those of `gate`.
+/// A band or a tile: rows of activations for one `matrix` of one `matmul`. Later ones with the same input
+/// and packing reuse them, as `up` reuses those of `gate`.
 pub struct Band {
-    pub stack: usize,
-    pub group: usize,
+    pub matmul: usize,
+    pub matrix: usize,
+    /// Numbered as in the output.
     pub rows: Range<usize>,
     /// Whether the rows take the kernel for bulk rows.
     pub is_bulk: bool,
@@ -46,8 +57,13 @@ pub struct Band {
 }
 
 impl Band {
-    pub fn gemm(&self, stacks: &[&Packed], kernels: &dyn Kernels) -> Box<dyn Gemm> {
-        let packing = stacks[self.stack].packing;
+    pub fn activations<'a>(&self, matmuls: &[Matmul<'a>], row: usize) -> &'a [f32] {
+        let Matmul { input, stack } = matmuls[self.matmul];
+        &input.activations(self.matrix, row)[..stack.inputs]
+    }
+
+    pub fn gemm(&self, matmuls: &[Matmul], kernels: &dyn Kernels) -> Box<dyn Gemm> {
+        let packing = matmuls[self.matmul].stack.packing;
         self.is_bulk
             .then(|| kernels.bulk_gemm(packing))
             .flatten()
@@ -55,9 +71,9 @@ impl Band {
     }
 }
 
-/// One band times its matrix of one stack.
+/// One band times its matrix of one `matmul`.
 pub struct Product {
-    pub stack: usize,
+    pub matmul: usize,
     pub band: usize,
     /// Units are numbered through all products.
     units: Range<usize>,
@@ -80,7 +96,7 @@ impl Products {
     pub fn shares(
         &self,
         units: Range<usize>,
-        stacks: &[&Packed],
+        matmuls: &[Matmul],
     ) -> impl Iterator<Item = (&Product, Range<usize>)> {
         let Range { start, end } = units;
         let first = self.list.partition_point(|product| product.units.end <= start);
@@ -88,16 +104,19 @@ impl Products {
         products.take_while(move |product| product.units.start < end).map(move |product| {
             let output = |unit: usize| {
                 let output = unit.saturating_sub(product.units.start) * product.unit_outputs;
-                output.min(stacks[product.stack].outputs)
+                output.min(matmuls[product.matmul].stack.outputs)
             };
             (product, output(start)..output(end))
         })
     }
 }
 
-/// The first of `stacks` that has the same packing as `stacks[stack]`.
-fn first_alike(stacks: &[&Packed], stack: usize) -> usize {
-    (0..stack).find(|&other| stacks[other].packing == stacks[stack].packing).unwrap_or(stack)
+/// The first of `matmuls` that has the same input and packing as number `own`.
+fn first_alike(matmuls: &[Matmul], own: usize) -> usize {
+    let Matmul { input, stack } = matmuls[own];
+    let is_alike =
+        |other: &Matmul| ptr::eq(other.input, input) && other.stack.packing == stack.packing;
+    matmuls.iter().position(is_alike).unwrap_or(own)
 }
 
 /// Cuts `rows` wherever their kind changes. `is_bulk` has an entry for each row, or none.
@@ -114,36 +133,31 @@ fn runs_of_one_kind(
 }
 
 impl MatmulPlan {
-    /// Fills `bands` and `tiles`. `rows_of(i)` gives the rows that matrix `i` of each stack
-    /// multiplies. `is_bulk` has an entry for each row, or none.
-    pub fn cut_rows(
-        &mut self,
-        stacks: &[&Packed],
-        threads: usize,
-        rows_of: impl Fn(usize) -> Range<usize>,
-        is_bulk: &[bool],
-        kernels: &dyn Kernels,
-    ) {
+    /// Fills `bands` and `tiles`.
+    pub fn cut_rows(&mut self, matmuls: &[Matmul], threads: usize, kernels: &dyn Kernels) {
         self.tiles.clear();
         self.bands.clear();
         // A matrix with few outputs, such as a router, can be shared among threads only by rows.
-        let widest = stacks.iter().map(|s| s.count * s.outputs.div_ceil(4 * s.lanes)).max();
-        let fewest_bands = (4 * threads).div_ceil(widest.unwrap_or(0).max(1));
-        for stack in (0..stacks.len()).filter(|&stack| first_alike(stacks, stack) == stack) {
-            let packing = stacks[stack].packing;
-            let is_bulk = if kernels.bulk_gemm(packing).is_some() { is_bulk } else { &[] };
-            let reads_in_place = kernels.gemm(packing).reads_lone_row_in_place();
-            for group in 0..stacks[stack].count {
-                for (rows, is_bulk) in runs_of_one_kind(rows_of(group), is_bulk) {
-                    let band = Band { stack, group, rows, is_bulk, words: 0..0 };
+        let units = |stack: &Packed| stack.count * stack.outputs.div_ceil(4 * stack.lanes);
+        let widest = matmuls.iter().map(|matmul| units(matmul.stack)).fold(1, usize::max);
+        let fewest_bands = (4 * threads).div_ceil(widest);
+        for matmul in (0..matmuls.len()).filter(|&own| first_alike(matmuls, own) == own) {
+            let Matmul { input, stack } = matmuls[matmul];
+            let is_bulk =
+                if kernels.bulk_gemm(stack.packing).is_some() { input.is_bulk } else { &[] };
+            let reads_in_place = kernels.gemm(stack.packing).reads_lone_row_in_place();
+            for matrix in 0..stack.count {
+                let all_rows = input.output_rows(matrix);
+                for (rows, is_bulk) in runs_of_one_kind(all_rows.clone(), is_bulk) {
+                    let band = Band { matmul, matrix, rows, is_bulk, words: 0..0 };
                     if band.rows.len() == 1 && reads_in_place && !is_bulk {
                         self.bands.push(band);
                         continue;
                     }
-                    let most_rows = rows_of(group).len().div_ceil(fewest_bands);
+                    let most_rows = all_rows.len().div_ceil(fewest_bands);
                     for rows in even_runs(band.rows, most_rows.clamp(MIN_BAND_ROWS, MAX_BAND_ROWS))
                     {
-                        self.add_with_tiles(Band { rows, words: 0..0, ..band }, stacks, kernels);
+                        self.add_with_tiles(Band { rows, words: 0..0, ..band }, matmuls, kernels);
                     }
                 }
             }
@@ -155,9 +169,9 @@ impl MatmulPlan {
         self.tiles.last().map_or(0, |tile| tile.words.end)
     }
 
-    fn add_with_tiles(&mut self, band: Band, stacks: &[&Packed], kernels: &dyn Kernels) {
-        let (gemm, start) = (band.gemm(stacks, kernels), self.prepared_words());
-        let row_words = gemm.row_words(stacks[band.stack].inputs);
+    fn add_with_tiles(&mut self, band: Band, matmuls: &[Matmul], kernels: &dyn Kernels) {
+        let (gemm, start) = (band.gemm(matmuls, kernels), self.prepared_words());
+        let row_words = gemm.row_words(matmuls[band.matmul].stack.inputs);
         let word = |row: usize| start + (row - band.rows.start) * row_words;
         for rows in even_runs(band.rows.clone(), gemm.tile_rows(band.rows.len())) {
             self.tiles.push(Band { words: word(rows.start)..word(rows.end), rows, ..band });
@@ -166,31 +180,31 @@ impl MatmulPlan {
     }
 
     /// Fills `products` from the bands.
-    pub fn cut_outputs(&mut self, stacks: &[&Packed], threads: usize, kernels: &dyn Kernels) {
+    pub fn cut_outputs(&mut self, matmuls: &[Matmul], threads: usize, kernels: &dyn Kernels) {
         let Self { bands, products, .. } = self;
         products.list.clear();
         let (mut longest_run, mut longest_reused_run) = (usize::MAX, None);
         let mut first_band = 0;
         // Deciding a unit's size takes divisions, so it is done once for a run of similar bands.
-        let kind = |band: &Band| (band.stack, band.rows.len(), band.is_bulk);
+        let kind = |band: &Band| (band.matmul, band.rows.len(), band.is_bulk);
         for similar in bands.chunk_by(|a, b| kind(a) == kind(b)) {
             let (band, numbers) = (&similar[0], first_band..first_band + similar.len());
             first_band = numbers.end;
-            for stack in (0..stacks.len()).filter(|&s| first_alike(stacks, s) == band.stack) {
-                let (matrix, rows) = (stacks[stack], band.rows.len());
-                let at_once = band.gemm(stacks, kernels).panels_at_once(rows, matrix.read_order);
-                let panels = unit_panels(matrix, at_once, rows, threads);
-                let unit_bytes = panels * matrix.panel_bytes;
-                if rows > MAX_TILE_ROWS && matrix.is_quantized() {
+            for matmul in (0..matmuls.len()).filter(|&i| first_alike(matmuls, i) == band.matmul) {
+                let (stack, rows) = (matmuls[matmul].stack, band.rows.len());
+                let at_once = band.gemm(matmuls, kernels).panels_at_once(rows, stack.read_order);
+                let panels = unit_panels(stack, at_once, rows, threads);
+                let unit_bytes = panels * stack.panel_bytes;
+                if rows > MAX_TILE_ROWS && stack.is_quantized() {
                     longest_reused_run = Some((REUSED_BYTES / unit_bytes).max(1));
                 } else {
                     longest_run = longest_run.min(STREAMED_BYTES.end / unit_bytes);
                 }
-                let unit_outputs = panels * matrix.lanes;
-                let count = matrix.outputs.div_ceil(unit_outputs);
+                let unit_outputs = panels * stack.lanes;
+                let count = stack.outputs.div_ceil(unit_outputs);
                 for band in numbers.clone() {
                     let units = products.units()..products.units() + count;
-                    products.list.push(Product { stack, band, units, unit_outputs });
+                    products.list.push(Product { matmul, band, units, unit_outputs });
                 }
             }
         }
@@ -199,8 +213,8 @@ impl MatmulPlan {
 }
 
 /// How many panels a unit has, if the kernel is fastest with `at_once`.
-fn unit_panels(matrix: &Packed, at_once: usize, rows: usize, threads: usize) -> usize {
+fn unit_panels(stack: &Packed, at_once: usize, rows: usize, threads: usize) -> usize {
     let streams = if rows == 1 { (SATURATING_STREAMS / threads).max(2) } else { at_once };
-    let fewest = STREAMED_BYTES.start.div_ceil(matrix.panel_bytes);
+    let fewest = STREAMED_BYTES.start.div_ceil(stack.panel_bytes);
     at_once.min(streams).max(fewest).next_power_of_two()
 }

@@ -23,6 +23,7 @@ mod kv_cache;
 mod latent;
 mod machine;
 mod matmul;
+mod matmul_input;
 mod matmul_plan;
 mod pool;
 mod profiler;
@@ -146,7 +147,7 @@ impl Cpu {
     ) {
         self.feed_forward.choices.clear();
         self.feed_forward.choices.extend(choices);
-        self.feed_forward.add_chosen(&mut self.machine, x, &[], experts, out);
+        self.feed_forward.add_chosen(&mut self.machine, x, experts, out);
     }
 
     fn rotate(&mut self, x: &mut Rows, head_width: usize, rope: &Rope<Self>, batch: &Batch<Self>) {

@@ -1,0 +1,70 @@
+//! The activations of a matrix product, and which of them each matrix of a stack multiplies.
+
+use std::ops::Range;
+
+use crate::backend::host::Rows;
+
+pub struct Input<'a> {
+    pub x: &'a Rows,
+    pub grouping: Grouping<'a>,
+    /// For each row of the output, or else empty if no row is bulk.
+    pub is_bulk: &'a [bool],
+}
+
+#[derive(Clone, Copy)]
+pub enum Grouping<'a> {
+    /// A single matrix multiplies all rows.
+    Whole,
+    /// Expert `i` gives the output's rows `bounds[i]..bounds[i + 1]`. Output row `r` comes from the
+    /// input's row `order[r]`, or `r` if there is no order.
+    Experts { bounds: &'a [usize], order: Option<&'a [u32]> },
+    /// Matrix `h` multiplies the first columns of head `h` of the input, and gives the first columns of
+    /// head `h` of the output.
+    Heads { input_width: usize, output_width: usize },
+}
+
+impl Input<'_> {
+    /// The shape of the output, for a stack of `count` matrices with so many `outputs` each.
+    ///
+    /// # Panics
+    /// Unless each matrix has a rectangle of the output to itself.
+    pub fn output_shape(&self, count: usize, outputs: usize) -> [usize; 2] {
+        match self.grouping {
+            Grouping::Whole => {
+                assert_eq!(count, 1);
+                [self.x.rows(), outputs]
+            }
+            Grouping::Experts { bounds, .. } => {
+                assert!(bounds.is_sorted() && bounds.len() == count + 1);
+                [bounds[count], outputs]
+            }
+            Grouping::Heads { output_width, .. } => {
+                assert!(outputs <= output_width);
+                [self.x.rows(), count * output_width]
+            }
+        }
+    }
+
+    pub fn output_rows(&self, matrix: usize) -> Range<usize> {
+        match self.grouping {
+            Grouping::Experts { bounds, .. } => bounds[matrix]..bounds[matrix + 1],
+            _ => 0..self.x.rows(),
+        }
+    }
+
+    pub fn first_output_column(&self, matrix: usize) -> usize {
+        match self.grouping {
+            Grouping::Heads { output_width, .. } => matrix * output_width,
+            _ => 0,
+        }
+    }
+
+    /// Starts with the activations that `matrix` multiplies for one row of the output.
+    pub fn activations(&self, matrix: usize, output_row: usize) -> &[f32] {
+        match self.grouping {
+            Grouping::Experts { order: Some(order), .. } => self.x.row(order[output_row] as usize),
+            Grouping::Heads { input_width, .. } => &self.x.row(output_row)[matrix * input_width..],
+            _ => self.x.row(output_row),
+        }
+    }
+}
