@@ -110,7 +110,7 @@ impl Pool {
             let time = |tasks| {
                 let start = Instant::now();
                 (region.run)(tasks);
-                start.elapsed()
+                start.elapsed().as_secs_f64()
             };
             self.profiler.add_region(&Vec::from_iter(runs.map(time)), start);
         } else if region.tasks <= 1 || threads == 1 {

@@ -2,18 +2,19 @@
 //! while another thread holds a clone that turns the timing on and collects the totals.
 
 use std::{
+    collections::BTreeMap,
     mem,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use anyhow::Result;
 
-use super::scaling::RegionTotals;
-use crate::backend::profile::{OpTotals, Profile};
+use super::scaling::{TimedRegion, add_regions};
+use crate::backend::profile::Profile;
 
 #[derive(Clone, Default)]
 pub struct Profiler(Arc<Shared>);
@@ -25,15 +26,37 @@ struct Shared {
     imagined_threads: AtomicUsize,
 }
 
+const BETWEEN_OPS: &str = "between ops";
+
 #[derive(Default)]
 struct Recording {
+    /// Until the end, an op's `seconds` leave out its timed regions.
     profile: Profile,
-    /// The regions since a lap last began or ended.
-    regions: RegionTotals,
-    /// The regions that were in no lap.
-    between_ops: OpTotals,
-    /// The profiler's own time, which belongs to no op.
-    own_seconds: f64,
+    regions: BTreeMap<String, Vec<TimedRegion>>,
+    /// The regions since a lap last began or ended, and the time that they took.
+    recent: (Vec<TimedRegion>, f64),
+    /// The time in laps, and the profiler's own.
+    accounted_seconds: f64,
+}
+
+impl Recording {
+    /// Counts the recent regions towards an op, and returns the time that they took.
+    fn assign_recent(&mut self, label: &str) -> f64 {
+        if !self.recent.0.is_empty() {
+            self.regions.entry(label.to_owned()).or_default().append(&mut self.recent.0);
+        }
+        mem::take(&mut self.recent.1)
+    }
+
+    fn finish(mut self, seconds: f64) -> Profile {
+        let rest = seconds - self.assign_recent(BETWEEN_OPS) - self.accounted_seconds;
+        let between_ops = self.profile.entry(BETWEEN_OPS.to_owned()).or_default();
+        (between_ops.calls, between_ops.seconds) = (1, rest);
+        for (label, mut regions) in self.regions {
+            add_regions(self.profile.entry(label).or_default(), &mut regions);
+        }
+        self.profile
+    }
 }
 
 /// Times one op: when dropped, it adds the time since its creation to the profile.
@@ -42,16 +65,6 @@ pub struct Lap {
     label: String,
     weight_bytes: usize,
     start: Instant,
-}
-
-/// Counts `regions` towards an op, and replaces their wall time in its `seconds` by their tasks' time.
-/// The caller adds the op's wall time.
-fn count(op: &mut OpTotals, regions: RegionTotals) {
-    op.regions += regions.regions;
-    op.tasks += regions.tasks;
-    op.seconds -= regions.seconds - regions.work_seconds;
-    op.parallel_seconds += regions.work_seconds;
-    op.predicted_parallel_seconds += regions.predicted_seconds;
 }
 
 impl Profiler {
@@ -67,12 +80,8 @@ impl Profiler {
         let (start, result) = (Instant::now(), work());
         let seconds = start.elapsed().as_secs_f64();
         self.0.imagined_threads.store(0, Relaxed);
-        let Recording { mut profile, regions, mut between_ops, own_seconds } =
-            self.lock().take().unwrap_or_default();
-        count(&mut between_ops, regions);
-        (between_ops.calls, between_ops.seconds) = (1, between_ops.seconds + seconds - own_seconds);
-        profile.insert("between ops".to_owned(), between_ops);
-        result.map(|()| profile)
+        let recording = self.lock().take().unwrap_or_default();
+        result.map(|()| recording.finish(seconds))
     }
 
     pub(super) fn imagined_threads(&self) -> Option<usize> {
@@ -80,12 +89,12 @@ impl Profiler {
     }
 
     /// Records the times of the tasks of a region that began at `start`.
-    pub(super) fn add_region(&self, tasks: &[Duration], start: Instant) {
-        if let (Some(Recording { regions, .. }), Some(threads)) =
+    pub(super) fn add_region(&self, task_seconds: &[f64], start: Instant) {
+        if let (Some(Recording { recent: (regions, seconds), .. }), Some(threads)) =
             (&mut *self.lock(), self.imagined_threads())
         {
-            regions.add(tasks.iter().copied(), threads);
-            regions.seconds += start.elapsed().as_secs_f64();
+            regions.push(TimedRegion::new(task_seconds, threads));
+            *seconds += start.elapsed().as_secs_f64();
         }
     }
 
@@ -97,9 +106,9 @@ impl Profiler {
     pub(super) fn weighed_lap(&self, describe: impl FnOnce() -> (String, usize)) -> Option<Lap> {
         let mut recording = self.lock();
         let (recording, called) = (recording.as_mut()?, Instant::now());
-        count(&mut recording.between_ops, mem::take(&mut recording.regions));
+        let in_regions = recording.assign_recent(BETWEEN_OPS);
         let ((label, weight_bytes), start) = (describe(), Instant::now());
-        recording.own_seconds += (start - called).as_secs_f64();
+        recording.accounted_seconds += in_regions + (start - called).as_secs_f64();
         Some(Lap { profiler: self.clone(), label, weight_bytes, start })
     }
 
@@ -112,13 +121,12 @@ impl Drop for Lap {
     fn drop(&mut self) {
         let seconds = self.start.elapsed().as_secs_f64();
         if let Some(recording) = &mut *self.profiler.lock() {
+            let in_regions = recording.assign_recent(&self.label);
             let op = recording.profile.entry(mem::take(&mut self.label)).or_default();
             op.calls += 1;
-            op.seconds += seconds;
+            op.seconds += seconds - in_regions;
             op.weight_bytes += self.weight_bytes;
-            count(op, mem::take(&mut recording.regions));
-            recording.between_ops.seconds -= seconds;
-            recording.own_seconds += self.start.elapsed().as_secs_f64() - seconds;
+            recording.accounted_seconds += self.start.elapsed().as_secs_f64();
         }
     }
 }

@@ -1,35 +1,47 @@
-//! Predicts how a parallel region would scale, from the times of its tasks.
+//! Predicts how parallel regions would scale, from the times of their tasks.
 
-use std::time::Duration;
+use crate::backend::profile::OpTotals;
 
 /// What starting and ending a region is taken to cost.
 const REGION_SECONDS: f64 = 1e-6;
 
-/// Sums over the parallel regions so far.
-#[derive(Clone, Copy, Default)]
-pub struct RegionTotals {
-    pub regions: usize,
-    pub tasks: usize,
-    /// From each region's start to its end, here.
-    pub seconds: f64,
-    /// What one thread would take for all tasks.
-    pub work_seconds: f64,
-    /// What the imagined threads would take.
-    pub predicted_seconds: f64,
+/// One parallel region, whose tasks were timed one by one.
+#[derive(Clone, Copy)]
+pub struct TimedRegion {
+    tasks: usize,
+    /// What one thread takes for all tasks.
+    work_seconds: f64,
+    speed_up: f64,
 }
 
-impl RegionTotals {
+impl TimedRegion {
     /// Deals the tasks out in order, each to the first of `threads` that is free, as the pool does.
-    pub fn add(&mut self, tasks: impl Iterator<Item = Duration>, threads: usize) {
+    pub fn new(task_seconds: &[f64], threads: usize) -> Self {
         let mut ends = vec![0.0; threads];
-        for seconds in tasks.map(|time| time.as_secs_f64()) {
+        for seconds in task_seconds {
             let first_free = ends.iter_mut().min_by(|a: &&mut f64, b| a.total_cmp(b));
             first_free.into_iter().for_each(|end| *end += seconds);
-            self.tasks += 1;
-            self.work_seconds += seconds;
         }
-        self.regions += 1;
-        self.predicted_seconds += REGION_SECONDS + ends.into_iter().fold(0.0, f64::max);
+        let work_seconds = task_seconds.iter().sum();
+        let speed_up = work_seconds / (REGION_SECONDS + ends.into_iter().fold(0.0, f64::max));
+        Self { tasks: task_seconds.len(), work_seconds, speed_up }
+    }
+}
+
+/// Adds all the `regions` of an op to its totals.
+///
+/// If the system suspends the thread during a task, that task seems to take longer than all others
+/// together. So regions with the same number of tasks are all given their median speed-up.
+pub fn add_regions(op: &mut OpTotals, regions: &mut [TimedRegion]) {
+    regions.sort_by(|a, b| a.tasks.cmp(&b.tasks).then(a.speed_up.total_cmp(&b.speed_up)));
+    for alike in regions.chunk_by(|a, b| a.tasks == b.tasks) {
+        let median = alike[(alike.len() - 1) / 2];
+        let work_seconds: f64 = alike.iter().map(|region| region.work_seconds).sum();
+        op.regions += alike.len();
+        op.tasks += alike.len() * median.tasks;
+        op.seconds += work_seconds;
+        op.parallel_seconds += work_seconds;
+        op.predicted_parallel_seconds += work_seconds / median.speed_up.max(f64::MIN_POSITIVE);
     }
 }
 
@@ -37,11 +49,26 @@ impl RegionTotals {
 mod tests {
     use super::*;
 
+    fn predict(regions: &[&[f64]]) -> OpTotals {
+        let mut op = OpTotals::default();
+        add_regions(
+            &mut op,
+            &mut Vec::from_iter(regions.iter().map(|tasks| TimedRegion::new(tasks, 2))),
+        );
+        op
+    }
+
     #[test]
     fn a_region_lasts_as_long_as_its_busiest_thread() {
-        let mut totals = RegionTotals::default();
-        totals.add([3, 1, 1, 2, 1].into_iter().map(Duration::from_secs), 2);
-        assert_eq!((totals.tasks, totals.work_seconds), (5, 8.0));
-        assert_eq!(totals.predicted_seconds, 4.0 + REGION_SECONDS);
+        let op = predict(&[&[3.0, 1.0, 1.0, 2.0, 1.0]]);
+        assert_eq!((op.tasks, op.parallel_seconds), (5, 8.0));
+        assert!((op.predicted_parallel_seconds - 4.0 - REGION_SECONDS).abs() < 1e-9);
+    }
+
+    #[test]
+    fn a_rare_slow_task_is_noise_and_a_usual_one_is_not() {
+        let (even, uneven): (&[f64], &[f64]) = (&[1.0, 1.0], &[9.0, 1.0]);
+        assert!((predict(&[even, uneven, even]).predicted_parallel_seconds - 7.0).abs() < 1e-3);
+        assert!((predict(&[uneven, even, uneven]).predicted_parallel_seconds - 19.8).abs() < 1e-3);
     }
 }
