@@ -184,8 +184,12 @@ impl Backend for Reference {
             match &entry.hyper {
                 Some(hyper) => {
                     let projected = multiply(&hyper.projection[0], streams);
-                    HyperGates::of(hyper, &entry.norm)
-                        .apply(streams, &projected, mixing, collapsed);
+                    let pre =
+                        HyperGates::of(hyper, &entry.norm).compute(streams, &projected, mixing);
+                    collapsed.fill(0.0);
+                    for (stream, weight) in streams.chunks_exact(collapsed.len()).zip(pre) {
+                        add_scaled(collapsed, weight, stream);
+                    }
                 }
                 None => mean_of_streams(streams, collapsed),
             }

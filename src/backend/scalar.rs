@@ -3,6 +3,8 @@
 //! and the reference use this same plain code. Functions marked `#[inline(always)]` are compiled again
 //! for each instruction set.
 
+use std::array::from_fn;
+
 use super::{
     memory::Memory,
     operands::{
@@ -118,30 +120,25 @@ impl<'a> HyperGates<'a> {
         }
     }
 
-    /// Computes one row's gates. Writes the sub-block's input to `collapsed`, and `[post | comb]`
-    /// to `mixing` for the later `write_back`.
+    /// Computes one row's gates. Returns `pre`, padded with zeros, and writes `[post | comb]` to
+    /// `mixing`, for the next boundary.
     ///
     /// The gates are defined on the streams after RMSNorm, but `projected` comes from the raw
     /// streams. That norm has no weights, and only scales the row, so it is applied to `projected`
     /// here.
     #[inline(always)]
-    pub fn apply(
+    pub fn compute(
         &self,
         streams: &[f32],
         projected: &[f32],
         mixing: &mut [f32],
-        collapsed: &mut [f32],
-    ) {
+    ) -> [f32; MAX_STREAMS] {
         let count = self.rule.streams;
         let norm = inverse_rms(streams, self.norm_epsilon);
         let logit = |part: usize, i: usize| {
             let at = part * count + i;
             self.scale[part] * (projected[at] * norm) + self.base[at]
         };
-        collapsed.fill(0.0);
-        for (i, stream) in streams.chunks_exact(collapsed.len()).enumerate() {
-            add_scaled(collapsed, sigmoid(logit(0, i)) + self.rule.floor, stream);
-        }
         let (post, comb) = mixing.split_at_mut(count);
         for (i, post) in post.iter_mut().enumerate() {
             *post = 2.0 * sigmoid(logit(1, i));
@@ -156,6 +153,7 @@ impl<'a> HyperGates<'a> {
         for i in 0..if self.rule.is_transposed { count } else { 0 } {
             (0..i).for_each(|j| comb.swap(i * count + j, j * count + i));
         }
+        from_fn(|i| if i < count { sigmoid(logit(0, i)) + self.rule.floor } else { 0.0 })
     }
 }
 

@@ -211,10 +211,7 @@ impl AttentionScratch {
         for (index, group) in self.groups.iter_mut().enumerate() {
             let bundles = group.bundles(layout.lanes);
             let partials_len = group.splits * bundles * layout.result_values();
-            if work(group) <= most_work
-                || group.splits == 1
-                || used + partials_len > MAX_PARTIAL_VALUES
-            {
+            if work(group) <= most_work || used + partials_len > MAX_PARTIAL_VALUES {
                 self.tasks.push((index, 0..group.splits));
                 continue;
             }

@@ -1,7 +1,7 @@
 //! One layer's paged KV cache in host memory, as f16 or Q8_0. A convolution's inputs are kept in
 //! the same type, as F32.
 
-use std::{collections::HashSet, ops::Range};
+use std::{collections::BTreeSet, ops::Range};
 
 use anyhow::{Context, Result, ensure};
 use half::{f16, slice::HalfFloatSliceExt};
@@ -54,7 +54,7 @@ impl KvCache {
         let histories = (0..parts[0].rows()).map(|row| batch.history(row));
         let cache_rows =
             Vec::from_iter(histories.map(|history| history.cache_row(history.position())));
-        assert_eq!(HashSet::<_>::from_iter(&cache_rows).len(), cache_rows.len());
+        assert_eq!(BTreeSet::from_iter(&cache_rows).len(), cache_rows.len());
         let cache = MatrixView::new(&mut self.bytes, row_bytes);
         pool.run(cache_rows.len(), |row| {
             let cache_row = cache_rows[row];

@@ -23,7 +23,7 @@ const REUSED_BYTES: usize = 256 << 10;
 const STREAMED_BYTES: Range<usize> = 24 << 10..2 << 20;
 /// About so many streams of reads, over all threads, saturate the memory. With many threads, a unit
 /// can therefore have fewer panels than one core would read fastest, and they finish closer together.
-const SATURATING_STREAMS: usize = 32;
+const SATURATING_STREAMS: usize = 16;
 
 /// An input times a stack of matrices: a single one, or one for each expert or head.
 #[derive(Clone, Copy)]
@@ -214,7 +214,7 @@ impl MatmulPlan {
 
 /// How many panels a unit has, if the kernel is fastest with `at_once`.
 fn unit_panels(stack: &Packed, at_once: usize, rows: usize, threads: usize) -> usize {
-    let streams = if rows == 1 { (SATURATING_STREAMS / threads).max(2) } else { at_once };
+    let streams = if rows == 1 { SATURATING_STREAMS / threads } else { at_once };
     let fewest = STREAMED_BYTES.start.div_ceil(stack.panel_bytes);
     at_once.min(streams).max(fewest).next_power_of_two()
 }

@@ -287,8 +287,8 @@ impl Backend for Cpu {
         let outs = [(&mut self.gate_logits).into(), mixing.into(), collapsed.into(), out.into()];
         pool.each_row(outs, |row, [parts, mixing, collapsed, out]| {
             let logits = sum_parts(parts, hyper.projection.outputs);
-            kernels.apply_gates(&gates, streams.row(row), logits, mixing, collapsed);
-            entry.norm.apply(collapsed, out);
+            let norm = (&entry.norm.weight[..], entry.norm.epsilon);
+            kernels.read_streams(&gates, streams.row(row), logits, norm, [mixing, collapsed, out]);
         });
     }
 

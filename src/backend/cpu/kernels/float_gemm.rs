@@ -98,6 +98,7 @@ impl<S: Simd, L: FloatLayout> FloatGemm<S, L> {
             (1, false) if is_multi_stream && weights.count > 2 => {
                 self.sweep::<4, 1>(weights, x, out)
             }
+            (1, _) if weights.count == 1 => self.sweep::<1, 1>(weights, x, out),
             (1, _) => self.sweep::<2, 1>(weights, x, out),
             (2, _) => self.sweep::<2, 2>(weights, x, out),
             (3, _) => self.sweep::<2, 3>(weights, x, out),

@@ -102,14 +102,15 @@ pub trait Kernels: AttentionKernels + Send + Sync {
     /// Mixes some columns of a sub-block's output into those of one row's `streams`. `mixing` is that
     /// row of `Residual::mixing`.
     fn write_back(&self, streams: MatrixView, mixing: &[f32], update: &[f32]);
-    /// `HyperGates::apply`, compiled for this instruction set.
-    fn apply_gates(
+    /// Reads one row's `streams` through a hyper-connection, whose projection gave the `logits`, and
+    /// through the `norm` after it. `outs` are the row's `mixing`, `collapsed` and normed input.
+    fn read_streams(
         &self,
         gates: &HyperGates,
         streams: &[f32],
-        projected: &[f32],
-        mixing: &mut [f32],
-        collapsed: &mut [f32],
+        logits: &[f32],
+        norm: (&[f32], f32),
+        outs: [&mut [f32]; 3],
     );
     /// The indexer's score for each position of `head`: `Σ weights[i] * max(0, queries[i] · key)`.
     fn index_scores(&self, head: &KvHead, queries: &[f32], weights: &[f32], out: &mut [f32]);
@@ -152,17 +153,20 @@ impl<S: Simd> Kernels for S {
         residual::write_back(self.base(), streams, mixing, update);
     }
 
-    fn apply_gates(
+    fn read_streams(
         &self,
         gates: &HyperGates,
         streams: &[f32],
-        projected: &[f32],
-        mixing: &mut [f32],
-        collapsed: &mut [f32],
+        logits: &[f32],
+        norm: (&[f32], f32),
+        [mixing, collapsed, out]: [&mut [f32]; 3],
     ) {
         self.base().vectorize(
             #[inline(always)]
-            || gates.apply(streams, projected, mixing, collapsed),
+            || {
+                let pre = gates.compute(streams, logits, mixing);
+                residual::collapse(self.base(), (streams, pre), norm, [collapsed, out]);
+            },
         );
     }
 

@@ -1,4 +1,4 @@
-//! Mixes a sub-block's output into the residual streams.
+//! Mixes a sub-block's output into the residual streams, and the streams into the next one's input.
 
 use super::lanes::{load, store};
 use crate::backend::{
@@ -35,5 +35,32 @@ fn mix<S: Simd>(s: S, count: usize, mut streams: MatrixView, mixing: &[f32], upd
             }
             store(s, sum, vector, streams.row_mut(to));
         }
+    }
+}
+
+/// `collapsed = Σ pre[i] * streams[i]`, and `out` is its RMSNorm with these `weights`.
+#[inline(always)]
+pub fn collapse<S: Simd>(
+    s: S,
+    (streams, pre): (&[f32], [f32; MAX_STREAMS]),
+    (weights, epsilon): (&[f32], f32),
+    [collapsed, out]: [&mut [f32]; 2],
+) {
+    let (hidden, mut squares) = (out.len(), s.splat(0.0));
+    let streams = streams.chunks_exact(hidden).zip(pre);
+    for vector in 0..hidden.div_ceil(S::LANES) {
+        // In decode, streaming the weights has pushed both of these out of the caches.
+        s.prefetch(weights[vector * S::LANES..].as_ptr().cast());
+        s.prefetch(out[vector * S::LANES..].as_ptr().cast());
+        let mut sum = s.splat(0.0);
+        for (stream, weight) in streams.clone() {
+            sum = s.mul_add(load(s, vector, stream), s.splat(weight), sum);
+        }
+        store(s, sum, vector, collapsed);
+        squares = s.mul_add(sum, sum, squares);
+    }
+    let scale = 1.0 / (s.sum_lanes(squares) / hidden as f32 + epsilon).sqrt();
+    for ((out, x), weight) in out.iter_mut().zip(&*collapsed).zip(weights) {
+        *out = x * (scale * weight);
     }
 }
