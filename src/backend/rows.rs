@@ -31,18 +31,22 @@ impl Rows {
         (self.rows, self.width) = (rows, width);
     }
 
+    #[inline]
     pub fn values(&self) -> &[f32] {
         &self.values[..self.rows * self.width]
     }
 
+    #[inline]
     pub fn values_mut(&mut self) -> &mut [f32] {
         &mut self.values[..self.rows * self.width]
     }
 
+    #[inline]
     pub fn row(&self, row: usize) -> &[f32] {
         &self.values()[row * self.width..][..self.width]
     }
 
+    #[inline]
     pub fn row_mut(&mut self, row: usize) -> &mut [f32] {
         let width = self.width;
         &mut self.values_mut()[row * width..][..width]
