@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import GREEDY, ROOT, XING, Server, refusal, user, wait_until
+from test_prompt_cache import PANGU, ask, serve, wait_for_pages
 
 CUDA = ["-m", XING, "--device", "cuda"]
 
@@ -17,8 +18,8 @@ def reasoning(server):
 
 @pytest.mark.parametrize("flags", [[], ["--cpu-moe"], ["-ncmoe", "2", "--no-cuda-graphs"]])
 def test_several_clients_get_the_fixtures_answer(flags):
-    serve = ROOT / "tests/cuda-sim/serve"
-    with Server("-m", XING, *flags, command=serve) as server, ThreadPoolExecutor(3) as pool:
+    script = ROOT / "tests/cuda-sim/serve"
+    with Server("-m", XING, *flags, command=script) as server, ThreadPoolExecutor(3) as pool:
         assert set(pool.map(reasoning, [server] * 3)) == {"put Xgn#nunctionnowl"}
         assert "CUDA on stand-in" in server.log()
         assert ("experts on the CPU" in server.log()) == bool(flags)
@@ -73,6 +74,18 @@ def test_a_device_error_fails_the_running_requests_and_health(fault, logged):
         assert unstreamed.getresponse().status == 500
         wait_until(lambda: server.health() == 503)
         assert logged in server.log()
+
+
+@pytest.mark.parametrize("model", [XING, PANGU], ids=["xing4_0", "openpangu"])
+def test_a_prefix_on_disk_gives_the_same_bits_and_only_to_the_same_device(tmp_path, model):
+    with serve(tmp_path, "--device", "cuda", model=model) as server:
+        computed, _ = ask(server)
+        wait_for_pages(tmp_path, model=model)
+    with serve(tmp_path, "--device", "cuda", model=model) as server:
+        restored, cached = ask(server)
+        assert restored == computed and cached > 0
+    with serve(tmp_path, "--device", "cpu", model=model) as server:
+        assert ask(server)[1] == 0
 
 
 def test_the_gpu_script_runs_through(tmp_path):
