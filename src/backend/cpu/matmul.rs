@@ -1,6 +1,6 @@
 //! Matrix products, any number of them in two parallel regions. The first prepares the activations:
-//! it quantises or reorders them into the kernel's tiles. The second multiplies. `matmul_plan` decides
-//! what each task does.
+//! it quantises or reorders them into the kernel's tiles. The second multiplies. `matmul_plan` cuts
+//! both into tasks.
 
 use std::array::from_fn;
 
@@ -84,7 +84,7 @@ impl Machine {
             (matmuls[0].stack.to_string(), stacks.map(|stack| stack.bytes_for(stack.outputs)).sum())
         });
         pool.run_guided(products.units(), products.longest_run, |units| {
-            for (&Product { matmul, band, .. }, outputs) in products.shares(units, matmuls) {
+            for (&Product { matmul, band, .. }, outputs) in products.calls(units, matmuls) {
                 let (Matmul { input, stack }, band) = (matmuls[matmul], &bands[band]);
                 let column = input.first_output_column(band.matrix);
                 let columns = column + outputs.start..column + outputs.end;

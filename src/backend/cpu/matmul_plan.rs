@@ -13,16 +13,17 @@ use super::{
 };
 use crate::backend::scratch::Scratch;
 
-/// Most rows in a task, so that its activations stay in the L2 cache.
+/// Most rows in a band, so that its activations stay in the L2 cache.
 const MAX_BAND_ROWS: usize = 192;
 const MIN_BAND_ROWS: usize = 4;
-/// The limit on a task's bytes of quantised weights, if it has several tiles. Each tile rereads the
-/// weights, so they must fit in the L2 cache.
+/// The limit on the bytes of quantised weights in one call of a kernel, if the band has several tiles.
+/// Each tile rereads the weights, so they must fit in the L2 cache.
 const REUSED_BYTES: usize = 256 << 10;
-/// The least and most bytes of weights in any other task. Long runs read memory fastest.
-const STREAMED_BYTES: Range<usize> = 24 << 10..2 << 20;
-/// About so many streams of reads, over all threads, saturate the memory. With many threads, a unit
-/// can therefore have fewer panels than one core would read fastest, and they finish closer together.
+/// Bounds on the bytes of weights in a unit and in a run. Long runs read memory fastest.
+const MIN_UNIT_BYTES: usize = 24 << 10;
+const MAX_RUN_BYTES: usize = 2 << 20;
+/// About this many streams of reads in all saturate the memory, so with many threads each needs fewer.
+/// Its units can then be smaller, which lets the threads finish together.
 const SATURATING_STREAMS: usize = 16;
 
 /// An input times a stack of matrices: a single one, or one for each expert or head.
@@ -35,7 +36,7 @@ pub struct Matmul<'a> {
 /// The work of the current `Matmul`s. Its memory is reused for the next.
 #[derive(Default)]
 pub struct MatmulPlan {
-    /// Those that must be prepared.
+    /// The tiles to prepare. A row that is read in place has none.
     pub tiles: Vec<Band>,
     pub bands: Vec<Band>,
     pub products: Products,
@@ -43,7 +44,7 @@ pub struct MatmulPlan {
     pub prepared: Scratch<u32>,
 }
 
-/// A band or a tile: rows of activations for one `matrix` of one `matmul`. Later ones with the same input
+/// A band or a tile: rows of activations for one `matrix` of one `matmul`. Later matmuls with the same input
 /// and packing reuse them, as `up` reuses those of `gate`.
 pub struct Band {
     pub matmul: usize,
@@ -78,6 +79,8 @@ pub struct Product {
     /// Units are numbered through all products.
     units: Range<usize>,
     unit_outputs: usize,
+    /// The most units for one call of the kernel.
+    call_units: usize,
 }
 
 #[derive(Default)]
@@ -92,8 +95,8 @@ impl Products {
         self.list.last().map_or(0, |product| product.units.end)
     }
 
-    /// The products that a run of `units` has a share of, and the outputs in each share.
-    pub fn shares(
+    /// The calls of a kernel that a run of `units` takes: each one's product, and its outputs.
+    pub fn calls(
         &self,
         units: Range<usize>,
         matmuls: &[Matmul],
@@ -101,12 +104,15 @@ impl Products {
         let Range { start, end } = units;
         let first = self.list.partition_point(|product| product.units.end <= start);
         let products = self.list[first..].iter();
-        products.take_while(move |product| product.units.start < end).map(move |product| {
+        products.take_while(move |product| product.units.start < end).flat_map(move |product| {
             let output = |unit: usize| {
                 let output = unit.saturating_sub(product.units.start) * product.unit_outputs;
                 output.min(matmuls[product.matmul].stack.outputs)
             };
-            (product, output(start)..output(end))
+            let (end, len) = (output(end), product.call_units * product.unit_outputs);
+            (output(start)..end)
+                .step_by(len)
+                .map(move |first| (product, first..end.min(first + len)))
         })
     }
 }
@@ -183,7 +189,7 @@ impl MatmulPlan {
     pub fn cut_outputs(&mut self, matmuls: &[Matmul], threads: usize, kernels: &dyn Kernels) {
         let Self { bands, products, .. } = self;
         products.list.clear();
-        let (mut longest_run, mut longest_reused_run) = (usize::MAX, None);
+        products.longest_run = usize::MAX;
         let mut first_band = 0;
         // Deciding a unit's size takes divisions, so it is done once for a run of similar bands.
         let kind = |band: &Band| (band.matmul, band.rows.len(), band.is_bulk);
@@ -195,26 +201,29 @@ impl MatmulPlan {
                 let at_once = band.gemm(matmuls, kernels).panels_at_once(rows, stack.read_order);
                 let panels = unit_panels(stack, at_once, rows, threads);
                 let unit_bytes = panels * stack.panel_bytes;
-                if rows > MAX_TILE_ROWS && stack.is_quantized() {
-                    longest_reused_run = Some((REUSED_BYTES / unit_bytes).max(1));
-                } else {
-                    longest_run = longest_run.min(STREAMED_BYTES.end / unit_bytes);
-                }
+                let units_in = |bytes: usize| (bytes / unit_bytes).max(1);
+                // A lone row's units can be narrower than its kernel, whose width is a power of two.
+                let longest_run = match rows {
+                    1 => 1 << units_in(MAX_RUN_BYTES).ilog2(),
+                    _ => units_in(MAX_RUN_BYTES),
+                };
+                products.longest_run = products.longest_run.min(longest_run);
+                let is_reused = rows > MAX_TILE_ROWS && stack.is_quantized();
+                let call_units = if is_reused { units_in(REUSED_BYTES) } else { longest_run };
                 let unit_outputs = panels * stack.lanes;
                 let count = stack.outputs.div_ceil(unit_outputs);
                 for band in numbers.clone() {
                     let units = products.units()..products.units() + count;
-                    products.list.push(Product { matmul, band, units, unit_outputs });
+                    products.list.push(Product { matmul, band, units, unit_outputs, call_units });
                 }
             }
         }
-        products.longest_run = longest_reused_run.unwrap_or(1 << longest_run.max(1).ilog2());
     }
 }
 
 /// How many panels a unit has, if the kernel is fastest with `at_once`.
 fn unit_panels(stack: &Packed, at_once: usize, rows: usize, threads: usize) -> usize {
     let streams = if rows == 1 { SATURATING_STREAMS / threads } else { at_once };
-    let fewest = STREAMED_BYTES.start.div_ceil(stack.panel_bytes);
+    let fewest = MIN_UNIT_BYTES.div_ceil(stack.panel_bytes);
     at_once.min(streams).max(fewest).next_power_of_two()
 }
