@@ -52,7 +52,7 @@ pub struct AttentionScratch {
     groups: Vec<QueryGroup>,
     /// A group's number, and some of its splits.
     tasks: Vec<(usize, Range<usize>)>,
-    /// For each group that several tasks share, `[splits, bundles, result]`.
+    /// For each group that a second region merges and writes out, `[splits, bundles, result]`.
     partials: Scratch<f32>,
 }
 
@@ -64,7 +64,7 @@ struct QueryGroup {
     /// The end of the last query's context.
     end: usize,
     splits: usize,
-    /// Its place in `partials`, if several tasks share it.
+    /// Its place in `partials`, if it has one.
     partials: Option<usize>,
 }
 
@@ -87,7 +87,8 @@ impl AttentionScratch {
         let (lanes, result_len) = (layout.lanes, layout.result_values());
         self.cut_groups(batch, rows, [kv_heads, heads], group_bundles(layout) * lanes);
         // A short context has too few splits to keep the threads busy, so its queries are cut finer.
-        if self.groups.iter().map(|group| group.splits).sum::<usize>() < pool.threads() {
+        let splits_in_all: usize = self.groups.iter().map(|group| group.splits).sum();
+        if splits_in_all * group_bundles(layout).min(heads.div_ceil(lanes)) <= pool.threads() {
             self.cut_groups(batch, rows, [kv_heads, heads], lanes);
         }
         let all_splits =
@@ -206,12 +207,17 @@ impl AttentionScratch {
         self.groups.sort_by_key(|group| std::cmp::Reverse(work(group)));
         let total: usize = self.groups.iter().map(work).sum();
         let most_work = if threads == 1 { total } else { total / (TASKS_PER_THREAD * threads) };
+        // A group of one split is shared only so that several threads can write out its columns.
+        let shares_columns = self.groups.len() < threads && layout.value_columns > MERGED_COLUMNS;
         self.tasks.clear();
         let mut used = 0;
         for (index, group) in self.groups.iter_mut().enumerate() {
             let bundles = group.bundles(layout.lanes);
             let partials_len = group.splits * bundles * layout.result_values();
-            if work(group) <= most_work || used + partials_len > MAX_PARTIAL_VALUES {
+            if work(group) <= most_work
+                || group.splits == 1 && !shares_columns
+                || used + partials_len > MAX_PARTIAL_VALUES
+            {
                 self.tasks.push((index, 0..group.splits));
                 continue;
             }

@@ -158,7 +158,7 @@ impl FeedForward {
         let _lap = machine.profiler.lap("sum experts");
         let chosen = self.choices.len() / out.rows();
         let start = out.width() - self.expert_outputs.width();
-        machine.pool.each_strip(
+        machine.pool.each_piece(
             MatrixView::from(out).columns_from(start),
             1,
             |row, columns, mut out| {

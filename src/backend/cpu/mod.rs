@@ -263,7 +263,7 @@ impl Backend for Cpu {
             let Machine { pool, kernels, .. } = &mut self.machine;
             let count = streams.width() / update.width();
             let streams = MatrixView::new(streams.values_mut(), update.width());
-            pool.each_strip(streams, count, |row, columns, streams| {
+            pool.each_piece(streams, count, |row, columns, streams| {
                 kernels.write_back(streams, mixing.row(row), &update.row(row)[columns]);
             });
         }

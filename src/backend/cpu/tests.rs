@@ -4,7 +4,9 @@ use fastrand::Rng;
 
 use super::*;
 use crate::{
-    backend::{PAGE_TOKENS, Pairing, Selection, reference::Reference},
+    backend::{
+        HyperConnection, HyperRule, PAGE_TOKENS, Pairing, Routing, Selection, reference::Reference,
+    },
     fixtures::assert_close,
     quant::{
         Format,
@@ -201,6 +203,76 @@ fn large_products_of_mixed_formats_equal_their_rows_taken_alone() {
             cpu.mark_bulk_rows(&[is_bulk]);
             cpu.project(&Rows::new(x.row(row).into(), 512), [matrix], [&mut alone]);
             assert!(alone.values() == out.row(row), "{matrix}, row {row}");
+        }
+    }
+}
+
+/// The residual and the next input after a boundary, a MoE block and another boundary.
+fn cross_a_moe<B>(mut backend: B, streams: usize, rows: Range<usize>) -> Vec<f32>
+where
+    B: Backend<Buffer = Rows, Vector = Vec<f32>>,
+{
+    let (rng, hidden, gates) = (&mut Rng::with_seed(1), 612, (2 + streams) * streams);
+    let mut stack = |format, count: usize, rows, columns| {
+        random_matrix(rng, format, count * rows, columns).split(count)
+    };
+    let mut glu = |format, count, width| Glu {
+        gate: stack(format, count, width, hidden),
+        up: stack(format, count, width, hidden),
+        down: stack(format, count, hidden, width),
+    };
+    let moe = Moe {
+        experts: backend.load_experts(glu(Format::F16, 5, 40), false).unwrap(),
+        shared: glu(Format::Bf16, 1, 72).try_map(|stack| backend.load_matrix(&stack)).unwrap(),
+        router: backend.load_gate(random_matrix(rng, Format::F32, 5, hidden)).unwrap(),
+        bias: vec![0.0; 5],
+        routing: Routing {
+            chosen: 2,
+            is_softmax: false,
+            groups: None,
+            normalize: true,
+            scale: 1.0,
+        },
+    };
+    let rule = HyperRule {
+        streams,
+        sinkhorn_rounds: 20,
+        sinkhorn_epsilon: 1e-6,
+        clamp: (-9.0, 9.0),
+        floor: 0.0,
+        is_transposed: false,
+    };
+    let hyper = (streams > 1).then(|| HyperConnection {
+        projection: backend
+            .load_gate(random_matrix(rng, Format::F32, gates, streams * hidden))
+            .unwrap(),
+        base: random_values(rng, gates),
+        scale: vec![0.5; 3],
+        rule,
+    });
+    let norm = Norm { weight: random_values(rng, hidden), epsilon: 1e-6 };
+    let (entry, width) = (ResidualEntry { streams_norm: None, hyper, norm }, streams * hidden);
+    let streams =
+        Rows::new(random_values(rng, rows.end * width).split_off(rows.start * width), width);
+    let [mixing, collapsed, mut x, mut update] = Default::default();
+    let mut residual = Residual { streams, mixing, collapsed };
+    backend.boundary(&mut residual, None, &entry, &mut x);
+    backend.moe(&x, &moe, &mut update);
+    backend.boundary(&mut residual, Some(&update), &entry, &mut x);
+    (0..rows.len()).flat_map(|row| [residual.streams.row(row), x.row(row)].concat()).collect()
+}
+
+#[test]
+fn boundaries_and_experts_are_the_same_however_their_columns_are_shared_out() {
+    for streams in [1, 3, 4] {
+        let expected = cross_a_moe(Reference, streams, 0..21);
+        for set in InstructionSet::available() {
+            let run =
+                |threads, rows| cross_a_moe(Cpu::new(threads, Some(set)).unwrap(), streams, rows);
+            let whole = run(1, 0..21);
+            assert_close(&whole, &expected, 2e-4, (set, streams));
+            assert!(run(3, 0..21) == whole, "{set:?}, {streams} streams");
+            assert!(whole.ends_with(&run(20, 20..21)), "{set:?}, {streams} streams");
         }
     }
 }

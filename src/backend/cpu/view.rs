@@ -6,7 +6,9 @@ use super::pool::Pool;
 use crate::backend::host::Rows;
 
 /// The columns of a row that are worth a task of their own.
-const STRIP_COLUMNS: usize = 256;
+const PIECE_COLUMNS: usize = 256;
+/// With fewer values than this, starting a parallel region would take longer than the work.
+const SHARED_VALUES: usize = 2048;
 
 /// Exclusive access to a rectangle of a row-major buffer.
 pub struct MatrixView<'a, T = f32> {
@@ -86,20 +88,20 @@ impl Pool {
 
     /// Shares out an elementwise op, so that even one token keeps several threads busy. Each token has
     /// `height` rows of `view`. `run` gets a token's number, some columns, and that part of its rows.
-    pub fn each_strip(
+    pub fn each_piece(
         &mut self,
         view: MatrixView,
         height: usize,
         run: impl Fn(usize, Range<usize>, MatrixView) + Sync,
     ) {
-        let strips = view.width.div_ceil(STRIP_COLUMNS);
-        self.run_guided(view.rows / height * strips, strips, |tasks| {
-            for token in tasks.start / strips..tasks.end.div_ceil(strips) {
-                let column = |task: usize| {
-                    view.width.min(task.saturating_sub(token * strips) * STRIP_COLUMNS)
-                };
+        let piece = if view.rows * view.width < SHARED_VALUES { view.width } else { PIECE_COLUMNS };
+        let pieces = view.width.div_ceil(piece);
+        self.run_guided(view.rows / height * pieces, pieces, |tasks| {
+            for token in tasks.start / pieces..tasks.end.div_ceil(pieces) {
+                let column =
+                    |task: usize| view.width.min(task.saturating_sub(token * pieces) * piece);
                 let columns = column(tasks.start)..column(tasks.end);
-                // SAFETY: each task has its own strip of one token's rows.
+                // SAFETY: each task has its own piece of one token's rows.
                 let part =
                     unsafe { view.part(token * height..(token + 1) * height, columns.clone()) };
                 run(token, columns, part);
