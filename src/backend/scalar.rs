@@ -1,7 +1,7 @@
 //! The ops that work on one row and need no matrix: RMSNorm, RoPE, the convolution,
 //! hyper-connection gates and MoE routing. They take a small share of the time, so the CPU back end
-//! and the reference use this same plain code. Functions marked `#[inline(always)]` are compiled again
-//! for each instruction set.
+//! and the reference share this plain code, apart from what is in `cpu/kernels/residual.rs`. Functions
+//! marked `#[inline(always)]` are compiled again for each instruction set.
 
 use std::array::from_fn;
 
@@ -14,7 +14,7 @@ use super::{
     ops::{Backend, HyperConnection},
 };
 
-/// Loops over the streams get a copy for this count, which the compiler unrolls into registers.
+/// Loops over the streams are compiled separately for this count, so that they unroll into registers.
 pub const USUAL_STREAMS: usize = 4;
 
 pub fn sigmoid(x: f32) -> f32 {

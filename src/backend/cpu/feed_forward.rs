@@ -61,7 +61,7 @@ struct GluCall<'a> {
     out: &'a mut Rows,
 }
 
-/// Runs several blocks side by side, so that they share their parallel regions.
+/// Runs several blocks side by side, so that their products share parallel regions.
 fn run_glus<const N: usize>(machine: &mut Machine, mut calls: [GluCall; N]) {
     machine.multiply(calls.iter_mut().flat_map(|GluCall { input, glu, buffers, .. }| {
         let (input, GluBuffers { gate, up }) = (&*input, &mut **buffers);

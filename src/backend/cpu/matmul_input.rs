@@ -59,7 +59,7 @@ impl Input<'_> {
         }
     }
 
-    /// Starts with the activations that `matrix` multiplies for one row of the output.
+    /// A slice that starts with the activations that `matrix` multiplies for one row of the output.
     pub fn activations(&self, matrix: usize, output_row: usize) -> &[f32] {
         match self.grouping {
             Grouping::Experts { order: Some(order), .. } => self.x.row(order[output_row] as usize),

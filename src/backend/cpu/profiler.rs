@@ -30,7 +30,7 @@ const BETWEEN_OPS: &str = "between ops";
 
 #[derive(Default)]
 struct Recording {
-    /// Until the end, an op's `seconds` leave out its timed regions.
+    /// Until `finish`, an op's `seconds` leave out its timed regions.
     profile: Profile,
     regions: BTreeMap<String, Vec<TimedRegion>>,
     /// The regions since a lap last began or ended, and the time that they took.

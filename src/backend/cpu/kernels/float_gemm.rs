@@ -89,7 +89,7 @@ impl<S: Simd, L: FloatLayout> Gemm for FloatGemm<S, L> {
 
 impl<S: Simd, L: FloatLayout> FloatGemm<S, L> {
     /// The path for few rows. It multiplies as many panels at once as it can, while keeping
-    /// registers free to convert weights to f32. Even `ReadOrder::Sequential` gets two panels, to
+    /// registers free to convert weights to f32. Even `ReadOrder::Sequential` gets two if it can, to
     /// hide FMA latency. AVX-512 gets no more than two, since with four the compiler does not
     /// unroll the inner loop.
     fn multiply_tile(&self, weights: Panels, x: &[f32], out: &mut MatrixView) {

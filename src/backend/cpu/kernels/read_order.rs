@@ -28,7 +28,7 @@ impl ReadOrder {
     /// How far ahead to prefetch in each of the `streams`, for a tile of so many `rows`.
     pub fn prefetch_bytes(self, streams: usize, rows: usize) -> usize {
         match self {
-            // Hiding the memory's latency takes about this much under way, over all streams.
+            // On Skylake, hiding the memory's latency takes about this much under way, over all streams.
             Self::MultiStream => (4 << 10) / streams,
             Self::Sequential { prefetches_lone_rows: false } if rows == 1 => 0,
             Self::Sequential { .. } => 6 << 10,

@@ -49,7 +49,7 @@ pub fn collapse<S: Simd>(
     let (hidden, mut squares) = (out.len(), s.splat(0.0));
     let streams = streams.chunks_exact(hidden).zip(pre);
     for vector in 0..hidden.div_ceil(S::LANES) {
-        // In decode, streaming the weights has pushed both of these out of the caches.
+        // In decode, reading the matrices has pushed `weights` and `out` out of the caches.
         s.prefetch(weights[vector * S::LANES..].as_ptr().cast());
         s.prefetch(out[vector * S::LANES..].as_ptr().cast());
         let mut sum = s.splat(0.0);

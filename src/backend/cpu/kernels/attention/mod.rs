@@ -97,7 +97,8 @@ impl<S: Simd> AttentionKernels for S {
                     splits.iter().zip(places).for_each(|(split, place)| attend_to(split, place));
                 }
                 Results::Merged(out) => {
-                    // Merging the first split into an empty result would only copy it.
+                    // Merging the first split into an empty result would only copy it, so the bits
+                    // are those of `Apart` and a merge.
                     attend_to(&splits[0], out);
                     let later = cast_slice_mut(later);
                     for split in &splits[1..] {
