@@ -2,6 +2,7 @@
 
 ARG RUST_IMAGE=docker.io/library/rust:1-slim-bookworm
 ARG BASE_IMAGE=docker.io/library/debian:bookworm-slim
+ARG MICROMAMBA_IMAGE=docker.io/mambaorg/micromamba:2
 
 FROM ${RUST_IMAGE} AS build-cpu
 WORKDIR /source
@@ -10,15 +11,18 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry,sharing=locked \
     --mount=type=cache,target=/source/target,id=xingserve-cpu \
     cargo install --locked --path . --root /built
 
-# The binary needs only the driver, so nvcc comes from NVIDIA's wheels and no CUDA image is used.
+FROM ${MICROMAMBA_IMAGE} AS micromamba
+
+# The binary needs only the driver, so nvcc comes from conda-forge and no CUDA image is used.
 FROM ${RUST_IMAGE} AS nvcc
-RUN apt-get update && apt-get install --yes --no-install-recommends g++ python3-pip
-COPY tests/cuda-sim/requirements.txt /nvcc.txt
-RUN pip install --no-cache-dir --target /opt/wheels --requirement /nvcc.txt
-ENV NVCC=/opt/wheels/nvidia/cu13/bin/nvcc
+RUN apt-get update && apt-get install --yes --no-install-recommends g++
+COPY --from=micromamba /bin/micromamba /usr/local/bin/
+COPY docker/nvcc.txt /
+RUN micromamba create --yes --prefix /opt/cuda --channel conda-forge --file /nvcc.txt
+ENV NVCC=/opt/cuda/bin/nvcc
 
 FROM nvcc AS build-cuda
-ARG XINGSERVE_CUDA_ARCHITECTURES=80,89,90,120
+ARG XINGSERVE_CUDA_ARCHITECTURES=80,89,90,100,120
 WORKDIR /source
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry,sharing=locked \

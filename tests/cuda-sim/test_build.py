@@ -46,8 +46,12 @@ def test_the_machine_code_has_the_fast_instructions(fatbin, architecture, kernel
 
 
 def test_the_stand_in_lays_out_fragments_as_cute_does(tmp_path):
-    cuda = Path(shutil.which("nvcc")).parents[1]
-    cutlass = cuda.parents[1] / "cutlass_library/source/include"
-    includes = [f"-I{folder}" for folder in [cutlass, cuda / "include", cuda / "include/cccl"]]
+    cuda = Path(shutil.which("nvcc")).parents[1] / "targets/x86_64-linux"
+    packages = ROOT / "target/cutlass"
+    if not packages.exists():
+        requirements = "tests/cuda-sim/requirements.txt"
+        output("pip", "install", "--quiet", "--no-deps", "--target", packages, "-r", requirements)
+    cutlass = packages / "cutlass_library/source/include"
+    includes = [f"-I{folder}" for folder in [cutlass, cuda / "include"]]
     output("g++", "-std=c++17", "-w", *includes, "tests/cuda-sim/layouts.cpp", "-o", tmp_path / "a")
     assert output(tmp_path / "a") == "0 mismatches\n"
