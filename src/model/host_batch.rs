@@ -62,14 +62,17 @@ impl HostBatch {
         pages: &[PageId],
         ring: RingId,
     ) {
+        let rows_before = self.rows();
         for (position, token) in (start as u32..).zip(tokens) {
             self.tokens.push(token.0);
             self.positions.push(position);
             self.is_bulk.push(false);
             self.tables.push(self.pages.len() as u32);
         }
-        self.pages.extend(pages.iter().map(|page| page.0));
-        self.rings.push((pages.len(), ring));
+        if self.rows() > rows_before {
+            self.pages.extend(pages.iter().map(|page| page.0));
+            self.rings.push((pages.len(), ring));
+        }
     }
 
     /// Marks the bulk rows from `first_row` on, which are of one sequence. `bulk_pages` says for each of
