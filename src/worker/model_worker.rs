@@ -141,7 +141,9 @@ impl<B: Backend> ModelWorker<B> {
                 let Outcome { scores, drafts, sampled, fault } = &mut outcomes[wanted.span];
                 match wanted.purpose {
                     Purpose::Score { target, alternatives } => {
-                        self.candidates.reset(logits.read(row..row + 1)?);
+                        let logits = logits.read(row..row + 1)?;
+                        *fault = fault.or(check_numbers(logits).err());
+                        self.candidates.reset(logits);
                         scores.push(Logprobs::of(target, &mut self.candidates, alternatives));
                     }
                     Purpose::Sample { depth } => {
@@ -184,11 +186,12 @@ fn draw<B: Backend>(
         drawn => return Ok(drawn),
     }
     let logits = logits.read(row..row + 1)?;
-    // One NaN in the hidden state reaches every logit.
-    if logits[0].is_nan() {
-        return Ok(Err(Fault::NotNumbers));
-    }
-    Ok(contain(|| Some(sampler.sample(logits, candidates))))
+    Ok(check_numbers(logits).and_then(|()| contain(|| Some(sampler.sample(logits, candidates)))))
+}
+
+/// One NaN in the hidden state reaches every logit.
+fn check_numbers(logits: &[f32]) -> Result<(), Fault> {
+    if logits[0].is_nan() { Err(Fault::NotNumbers) } else { Ok(()) }
 }
 
 /// The step's rows, each span's drafts after its tokens, and the row at which each span starts.

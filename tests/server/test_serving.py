@@ -124,4 +124,6 @@ def test_logits_that_are_not_numbers_fail_the_request_but_not_the_server(tmp_pat
     weights.write_bytes(data)
     with Server("-m", weights, env={"LLAMA_ARG_HF_REPO": "not/used"}) as server:
         assert "not numbers" in server.post("/completion", 500, prompt=[500])["error"]["message"]
+        scored = {"prompt": [500, 7], "echo": True, "logprobs": 1, "max_tokens": 0}
+        assert "not numbers" in server.post("/v1/completions", 500, **scored)["error"]["message"]
         assert server.post("/completion", prompt=[501], n_predict=1)["tokens_predicted"] == 1
