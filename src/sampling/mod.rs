@@ -200,7 +200,7 @@ impl Sampler {
         match stage {
             Stage::Penalties => self.penalties.apply(candidates, s, &self.history, self.emitted),
             Stage::Dry => dry::penalize(candidates, s, &self.history),
-            Stage::TopNSigma => stages::top_n_sigma(candidates, s.top_n_sigma),
+            Stage::TopNSigma => stages::top_n_sigma(candidates, s),
             Stage::TopK => candidates.keep_best(s.top_k),
             Stage::Typical => stages::typical(candidates, s.typical_p, s.min_keep),
             Stage::TopP => stages::top_p(candidates, s.top_p, s.min_keep),

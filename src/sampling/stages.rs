@@ -13,17 +13,26 @@ pub fn last_n(history: &[TokenId], n: usize) -> &[TokenId] {
     &history[history.len().saturating_sub(n)..]
 }
 
-/// Masks the logits that lie more than `n` standard deviations below the maximum. They stay in the
-/// list, where dynamic temperature still counts them.
-pub fn top_n_sigma(candidates: &mut Candidates, n: f32) {
+/// Whether the tokens that top-n-sigma rules out must stay in the list, masked. In llama.cpp they
+/// always do, which shows only where the list's length counts.
+pub fn keeps_masked(s: &SamplerSettings) -> bool {
+    s.dynatemp_range > 0.0 || s.min_keep > 1
+}
+
+/// Rules out the logits that lie more than `top_n_sigma` standard deviations below the maximum.
+pub fn top_n_sigma(candidates: &mut Candidates, s: &SamplerSettings) {
     let logits = candidates.logits();
     let is_unmasked = |logit: f32| logit >= f32::MIN;
     let count = lanes::count(logits, is_unmasked) as f64;
     let mean = (lanes::sum(logits, |x| if is_unmasked(x) { x } else { 0.0 }) / count) as f32;
     let squares =
         lanes::sum(logits, |x| if is_unmasked(x) { (x - mean) * (x - mean) } else { 0.0 });
-    let line = candidates.max() - n * (squares / count).sqrt() as f32;
-    candidates.adjust_all(|logit| if logit < line { f32::NEG_INFINITY } else { logit });
+    let line = candidates.max() - s.top_n_sigma * (squares / count).sqrt() as f32;
+    if keeps_masked(s) {
+        candidates.adjust_all(|logit| if logit < line { f32::NEG_INFINITY } else { logit });
+    } else {
+        candidates.keep_best(logits.len() - lanes::count(logits, |logit| logit < line));
+    }
 }
 
 pub fn typical(candidates: &mut Candidates, mass: f32, min_keep: usize) {
