@@ -17,13 +17,39 @@ pub struct Shortlist {
     /// Sorted by token id.
     pub entries: Vec<(TokenId, f32)>,
     pub floor: f32,
+    /// Only if it was requested, and the back end finds it worth computing.
+    pub tail: Option<Tail>,
+}
+
+/// Asks for a [`Tail`], and says what the sampler will have done to the logits before it needs that.
+#[cfg_attr(not(any(feature = "cuda", test)), expect(dead_code, reason = "only a GPU reads it"))]
+pub struct TailRequest {
+    /// The tokens that get the repeat penalty. They may be listed twice.
+    pub penalized: Vec<TokenId>,
+    /// What it multiplies their logit by: if that is at most 0, and if it is more.
+    pub factors: [f32; 2],
+    /// One over the temperature.
+    pub scale: f32,
+}
+
+/// Sums over the logits that a shortlist leaves out. For each, `d` is the logit after any penalty, less
+/// the floor.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tail {
+    pub count: usize,
+    /// Of `e^(d * scale)`.
+    pub weight: f64,
+    /// Of `d`.
+    pub sum: f64,
+    /// Of `d²`.
+    pub squares: f64,
 }
 
 impl Shortlist {
     /// `None` if there are no entries.
     pub fn new(mut entries: Vec<(TokenId, f32)>, floor: f32) -> Option<Self> {
         entries.sort_unstable_by_key(|&(token, _)| token);
-        (!entries.is_empty()).then_some(Self { entries, floor })
+        (!entries.is_empty()).then_some(Self { entries, floor, tail: None })
     }
 
     /// Splits the row into up to 1024 runs and finds the maximum of each. The 101st largest maximum
@@ -69,7 +95,7 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         for len in [2, 99, 768, 5000, 131_072] {
             let logits = Vec::from_iter((0..len).map(|_| rng.u16(..20_000).into()));
-            let Shortlist { entries, floor } = Shortlist::of(&logits).unwrap();
+            let Shortlist { entries, floor, .. } = Shortlist::of(&logits).unwrap();
             let all = (0..).map(TokenId).zip(logits);
             assert_eq!(entries, Vec::from_iter(all.filter(|&(_, logit)| logit > floor)));
             assert!((80.min(len - 1)..150).contains(&entries.len()), "{len}");

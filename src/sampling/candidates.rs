@@ -21,32 +21,50 @@ fn sanitize(logit: f32) -> f32 {
     number.min(f32::MAX)
 }
 
+/// What is known of the tokens that a shortlist left out.
+#[derive(Clone, Copy)]
+pub struct Outside {
+    /// An upper bound on their logits.
+    pub floor: f32,
+    /// At most this many of them have been changed in ways that a `Tail` does not reflect.
+    pub changed: usize,
+}
+
 #[derive(Default)]
 pub struct Candidates {
     /// Each is finite, or minus infinity for a candidate that is masked.
     logits: Vec<f32>,
     /// The id of each logit. It is empty while the list is a whole row, where an index is the id.
     tokens: Vec<TokenId>,
-    /// If the list came from a shortlist: an upper bound on the logits of all tokens outside it.
-    floor: Option<f32>,
+    /// Set if the list came from a shortlist.
+    outside: Option<Outside>,
     ranking: Ranking,
 }
 
 impl Candidates {
     pub(super) fn reset_to(&mut self, shortlist: &Shortlist) {
         self.reset(&[]);
-        self.floor = Some(shortlist.floor);
+        self.outside = Some(Outside { floor: shortlist.floor, changed: 0 });
         self.tokens.extend(shortlist.entries.iter().map(|&(token, _)| token));
         self.logits.extend(shortlist.entries.iter().map(|&(_, logit)| sanitize(logit)));
     }
 
     /// How many candidates are sure to outrank every token that the shortlist left out.
     pub(super) fn above_floor(&self) -> usize {
-        lanes::count(&self.logits, |logit| Some(logit) > self.floor)
+        lanes::count(&self.logits, |logit| self.outside.is_none_or(|outside| logit > outside.floor))
+    }
+
+    pub(super) fn outside(&self) -> Option<Outside> {
+        self.outside
+    }
+
+    /// Notes that up to `count` more tokens outside the shortlist have been changed.
+    pub(super) fn count_changes_outside(&mut self, count: usize) {
+        self.outside.iter_mut().for_each(|outside| outside.changed += count);
     }
 
     pub fn reset(&mut self, logits: &[f32]) {
-        self.floor = None;
+        self.outside = None;
         self.tokens.clear();
         self.logits.clear();
         self.logits.extend(logits.iter().map(|&logit| sanitize(logit)));
@@ -91,8 +109,9 @@ impl Candidates {
     pub(super) fn adjust(&mut self, token: TokenId, change: impl FnOnce(f32) -> f32) {
         if let Some(at) = self.position(token) {
             self.logits[at] = sanitize(change(self.logits[at]));
-        } else if let Some(floor) = &mut self.floor {
+        } else if let Some(Outside { floor, changed }) = &mut self.outside {
             *floor = floor.max(change(*floor));
+            *changed += 1;
         }
     }
 
@@ -118,14 +137,16 @@ impl Candidates {
                 *logit = sanitize(change(*logit, count));
             }
         }
-        if let Some(floor) = &mut self.floor
+        if let Some(Outside { floor, .. }) = &mut self.outside
             && let Some(most) = counts.iter().map(|&(_, count)| count).max()
         {
             *floor = floor.max(change(*floor, 1)).max(change(*floor, most));
         }
     }
 
+    /// Until a shortlist has been cut, `change` must be monotonic.
     pub(super) fn adjust_all(&mut self, change: impl Fn(f32) -> f32) {
+        self.outside.iter_mut().for_each(|outside| outside.floor = change(outside.floor));
         self.logits.iter_mut().for_each(|logit| *logit = sanitize(change(*logit)));
     }
 

@@ -19,6 +19,7 @@ mod penalties;
 mod ranking;
 mod selector;
 mod settings;
+mod shortcut;
 mod softmax;
 mod stages;
 #[cfg(test)]
@@ -26,7 +27,9 @@ mod tests;
 
 use std::{sync::Arc, time::Duration};
 
-use self::{background::BackgroundGuide, penalties::Penalties, selector::Selector};
+use self::{
+    background::BackgroundGuide, penalties::Penalties, selector::Selector, shortcut::Shortcut,
+};
 pub use self::{
     breakers::Breakers,
     candidates::Candidates,
@@ -34,7 +37,7 @@ pub use self::{
     logprobs::{Logprobs, Report},
     settings::{SamplerSettings, Stage},
 };
-use crate::token::{Shortlist, TokenId};
+use crate::token::{Shortlist, TailRequest, TokenId};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampled {
@@ -133,35 +136,44 @@ impl Sampler {
         Sampled { token, logprobs }
     }
 
+    /// What `sample_shortlist` will need besides the shortlist, once `drafts` have been emitted.
+    pub fn tail_request(&self, drafts: &[TokenId]) -> Option<TailRequest> {
+        let s = &*self.settings;
+        let Shortcut { before, scale, .. } = Shortcut::of(s).filter(Shortcut::needs_tail)?;
+        let has_penalty = s.repeat_penalty != 1.0
+            && s.active_stages().take(before).any(|stage| stage == Stage::Penalties);
+        let penalized = has_penalty.then(|| self.penalties.repeated(s, &self.history, drafts));
+        let factors = penalties::repeat_factors(s);
+        Some(TailRequest { penalized: penalized.unwrap_or_default(), factors, scale })
+    }
+
     /// Emits the token that `sample` would, using only the shortlist of the row's best logits. That
-    /// works if top-k, min-p or a temperature of zero rules out every token outside the shortlist
-    /// before any stage needs the whole distribution. Otherwise this returns `None` and emits
-    /// nothing, and the caller must `sample` the full row.
+    /// works if the chain's first cut surely rules out every token outside the shortlist. Otherwise
+    /// this returns `None` and emits nothing, and the caller must `sample` the full row.
     pub fn sample_shortlist(
         &mut self,
         shortlist: &Shortlist,
         candidates: &mut Candidates,
     ) -> Option<Sampled> {
         let s = Arc::clone(&self.settings);
-        let is_per_token = |stage: &Stage| matches!(stage, Stage::Penalties | Stage::Dry);
-        let mut stages = s.active_stages().skip_while(is_per_token);
-        let cut = stages.next().filter(|stage| match stage {
-            _ if s.report.is_some() => false,
-            Stage::TopK | Stage::MinP => true,
-            Stage::Temperature => s.temperature <= 0.0 && s.dynatemp_range <= 0.0,
-            _ => false,
-        })?;
+        let shortcut = Shortcut::of(&s)?;
+        let tail = if shortcut.needs_tail() { Some(shortlist.tail?) } else { None };
         self.guide.catch_up();
         candidates.reset_to(shortlist);
         self.apply_mask(candidates).then_some(())?;
         self.apply_bias(candidates);
-        s.active_stages().take_while(is_per_token).for_each(|stage| self.apply(stage, candidates));
-        let sure = candidates.above_floor();
-        self.apply(cut, candidates);
+        s.active_stages().take(shortcut.before).for_each(|stage| self.apply(stage, candidates));
+        let (sure, is_masked) = (candidates.above_floor(), self.guide.get().is_some());
+        match tail {
+            Some(tail) => {
+                shortcut.cut_with_tail(candidates, &s, (tail, shortlist.floor), is_masked)?
+            }
+            None => self.apply(shortcut.cut, candidates),
+        }
         if candidates.len() >= sure {
             return None;
         }
-        stages.for_each(|stage| self.apply(stage, candidates));
+        s.active_stages().skip(shortcut.before + 1).for_each(|stage| self.apply(stage, candidates));
         Some(Sampled { token: self.draw(candidates), logprobs: None })
     }
 

@@ -38,6 +38,12 @@ impl Counts {
     }
 }
 
+/// What the repeat penalty multiplies a logit by: if that is at most 0, and if it is more. This is a
+/// table because a branch on the sign would often be mispredicted.
+pub fn repeat_factors(s: &SamplerSettings) -> [f32; 2] {
+    [s.repeat_penalty, s.repeat_penalty.recip()]
+}
+
 /// Each window is counted when a penalty first needs it, so a sequence that waits holds no memory.
 #[derive(Default)]
 pub struct Penalties {
@@ -60,8 +66,7 @@ impl Penalties {
         let (repeat, frequency, presence) =
             (s.repeat_penalty, s.frequency_penalty, s.presence_penalty);
         if repeat != 1.0 {
-            // This is a table because a branch on the sign would often be mispredicted.
-            let factors = [repeat, repeat.recip()];
+            let factors = repeat_factors(s);
             let penalize = |logit: f32, _| logit * factors[usize::from(logit > 0.0)];
             candidates.adjust_counted(&recent().0, penalize);
         }
@@ -70,7 +75,25 @@ impl Penalties {
             candidates.adjust_counted(&counts.0, |logit, count| {
                 logit - (count as f32 * frequency + presence)
             });
+            candidates.count_changes_outside(counts.0.len());
         }
+    }
+
+    /// The tokens that the repeat penalty will apply to, once `drafts` have followed `history`.
+    pub fn repeated(
+        &self,
+        s: &SamplerSettings,
+        history: &[TokenId],
+        drafts: &[TokenId],
+    ) -> Vec<TokenId> {
+        let drafts = last_n(drafts, s.repeat_last_n);
+        let earlier = last_n(history, s.repeat_last_n - drafts.len());
+        if earlier.len() < history.len() {
+            return [earlier, drafts].concat();
+        }
+        // A whole context has far fewer distinct tokens than positions.
+        let counts = self.recent.get_or_init(|| Counts::of(history));
+        counts.0.iter().map(|&(token, _)| token).chain(drafts.iter().copied()).collect()
     }
 
     /// Moves the windows on by `token`, which `history` does not have yet.

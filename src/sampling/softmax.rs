@@ -54,6 +54,12 @@ impl SoftmaxNorm {
         Self { max, total, ln_total: total.ln() }
     }
 
+    /// For a list that is only part of a row. `total` is relative to the weight of the maximum.
+    pub fn with_total(self, change: impl FnOnce(f64) -> f64) -> Self {
+        let total = change(self.total);
+        Self { total, ln_total: total.ln(), ..self }
+    }
+
     pub fn ln_p(self, logit: f32) -> f64 {
         f64::from(shifted(self.max, logit)) - self.ln_total
     }

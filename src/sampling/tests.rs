@@ -3,7 +3,7 @@
 //! sampling with a masked candidate.
 
 use super::{candidates::Candidate, *};
-use crate::fixtures::assert_close;
+use crate::{fixtures::assert_close, token::Tail};
 
 const MASKED: f32 = f32::NEG_INFINITY;
 const A: &[f32] = &[3.0, 2.0, 1.0, 0.0, -1.0];
@@ -430,7 +430,7 @@ fn a_shortlist_gives_the_token_of_the_whole_row_or_none() {
         let floor = f32::from(rng.i8(-8..32)) / 8.0;
         let above = (0..).map(TokenId).zip(logits.iter().copied()).filter(|entry| entry.1 > floor);
         let Some(shortlist) = Shortlist::new(above.collect(), floor) else { continue };
-        let letters = rng.choice(["edskypmxt", "mt", "etk", "kem", "ekxa", "dt"]).unwrap();
+        let letters = rng.choice(["edskypmxt", "mt", "etk", "kem", "ekxa", "dt", "etm"]).unwrap();
         let (history, seed) = (Vec::from_iter((0..30).map(|_| rng.u32(..20))), rng.u64(..));
         let [mut short, mut whole] = [(); 2].map(|()| {
             chain(letters, &history, |s| {
@@ -454,4 +454,78 @@ fn a_shortlist_gives_the_token_of_the_whole_row_or_none() {
         }
     }
     assert!((2000..10_000).contains(&answered), "{answered}");
+}
+
+/// A shortlist of the best 300 logits with its tail, as a GPU would give it.
+fn shortlist_with_tail(logits: &[f32], request: &TailRequest) -> Shortlist {
+    let mut sorted = logits.to_vec();
+    let floor = *sorted.select_nth_unstable_by(300, |a, b| b.total_cmp(a)).1;
+    let (mut entries, mut tail) = (Vec::new(), Tail::default());
+    for (token, &logit) in (0..).map(TokenId).zip(logits) {
+        if logit > floor {
+            entries.push((token, logit));
+            continue;
+        }
+        let is_penalized = request.penalized.contains(&token);
+        let factor = if is_penalized { request.factors[usize::from(logit > 0.0)] } else { 1.0 };
+        let d = logit * factor - floor;
+        tail.count += 1;
+        tail.weight += f64::from((d * request.scale).exp());
+        (tail.sum, tail.squares) = (tail.sum + f64::from(d), tail.squares + f64::from(d * d));
+    }
+    Shortlist { entries, floor, tail: Some(tail) }
+}
+
+#[test]
+fn a_shortlist_with_its_tail_leaves_the_candidates_of_the_whole_row_or_none() {
+    let (mut plain, mut plain_answered, mut answered) = (0, 0, 0);
+    let (mut cut, mut full) = (Candidates::default(), Candidates::default());
+    for seed in 0..400 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        // Zipf's law with noise, from nearly flat to peaked, on both sides of zero.
+        let (slope, top) = (0.9 + 1.6 * rng.f32(), rng.choice([3.0, 20.0]).unwrap());
+        let logits =
+            Vec::from_iter((1..=2000).map(|rank| top - slope * (rank as f32).ln() + rng.f32()));
+        let history = Vec::from_iter((0..150).map(|_| rng.u32(..900)));
+        let (letters, is_plain) = (rng.choice(["edstkypmx", "edskypmxt"]).unwrap(), rng.bool());
+        let [mut short, mut whole] = [(); 2].map(|()| {
+            chain(letters, &history, |s| {
+                let mut rng = fastrand::Rng::with_seed(seed + 1);
+                (s.top_k, s.min_p, s.min_keep) = (0, 0.0, rng.usize(..2));
+                s.repeat_last_n = rng.choice([2, 64, 151, usize::MAX]).unwrap();
+                let mut one_of = |values: [f32; 3]| rng.choice(values).unwrap();
+                (s.temperature, s.top_p) = (one_of([1.0, 0.8, 0.3]), one_of([0.95, 0.8, 0.5]));
+                (s.repeat_penalty, s.top_n_sigma) =
+                    (one_of([1.0, 1.05, 1.5]), one_of([0.0, 0.0, 2.0]));
+                if !is_plain {
+                    (s.repeat_penalty, s.presence_penalty) =
+                        (one_of([0.9, 1.0, 1.2]), one_of([0.0, 2.0, -0.5]));
+                    s.logit_bias = vec![(TokenId(350), one_of([MASKED, 1.0, 9.0]))];
+                }
+            })
+        });
+        // As with drafts, every request is made before the first token is emitted.
+        let mut expected = Vec::new();
+        for _ in 0..4 {
+            expected.push((
+                whole.sample(&logits, &mut full).token,
+                Vec::from_iter(full.iter().map(|c| c.token)),
+            ));
+        }
+        let drafts = Vec::from_iter(expected.iter().map(|(token, _)| *token));
+        let requests =
+            Vec::from_iter((0..4).map(|depth| short.tail_request(&drafts[..depth]).unwrap()));
+        for (request, (token, left)) in requests.iter().zip(expected) {
+            let sampled = short.sample_shortlist(&shortlist_with_tail(&logits, request), &mut cut);
+            answered += usize::from(sampled.is_some());
+            if is_plain && slope > 1.8 {
+                (plain, plain_answered) =
+                    (plain + 1, plain_answered + usize::from(sampled.is_some()));
+            }
+            let sampled = sampled.unwrap_or_else(|| short.sample(&logits, &mut cut));
+            assert!(sampled.token == token && cut.iter().map(|c| c.token).eq(left), "seed {seed}");
+        }
+    }
+    assert!(100 * plain_answered >= 97 * plain, "{plain_answered} of {plain} peaked rows");
+    assert!((800..1500).contains(&answered), "{answered}");
 }
