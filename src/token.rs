@@ -76,13 +76,16 @@ impl Shortlist {
             .filter(|&(_, logit)| logit > floor);
         Self::new(entries.collect(), floor)
     }
+}
 
-    /// The argmax. A tie goes to the lowest id.
-    pub fn best(&self) -> TokenId {
-        self.entries
-            .iter()
-            .fold(self.entries[0], |best, &entry| if entry.1 > best.1 { entry } else { best })
-            .0
+/// The argmax. A tie goes to the lowest id.
+pub fn best_token(logits: &[f32]) -> TokenId {
+    let higher =
+        |best: (TokenId, f32), entry: (TokenId, f32)| if entry.1 > best.1 { entry } else { best };
+    let none = (TokenId(0), f32::NEG_INFINITY);
+    match Shortlist::of(logits) {
+        Some(shortlist) => shortlist.entries.into_iter().fold(none, higher).0,
+        None => (0..).map(TokenId).zip(logits.iter().copied()).fold(none, higher).0,
     }
 }
 

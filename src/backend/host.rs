@@ -11,7 +11,10 @@ use super::{
     operands::{Batch, PAGE_TOKENS, Residual, Selection},
     ops::{Backend, ResidualEntry},
 };
-use crate::{token::Shortlist, weights::HostMatrix};
+use crate::{
+    token::{Shortlist, TailRequest, best_token},
+    weights::{Embedding, HostMatrix},
+};
 
 /// A range of one sequence's positions, and the page table that finds them in the KV cache.
 #[derive(Clone)]
@@ -105,6 +108,7 @@ impl<T: OnHost> Memory for T {
     type Vector = Vec<f32>;
     type Buffer = Rows;
     type Index = Vec<u32>;
+    type Embedding = Embedding;
 
     fn load_vector(&self, values: Vec<f32>) -> Vec<f32> {
         values
@@ -124,6 +128,10 @@ impl<T: OnHost> Memory for T {
         values.clone_into(index);
     }
 
+    fn read_index<'a>(&mut self, index: &'a mut Vec<u32>) -> Result<&'a [u32]> {
+        Ok(index)
+    }
+
     fn reshape(&self, buffer: &mut Rows, rows: usize, width: usize) {
         buffer.reshape(rows, width);
     }
@@ -132,8 +140,38 @@ impl<T: OnHost> Memory for T {
         Ok(&buffer.values()[rows.start * buffer.width()..rows.end * buffer.width()])
     }
 
-    fn shortlists(&mut self, logits: &Rows) -> Result<Vec<Option<Shortlist>>> {
+    fn shortlists(
+        &mut self,
+        logits: &Rows,
+        _: impl Fn(usize) -> Option<TailRequest>,
+    ) -> Result<Vec<Option<Shortlist>>> {
         Ok(logits.values().chunks_exact(logits.width()).map(Shortlist::of).collect())
+    }
+
+    fn choose_best(&mut self, logits: &Rows, tokens: &mut Vec<u32>, first: usize) {
+        for (token, row) in
+            tokens[first..].iter_mut().zip(logits.values().chunks_exact(logits.width()))
+        {
+            *token = best_token(row).0;
+        }
+    }
+
+    fn load_embedding(&self, matrix: HostMatrix) -> Result<Embedding> {
+        Embedding::new(matrix)
+    }
+
+    fn embed_chosen(
+        &self,
+        embedding: &Embedding,
+        tokens: &Vec<u32>,
+        moves: &Vec<u32>,
+        out: &mut Rows,
+    ) -> Result<()> {
+        for &[place, row] in moves.as_chunks().0 {
+            let found = embedding.rows(&[tokens[place as usize]])?;
+            found.format.dequantize(&found.bytes, out.row_mut(row as usize));
+        }
+        Ok(())
     }
 
     fn upload_rows(&mut self, rows: &HostMatrix, copies: usize, out: &mut Rows) {

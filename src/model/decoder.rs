@@ -23,6 +23,8 @@ pub struct Decoder<B: Backend> {
     pub(super) last_stage: Stage<B>,
     pub(super) lm_head: LmHead<B>,
     pub(super) mtp_heads: Vec<MtpHead<B>>,
+    /// `embedding` for the MTP heads' drafts, which only the last stage's device knows.
+    pub(super) draft_embedding: Option<B::Embedding>,
 }
 
 impl<B: Backend> Decoder<B> {
@@ -96,6 +98,7 @@ impl<B: Backend> Decoder<B> {
             head: &mut self.mtp_heads[head],
             workspace: &mut self.last_stage.workspace,
             trunk_embedding: &self.embedding,
+            draft_embedding: self.draft_embedding.as_ref(),
             trunk_lm_head: &self.lm_head.matrix,
         }
     }
@@ -150,6 +153,11 @@ impl<B: Backend> Decoder<B> {
         let backend = &mut self.last_stage.workspace.backend;
         let mut shares = self.mtp_heads.iter_mut().flat_map(|head| head.cache.shares_of(part));
         shares.try_for_each(|(cache, pages)| visit(backend, cache, pages))
+    }
+
+    /// See `Memory::set_dry_run`.
+    pub fn set_dry_run(&mut self, is_dry_run: bool) {
+        self.stages().for_each(|stage| stage.workspace.backend.set_dry_run(is_dry_run));
     }
 
     /// Waits for the devices, and reports a failure of one.

@@ -47,6 +47,7 @@ pub struct Weights<B: Backend> {
     last: (B, Layers<B>),
     lm_head: LmHead<B>,
     mtp_heads: Vec<MtpWeights<B>>,
+    draft_embedding: Option<B::Embedding>,
 }
 
 impl<B: Backend> Weights<B> {
@@ -79,6 +80,7 @@ impl<B: Backend> Weights<B> {
             last: (placement.last, last),
             lm_head,
             mtp_heads: Vec::new(),
+            draft_embedding: None,
         })
     }
 
@@ -101,6 +103,10 @@ impl<B: Backend> Weights<B> {
         });
         let load = |head| MtpWeights::load(&source, &trunk, head);
         self.mtp_heads = (0..config.mtp_heads.len()).map(load).collect::<Result<_>>()?;
+        if !self.mtp_heads.iter().all(MtpWeights::has_own_embedding) {
+            let [embedding, _] = token_matrices(&trunk)?;
+            self.draft_embedding = Some(backend.load_embedding(embedding)?);
+        }
         Ok(())
     }
 
@@ -109,14 +115,22 @@ impl<B: Backend> Weights<B> {
     }
 
     pub fn with_kv_cache(self, size: KvCacheSize) -> Result<Decoder<B>> {
-        let Self { config, embedding, earlier, last, lm_head, mtp_heads, .. } = self;
+        let Self { config, embedding, earlier, last, lm_head, mtp_heads, draft_embedding, .. } =
+            self;
         let stage = |(backend, layers)| Stage::new(backend, layers, &config, size);
         let earlier_stages = earlier.into_iter().map(stage).collect::<Result<_>>()?;
         let mut last_stage = stage(last)?;
         let head = |weights| MtpHead::new(weights, &mut last_stage.workspace, size);
         let mtp_heads = mtp_heads.into_iter().map(head).collect::<Result<_>>()?;
-        let mut decoder =
-            Decoder { config, embedding, earlier_stages, last_stage, lm_head, mtp_heads };
+        let mut decoder = Decoder {
+            config,
+            embedding,
+            earlier_stages,
+            last_stage,
+            lm_head,
+            mtp_heads,
+            draft_embedding,
+        };
         decoder.synchronize().map(|()| decoder)
     }
 }

@@ -41,7 +41,7 @@ pub use self::{
     host_batch::{HostBatch, KvPart, PageId, RingId},
     kv_cache::{KvCacheBytes, KvCacheSize, MOST_RING_DRAFTS, RING_REWIND, needs_rings},
     load::{Placement, Weights},
-    mtp::{MtpOutput, Previous},
+    mtp::{DraftedRows, MtpOutput, Previous},
     open::{open_checkpoint, read_config},
     pass::Pass,
     row_cost::RowCost,

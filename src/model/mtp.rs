@@ -9,7 +9,7 @@
 //! and can be shared between prompts. Head `h` therefore has no rows before position `h + 1`. Each page
 //! also keeps the hidden state of its last computed position, which is what the next row reads.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::{
     batches::Batches,
@@ -27,10 +27,34 @@ use crate::{
     weights::{Embedding, HostMatrix},
 };
 
+/// A head's own token embedding.
+struct HeadEmbedding<B: Backend> {
+    /// For tokens that the host knows.
+    known: Embedding,
+    /// For drafts, which stay on the device until the last has been made.
+    drafted: B::Embedding,
+}
+
+impl<B: Backend> HeadEmbedding<B> {
+    fn load(backend: &B, matrix: HostMatrix) -> Result<Self> {
+        Ok(Self {
+            known: Embedding::new(matrix.clone())?,
+            drafted: backend.load_embedding(matrix)?,
+        })
+    }
+}
+
+/// The rows of a pass whose tokens are drafts that only the device knows.
+pub struct DraftedRows<'a, B: Backend> {
+    pub tokens: &'a B::Index,
+    /// Each is a place in `tokens`, and a row.
+    pub places: &'a [(usize, usize)],
+}
+
 pub struct MtpWeights<B: Backend> {
     first_position: usize,
     /// These two are `None` where they equal the trunk's, as they do in the released models.
-    embedding: Option<Embedding>,
+    embedding: Option<HeadEmbedding<B>>,
     lm_head: Option<B::Matrix>,
     /// A sketch of whichever LM head is used. A wrong draft costs only time, so a draft may be inexact.
     sketch: Option<B::Sketch>,
@@ -58,7 +82,7 @@ impl<B: Backend> MtpWeights<B> {
         Ok(Self {
             first_position: head + 1,
             embedding: own("nextn.embed_tokens", trunk_embedding)?
-                .map(Embedding::new)
+                .map(|matrix| HeadEmbedding::load(block.backend, matrix))
                 .transpose()?,
             sketch: block.backend.load_sketch(lm_head.as_ref().unwrap_or(trunk_lm_head))?,
             lm_head: lm_head.map(|matrix| block.upload(output, &[matrix])).transpose()?,
@@ -72,6 +96,10 @@ impl<B: Backend> MtpWeights<B> {
                 trunk.norm("output_norm")
             }?),
         })
+    }
+
+    pub fn has_own_embedding(&self) -> bool {
+        self.embedding.is_some()
     }
 }
 
@@ -125,6 +153,8 @@ pub struct Mtp<'a, B: Backend> {
     pub(super) head: &'a mut MtpHead<B>,
     pub(super) workspace: &'a mut Workspace<B>,
     pub(super) trunk_embedding: &'a Embedding,
+    /// The same for drafts. It is there if any head lacks an embedding of its own.
+    pub(super) draft_embedding: Option<&'a B::Embedding>,
     pub(super) trunk_lm_head: &'a B::Matrix,
 }
 
@@ -132,6 +162,21 @@ impl<'a, B: Backend> Mtp<'a, B> {
     pub fn new_output(&self) -> MtpOutput<B> {
         let backend = &self.workspace.backend;
         MtpOutput { residual: empty_residual(backend), normed: backend.buffer(0, 1) }
+    }
+
+    /// An empty list for `start_drafts`.
+    pub fn new_drafts(&self) -> B::Index {
+        self.workspace.backend.index()
+    }
+
+    /// Gives `drafts` so many places, for `Logits::choose_best` to fill.
+    pub fn start_drafts(&self, drafts: &mut B::Index, count: usize) {
+        self.workspace.backend.write_index(drafts, &vec![0; count]);
+    }
+
+    /// Waits for the device.
+    pub fn read_drafts<'b>(&mut self, drafts: &'b mut B::Index) -> Result<&'b [u32]> {
+        self.workspace.backend.read_index(drafts)
     }
 
     /// Fills `inputs` with the `previous` hidden states. Those that no page keeps are rows of `states`.
@@ -187,14 +232,17 @@ impl<'a, B: Backend> Mtp<'a, B> {
         mover.copy(backend, &buffers.embedded, [(0, page.index())], &mut self.head.page_states);
     }
 
-    /// `inputs` has the hidden state before each row.
+    /// `inputs` has the hidden state before each row. The tokens that `rows` has for `drafted` rows are
+    /// ignored.
     pub fn forward(
         &mut self,
         rows: &HostBatch,
+        drafted: Option<DraftedRows<B>>,
         inputs: &B::Buffer,
         out: &mut MtpOutput<B>,
     ) -> Result<()> {
-        self.enter(rows, inputs, &mut out.residual)?;
+        self.embed(rows, drafted)?;
+        self.enter(rows, inputs, &mut out.residual);
         let MtpHead { weights, cache, batches, .. } = self.head;
         weights.layer.forward(self.workspace, &mut out.residual, batches, cache);
         self.workspace.exit(&mut out.residual, &weights.exit, &mut out.normed);
@@ -208,30 +256,44 @@ impl<'a, B: Backend> Mtp<'a, B> {
         inputs: &B::Buffer,
         out: &mut MtpOutput<B>,
     ) -> Result<()> {
-        self.enter(rows, inputs, &mut out.residual)?;
+        self.embed(rows, None)?;
+        self.enter(rows, inputs, &mut out.residual);
         let MtpHead { weights, cache, batches, .. } = self.head;
         weights.layer.store(self.workspace, batches, cache);
         Ok(())
     }
 
-    fn enter(
-        &mut self,
-        rows: &HostBatch,
-        inputs: &B::Buffer,
-        residual: &mut Residual<B>,
-    ) -> Result<()> {
+    fn embed(&mut self, rows: &HostBatch, drafted: Option<DraftedRows<B>>) -> Result<()> {
+        let Workspace { backend, buffers: b, mover, hidden } = self.workspace;
+        let own = self.head.weights.embedding.as_ref();
+        let drafted = drafted.filter(|drafted| !drafted.places.is_empty());
+        if drafted.as_ref().is_some_and(|drafted| drafted.places.len() == rows.rows()) {
+            backend.reshape(&mut b.embedded, rows.rows(), *hidden);
+        } else {
+            let embedding = own.map_or(self.trunk_embedding, |own| &own.known);
+            backend.upload_rows(&embedding.rows(rows.tokens())?, 1, &mut b.embedded);
+        }
+        let Some(DraftedRows { tokens, places }) = drafted else { return Ok(()) };
+        let embedding = own.map(|own| &own.drafted).or(self.draft_embedding);
+        let moves = mover.upload(backend, places.iter().copied());
+        backend.embed_chosen(
+            embedding.context("the head has no embedding")?,
+            tokens,
+            moves,
+            &mut b.embedded,
+        )
+    }
+
+    fn enter(&mut self, rows: &HostBatch, inputs: &B::Buffer, residual: &mut Residual<B>) {
         let MtpHead { weights, batches, .. } = self.head;
         let Workspace { backend, buffers: b, .. } = self.workspace;
         batches.upload(backend, rows, weights.first_position);
-        let embedding = weights.embedding.as_ref().unwrap_or(self.trunk_embedding);
-        backend.upload_rows(&embedding.rows(rows.tokens())?, 1, &mut b.embedded);
         backend.norm(
             &[(&b.embedded, &weights.token_norm), (inputs, &weights.hidden_norm)],
             &mut b.joined,
         );
         backend.project(&b.joined, [&weights.projection], [&mut residual.streams]);
         self.workspace.enter(residual, &weights.layer.entry);
-        Ok(())
     }
 
     /// The logits of some `rows` of the head's output. Unless `is_exact`, all but the best few of a

@@ -98,6 +98,10 @@ pub fn deepseek_with_mtp_head() -> Saved {
 
 /// A random Xing4.0 that is wide enough for blocks of 256. Its matrices take `formats` in turn.
 pub fn wide_model(formats: &[Format]) -> Saved {
+    Saved::new(&wide_file(formats))
+}
+
+pub fn wide_file(formats: &[Format]) -> GgufFile {
     let mut file = GgufFile::read(XING_GGUF);
     for (key, value) in [
         ("embedding_length", 256),
@@ -135,7 +139,7 @@ pub fn wide_model(formats: &[Format]) -> Saved {
                 random_matrix(&mut rng, tensor.format, outer.iter().product(), columns).bytes;
         }
     }
-    Saved::new(&file)
+    file
 }
 
 pub struct SequenceLogits {
@@ -169,7 +173,7 @@ impl<B: Backend> Decoder<B> {
         let mut mtp = self.mtp(head);
         let mut out = mtp.new_output();
         mtp.gather(&Vec::from_iter((0..count).map(Previous::Row)), states, &mut inputs);
-        mtp.forward(rows, &inputs, &mut out).unwrap();
+        mtp.forward(rows, None, &inputs, &mut out).unwrap();
         let logits = mtp.logits(&out, 0..count, true).read(0..count).unwrap().to_vec();
         (out, logits)
     }

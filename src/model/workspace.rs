@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::{
     backend::{Backend, Memory, Norm, Residual, ResidualEntry},
-    token::Shortlist,
+    token::{Shortlist, TailRequest},
 };
 
 pub struct Workspace<B: Backend> {
@@ -120,8 +120,16 @@ pub struct Logits<'a, B: Backend> {
 impl<B: Backend> Logits<'_, B> {
     /// The best tokens of each row, which are far cheaper to fetch than the row. Where a row has
     /// none, use `read`.
-    pub fn shortlists(&mut self) -> Result<Vec<Option<Shortlist>>> {
-        self.backend.shortlists(self.buffer)
+    pub fn shortlists(
+        &mut self,
+        tail_request: impl Fn(usize) -> Option<TailRequest>,
+    ) -> Result<Vec<Option<Shortlist>>> {
+        self.backend.shortlists(self.buffer, tail_request)
+    }
+
+    /// Writes each row's best token to `tokens`, from place `first` on, without waiting.
+    pub fn choose_best(&mut self, tokens: &mut B::Index, first: usize) {
+        self.backend.choose_best(self.buffer, tokens, first);
     }
 
     /// `[rows, vocabulary]`
@@ -145,10 +153,18 @@ impl<M: Memory> Mover<M> {
         moves: impl IntoIterator<Item = (usize, usize)>,
         to: &mut M::Buffer,
     ) {
+        memory.copy_rows(from, self.upload(memory, moves), to);
+    }
+
+    pub fn upload(
+        &mut self,
+        memory: &M,
+        moves: impl IntoIterator<Item = (usize, usize)>,
+    ) -> &M::Index {
         self.host.clear();
         self.host
             .extend(moves.into_iter().flat_map(|(source, target)| [source as u32, target as u32]));
         memory.write_index(&mut self.moves, &self.host);
-        memory.copy_rows(from, &self.moves, to);
+        &self.moves
     }
 }

@@ -247,9 +247,3 @@ impl Sampler {
         (bits >> 11) as f64 / (1u64 << 53) as f64
     }
 }
-
-/// The argmax. A tie goes to the lowest id.
-pub fn best_token(logits: &[f32]) -> TokenId {
-    let max = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    TokenId(logits.iter().position(|&logit| logit == max).unwrap_or(0) as u32)
-}

@@ -11,11 +11,11 @@ use anyhow::Result;
 use super::step::{Drafts, Outcome, Span};
 use crate::{
     backend::{Backend, PAGE_TOKENS},
-    model::{Decoder, HostBatch, MtpOutput, PageId, Previous},
-    sampling::best_token,
+    model::{Decoder, DraftedRows, HostBatch, MtpOutput, PageId, Previous},
+    token::TokenId,
 };
 
-const BACKLOG_ROWS: usize = 32;
+pub const BACKLOG_ROWS: usize = 32;
 
 pub struct Drafter<B: Backend> {
     is_chained: bool,
@@ -23,6 +23,8 @@ pub struct Drafter<B: Backend> {
     outputs: Vec<MtpOutput<B>>,
     /// The hidden states that a head is about to read.
     inputs: B::Buffer,
+    /// The step's drafts, in the order in which they are made.
+    drafts: B::Index,
     /// Rows that are not yet in the MTP head's KV cache. Only a *lone* head (one that is not part of a
     /// chain) has a backlog. Storing one row reads as many weights as storing many, so rows are
     /// collected here. They are stored before the head next attends, and before another row goes to the
@@ -39,6 +41,7 @@ impl<B: Backend> Drafter<B> {
             is_chained: decoder.config.is_mtp_chained,
             outputs: (0..decoder.mtp_heads()).map(|head| decoder.mtp(head).new_output()).collect(),
             inputs: decoder.hidden_states(0),
+            drafts: decoder.mtp(0).new_drafts(),
             backlog: HostBatch::default(),
             backlog_inputs: decoder.hidden_states(BACKLOG_ROWS),
         })
@@ -47,6 +50,8 @@ impl<B: Backend> Drafter<B> {
     /// Adds to each outcome the MTP drafts that its span asks for. A lone head runs one row for each
     /// draft, fed with its own previous output. In a chain, head `h` makes draft `h`. Its KV cache
     /// lacks the earlier drafts, so it runs a row for each of those too.
+    ///
+    /// Each draft is chosen and embedded on the device, so the host waits only once, for all of them.
     pub fn propose(
         &mut self,
         decoder: &mut Decoder<B>,
@@ -55,33 +60,45 @@ impl<B: Backend> Drafter<B> {
     ) -> Result<()> {
         let asking = (0..step.len()).filter(|&i| asks_mtp(&step[i]));
         let mut drafting = Vec::from_iter(asking.map(|i| (i, SpanRows::default())));
+        if drafting.is_empty() {
+            return Ok(());
+        }
+        self.store_backlog(decoder)?;
+        let count = drafting.iter().map(|&(i, _)| step[i].drafts.count()).sum();
+        decoder.mtp(0).start_drafts(&mut self.drafts, count);
+        // For each span, the places of its drafts in `self.drafts`.
+        let (mut places, mut made) = (vec![Vec::new(); step.len()], 0);
         for depth in 0.. {
             drafting.retain(|&(i, _)| depth < step[i].drafts.count());
             if drafting.is_empty() {
                 break;
             }
-            let (head, mut rows) = (if self.is_chained { depth } else { 0 }, HeadRows::default());
+            let head = if self.is_chained { depth } else { 0 };
+            let (mut rows, mut drafted) = (HeadRows::default(), Vec::new());
             for (i, span_rows) in &mut drafting {
                 let (span, last) = (&step[*i], step[*i].start + depth);
                 let first = if self.is_chained { span.start.max(head + 1) } else { last };
-                rows.push(span, &outcomes[*i], first..last + 1, span_rows);
+                let stand_ins = vec![TokenId(0); depth];
+                rows.push(span, &stand_ins, first..last + 1, span_rows);
+                let own = places[*i].iter().zip(span.start + 1..).filter(|&(_, p)| p >= first);
+                drafted.extend(own.map(|(&place, position)| (place, span_rows.row_of(position))));
             }
-            self.store_backlog(decoder)?;
             let mut mtp = decoder.mtp(head);
             let states = states_for(head, &self.outputs[0].normed, &self.outputs);
             mtp.gather(&rows.previous, states, &mut self.inputs);
-            mtp.forward(&rows.batch, &self.inputs, &mut self.outputs[head])?;
+            let drafted = DraftedRows { tokens: &self.drafts, places: &drafted };
+            mtp.forward(&rows.batch, Some(drafted), &self.inputs, &mut self.outputs[head])?;
 
             let last_rows = drafting.iter().map(|(_, rows)| rows.row_of(rows.positions.end - 1));
-            let mut logits = mtp.logits(&self.outputs[head], last_rows, false);
-            for (row, (shortlist, &(i, _))) in
-                logits.shortlists()?.iter().zip(&drafting).enumerate()
-            {
-                outcomes[i].drafts.push(match shortlist {
-                    Some(shortlist) => shortlist.best(),
-                    None => best_token(logits.read(row..row + 1)?),
-                });
+            mtp.logits(&self.outputs[head], last_rows, false).choose_best(&mut self.drafts, made);
+            for &(i, _) in &drafting {
+                places[i].push(made);
+                made += 1;
             }
+        }
+        let tokens = decoder.mtp(0).read_drafts(&mut self.drafts)?;
+        for (outcome, places) in outcomes.iter_mut().zip(places) {
+            outcome.drafts.extend(places.into_iter().map(|place| TokenId(tokens[place])));
         }
         Ok(())
     }
@@ -109,7 +126,7 @@ impl<B: Backend> Drafter<B> {
                 // again, because the next head reads that row's output.
                 let first = span.start + usize::from(asks_mtp(span) && !self.is_chained);
                 let end = span_rows.positions.end;
-                rows.push(span, outcome, first.max(head + 1).min(end)..end, span_rows);
+                rows.push(span, &outcome.drafts, first.max(head + 1).min(end)..end, span_rows);
             }
             // A span's first row reads the hidden state that its page has kept, so `keep_in_pages` must
             // overwrite that state only after the gather.
@@ -120,7 +137,7 @@ impl<B: Backend> Drafter<B> {
                     states_for(head, hidden, &self.outputs),
                     &mut self.inputs,
                 );
-                mtp.forward(&rows.batch, &self.inputs, &mut self.outputs[head])?;
+                mtp.forward(&rows.batch, None, &self.inputs, &mut self.outputs[head])?;
             } else if !rows.previous.is_empty() {
                 self.store_in_lone_head(decoder, &rows, hidden)?;
             }
@@ -205,7 +222,7 @@ impl HeadRows {
     fn push(
         &mut self,
         span: &Span,
-        outcome: &Outcome,
+        drafts: &[TokenId],
         positions: Range<usize>,
         span_rows: &mut SpanRows,
     ) {
@@ -216,7 +233,7 @@ impl HeadRows {
                 Previous::Row(span_rows.row_of(position - 1))
             }
         }));
-        let tokens = span.tokens.iter().chain(&outcome.drafts).copied();
+        let tokens = span.tokens.iter().chain(drafts).copied();
         let tokens = tokens.skip(positions.start - span.start).take(positions.len());
         *span_rows = SpanRows { first_row: self.batch.rows(), positions: positions.clone() };
         self.batch.push(tokens, positions.start, span.kv.pages, span.kv.ring);

@@ -17,14 +17,14 @@ use crate::{
     token::{Shortlist, TokenId},
 };
 
-/// A row of logits is as wide as the vocabulary, so only this many exist at a time.
-const LOGIT_ROWS: usize = 64;
+/// A row of logits is as wide as the vocabulary, so the trunk's are made this many at a time.
+pub const LOGIT_ROWS: usize = 64;
 
 pub struct ModelWorker<B: Backend> {
-    decoder: Decoder<B>,
-    drafter: Option<Drafter<B>>,
+    pub(super) decoder: Decoder<B>,
+    pub(super) drafter: Option<Drafter<B>>,
     /// The trunk's output in the last pass.
-    hidden: B::Buffer,
+    pub(super) hidden: B::Buffer,
     candidates: Candidates,
 }
 
@@ -62,7 +62,11 @@ impl<B: Backend> Worker for ModelWorker<B> {
             first += spans.len();
         }
         kv_copies.after.iter().try_for_each(|&(from, to)| self.decoder.copy_ring(from, to))?;
-        self.decoder.synchronize().map(|()| outcomes)
+        // Sampling has waited for the trunk already, and the next step will wait for what came after it.
+        if outcomes.iter().all(|outcome| outcome.sampled.is_empty()) {
+            self.decoder.synchronize()?;
+        }
+        Ok(outcomes)
     }
 
     fn uses_bulk_rows(&self) -> bool {
@@ -112,14 +116,16 @@ impl<B: Backend> ModelWorker<B> {
         Ok(())
     }
 
+    /// MTP heads read every row's hidden state.
+    pub(super) fn may_skip_rows(&self) -> bool {
+        self.drafter.is_none() && self.decoder.can_skip_rows()
+    }
+
     /// Runs the rest of the trunk. Returns `wanted`, renumbered to index `self.hidden` if the pass has
     /// dropped the other rows.
     fn finish(&mut self, pass: Pass, wanted: Vec<LogitRow>) -> Result<Vec<LogitRow>> {
-        // MTP heads read every row's hidden state, and skipping only a few rows would save nothing.
-        let skips_rows = self.drafter.is_none()
-            && 2 * wanted.len() <= pass.rows()
-            && self.decoder.can_skip_rows();
-        if !skips_rows {
+        // Skipping only a few rows would save nothing.
+        if !self.may_skip_rows() || 2 * wanted.len() > pass.rows() {
             return self.decoder.finish(pass, None, &mut self.hidden).map(|()| wanted);
         }
         let kept = Vec::from_iter(wanted.iter().map(|wanted| wanted.row));
@@ -136,7 +142,14 @@ impl<B: Backend> ModelWorker<B> {
         for chunk in wanted.chunks(LOGIT_ROWS) {
             let mut logits =
                 self.decoder.logits(&self.hidden, chunk.iter().map(|wanted| wanted.row));
-            let shortlists = logits.shortlists()?;
+            let shortlists = logits.shortlists(|row| {
+                let LogitRow { span, purpose: Purpose::Sample { depth }, .. } = chunk[row] else {
+                    return None;
+                };
+                // An earlier chunk may have accepted some of the drafts.
+                let Outcome { drafts, sampled, .. } = &outcomes[span];
+                step[span].sampler.as_ref()?.tail_request(drafts.get(sampled.len()..depth)?)
+            })?;
             for (row, wanted) in chunk.iter().enumerate() {
                 let Outcome { scores, drafts, sampled, fault } = &mut outcomes[wanted.span];
                 match wanted.purpose {

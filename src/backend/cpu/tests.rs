@@ -12,7 +12,7 @@ use crate::{
         Format,
         testing::{quantize, random_matrix, random_values},
     },
-    sampling::best_token,
+    token::best_token,
 };
 
 /// The attention outputs of the last 80 of 1,008 positions, computed in steps of `rows`.

@@ -240,7 +240,7 @@ pub fn check_chained_drafts<B: Backend>(place: fn() -> Placement<B>, prompt_lens
                 let logits = &whole.run_chain(&known)[head];
                 assert_eq!(
                     draft,
-                    crate::sampling::best_token(&logits[logits.len() - 320..]),
+                    crate::token::best_token(&logits[logits.len() - 320..]),
                     "{len}, {pause}, head {head}"
                 );
                 known.push(draft);
@@ -327,7 +327,7 @@ fn drafts_are_the_same_after_a_pause_in_drafting_on_pages_that_others_have_just_
         // The expected draft comes from a single pass over the same tokens, which uses no MTP backlog.
         let mut decoder = load_sized(cpu(), &[XING], cache_size(8)).unwrap();
         let logits = decoder.run_sequence(&known, known.len()).draft;
-        assert_eq!(drafts[0], crate::sampling::best_token(&logits[logits.len() - 768..]));
+        assert_eq!(drafts[0], crate::token::best_token(&logits[logits.len() - 768..]));
         assert_eq!(drafts, last_drafts(pause, 0).1, "after {pause} steps");
     }
 }
