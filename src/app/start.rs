@@ -21,7 +21,7 @@ use crate::{
     model::{Footprint, Placement, RowCost, Weights},
     progress,
     prompt_cache::DiskCache,
-    worker::ModelWorker,
+    worker::{ModelWorker, StepLimits},
 };
 
 /// The CPU's default for `SchedulerConfig::shared_prompt_rows`. A full chunk through all layers takes
@@ -33,6 +33,8 @@ struct Pacing {
     shared_prompt_rows: usize,
     layers: usize,
     row_cost: RowCost,
+    /// Whether the largest step's memory is allocated at start.
+    allocates_early: bool,
 }
 
 /// The profiler of the device in use, for `xingserve bench`.
@@ -132,6 +134,7 @@ impl Startup<'_> {
             shared_prompt_rows: CPU_SHARED_PROMPT_ROWS,
             layers: self.model.config.layers.len(),
             row_cost: RowCost::of(&self.model.config),
+            allocates_early: false,
         };
         if flags.cpu_kernels == Kernels::Reference {
             let disk = self.open_disk(flags, "reference")?;
@@ -178,6 +181,7 @@ impl Startup<'_> {
             shared_prompt_rows: self.options.step_rows,
             layers: 1,
             row_cost: RowCost::FLAT,
+            allocates_early: true,
         };
         let started = self.run(weights, memory, &device, pacing, disk)?;
         Ok(Started { meter: Some(Meter::Gpu(gpu)), ..started })
@@ -219,7 +223,7 @@ impl Startup<'_> {
         weights: Weights<B>,
         memory: MemoryBudget,
         device: &str,
-        Pacing { shared_prompt_rows, layers, row_cost }: Pacing,
+        Pacing { shared_prompt_rows, layers, row_cost, allocates_early }: Pacing,
         disk: Option<DiskCache>,
     ) -> Result<Started> {
         let (options, model) = (self.options, &self.model.config);
@@ -245,7 +249,17 @@ impl Startup<'_> {
             speculation: options.speculation(model, self.mtp.is_some()),
         };
         let summary = self.summary(device, &kv, &config.speculation);
-        let worker = ModelWorker::new(weights.with_kv_cache(kv.size)?);
+        let mut worker = ModelWorker::new(weights.with_kv_cache(kv.size)?);
+        if allocates_early {
+            let (rows, sequences) = (options.step_rows, options.slots);
+            worker.allocate_for(StepLimits { rows, sequences, context: kv.context }).with_context(
+                || {
+                    format!(
+                        "cannot make room for steps of {rows} tokens; try a smaller -ub, -np or -c"
+                    )
+                },
+            )?;
+        }
         Ok(Started { engine: Engine::start(Box::new(worker), config, disk)?, meter: None, summary })
     }
 
