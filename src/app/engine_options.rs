@@ -9,8 +9,10 @@ use crate::{
 };
 
 pub const DEFAULT_SLOTS: usize = 16;
-/// The defaults for `--ubatch-size`. On the CPU, MLA's expanded form and the experts gain from large chunks.
-const GPU_STEP_ROWS: u32 = 512;
+/// The defaults for `--ubatch-size`. MLA's expanded form and the experts gain from large chunks, but a GPU
+/// may lack the memory for them.
+const GPU_STEP_ROWS: u32 = 2048;
+const FEWEST_GPU_STEP_ROWS: usize = 512;
 const CPU_STEP_ROWS: u32 = 1024;
 
 fn step_rows(flags: &Flags, default: u32) -> usize {
@@ -52,6 +54,13 @@ impl EngineOptions {
             most_mtp_drafts: flags.most_drafts(Speculation::DraftMtp),
             most_looked_up_drafts: flags.most_drafts(Speculation::NgramSimple),
         }
+    }
+
+    /// `None` if the user has chosen the step's size, or if it is the smallest default already.
+    pub fn with_smaller_steps(self, flags: &Flags) -> Option<Self> {
+        let step_rows = (self.step_rows / 2).max(FEWEST_GPU_STEP_ROWS);
+        (flags.ubatch_size.is_none() && step_rows < self.step_rows)
+            .then_some(Self { step_rows, ..self })
     }
 
     pub fn for_cpu(self, flags: &Flags) -> Self {

@@ -180,7 +180,7 @@ pub struct Flags {
     #[arg(short, long, env = "LLAMA_ARG_BATCH", default_value = "2048", help_heading = "Engine")]
     pub batch_size: NonZeroU32,
     /// (-ub) Most tokens in a step, like --batch-size. More makes prefill a little faster, and takes more
-    /// memory [default: 1024 on the CPU; 512 on a GPU]
+    /// memory [default: 1024 on the CPU; 2048 on a GPU, or down to 512 if memory is short]
     #[arg(long, env = "LLAMA_ARG_UBATCH", help_heading = "Engine")]
     pub ubatch_size: Option<NonZeroU32>,
     /// Most prefill work in a step, as that of so many tokens through all layers. A smaller number shortens

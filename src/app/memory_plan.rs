@@ -72,6 +72,9 @@ pub struct GpuPlan {
     pub on_host: usize,
     /// What the KV cache must leave free for a step.
     pub working: usize,
+    /// Whether smaller steps would serve better. That is so if their activations crowd out the KV cache,
+    /// and with experts on the host, where a large step would stall the streams for seconds.
+    pub wants_smaller_steps: bool,
 }
 
 /// `overhead` is what the back end takes for itself. If the model does not fit in the GPU's `free`
@@ -85,15 +88,18 @@ pub fn plan_gpu(
     let host_layers = options.host_expert_layers.min(footprint.experts.len());
     let (tokens, token_bytes) =
         (options.kv_tokens.unwrap_or(FEWEST_AUTOMATIC_TOKENS), footprint.kv_per_token);
-    // Buffers grow by a quarter at a time.
-    let working = overhead + options.step_rows * footprint.per_row / 4 * 5;
+    let activations = options.step_rows * footprint.per_row;
+    let working = overhead + activations;
+    let copies = footprint.up_projections + footprint.draft_embedding;
     // The driver rounds each allocation up, which wastes a little of the weights' size.
-    let rest = working + footprint.rings + footprint.weights() / 64;
+    let rest = working + copies + footprint.rings + footprint.weights() / 64;
     let on_host = |layers: usize| footprint.experts[..layers].iter().sum::<usize>();
     let on_gpu = |layers: usize| footprint.weights() - on_host(layers);
     let fits = |layers: usize| on_gpu(layers) + tokens * token_bytes + rest <= free;
     if fits(host_layers) {
-        return Ok(GpuPlan { on_host: on_host(host_layers), working });
+        let (on_host, for_kv_cache) = (on_host(host_layers), free - on_gpu(host_layers) - rest);
+        let is_crowded = options.kv_tokens.is_none() && for_kv_cache < 3 * activations;
+        return Ok(GpuPlan { on_host, working, wants_smaller_steps: is_crowded || on_host > 0 });
     }
     let fewer_tokens = free.saturating_sub(on_gpu(host_layers) + rest) / token_bytes / 1024 * 1024;
     let more_layers = (host_layers..=footprint.experts.len()).find(|&layers| fits(layers));
@@ -176,19 +182,32 @@ mod tests {
             options("").kv_cache_size(&config),
         );
         // With the activations, 1 GB to work in.
-        let overhead = 1_000_000_000 - 512 * footprint.per_row / 4 * 5;
+        let overhead = 1_000_000_000 - 512 * footprint.per_row;
         let check = |line, free: usize| {
             let plan = plan_gpu(options(line), &footprint, overhead, free * 1_000_000_000);
             plan.map(|plan| gigabytes(plan.on_host)).map_err(|error| error.to_string())
         };
         assert_eq!(check("-c 8192", 24).unwrap(), "0.0 GB");
         assert_eq!(
-            check("-c 8192", 12).unwrap_err(),
-            "18.6 GB of weights, 0.4 GB for 8192 tokens of KV cache and 1.3 GB to work in, \
-             but 12.0 GB is free; try --n-cpu-moe 23, or --device cpu"
+            check("-c 8192 --ubatch-size 512", 12).unwrap_err(),
+            "18.6 GB of weights, 0.4 GB for 8192 tokens of KV cache and 1.9 GB to work in, \
+             but 12.0 GB is free; try --n-cpu-moe 25, or --device cpu"
         );
-        assert_eq!(check("-c 8192 --n-cpu-moe 23", 12).unwrap(), "8.3 GB");
-        assert!(check("-c 8192 --n-cpu-moe 22", 12).is_err());
-        assert!(check("-c 200000", 24).unwrap_err().contains("try -c 84992, or --n-cpu-moe"));
+        assert_eq!(check("-c 8192 --ubatch-size 512 --n-cpu-moe 25", 12).unwrap(), "9.1 GB");
+        assert!(check("-c 8192 --ubatch-size 512 --n-cpu-moe 24", 12).is_err());
+        assert!(
+            check("-c 200000 --ubatch-size 512", 24)
+                .unwrap_err()
+                .contains("try -c 72704, or --n-cpu-moe")
+        );
+
+        let wants_smaller_steps = |line, free: usize| {
+            plan_gpu(options(line), &footprint, overhead, free * 1_000_000_000)
+                .unwrap()
+                .wants_smaller_steps
+        };
+        assert!(wants_smaller_steps("", 25) && !wants_smaller_steps("--ubatch-size 1024", 25));
+        assert!(!wants_smaller_steps("", 32) && !wants_smaller_steps("-c 8192", 25));
+        assert!(wants_smaller_steps("--cpu-moe", 32));
     }
 }

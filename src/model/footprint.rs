@@ -11,14 +11,16 @@ use crate::{
     weights::{Checkpoint, TensorKind},
 };
 
-/// In bytes. The embedding stays in its file, and is not counted.
+/// In bytes. The embedding stays in its file, and is not among the weights.
 pub struct Footprint {
     /// All weights but the routed experts.
     pub fixed: usize,
     /// The routed experts of each layer, with the MTP heads last.
     pub experts: Vec<usize>,
-    /// What the CPU takes besides the weights, for MLA's expanded form.
+    /// What MLA's expanded form takes besides the weights.
     pub up_projections: usize,
+    /// The copy of the embedding that a GPU keeps for the MTP heads' drafts.
+    pub draft_embedding: usize,
     /// A generous estimate of the activations for one row of a step.
     pub per_row: usize,
     pub kv_per_token: usize,
@@ -37,12 +39,16 @@ impl Footprint {
         let (layers, is_tied) = (config.layers.len(), !trunk.has("output.weight"));
         let heads = mtp.map_or(0, |_| config.mtp_heads.len());
         let (mut fixed, mut experts) = (0, vec![0; layers + heads]);
+        let mut embedding = 0;
         let in_heads = mtp
             .into_iter()
             .flat_map(Checkpoint::sizes)
             .filter(|t| t.layer.is_some_and(|layer| (layers..layers + heads).contains(&layer)));
         for tensor in trunk.sizes().filter(|t| t.layer < Some(layers)).chain(in_heads) {
             let bytes = packed_bytes(tensor.format, tensor.weights);
+            if matches!(tensor.kind, TensorKind::Embedding) {
+                embedding = bytes.max(embedding);
+            }
             match (tensor.kind, tensor.layer) {
                 (TensorKind::Embedding, layer) if layer.is_some() || !is_tied => {}
                 (TensorKind::RoutedExperts, Some(layer)) => experts[layer] += bytes,
@@ -54,6 +60,7 @@ impl Footprint {
             fixed,
             experts,
             up_projections: config.layers.iter().map(up_projection_bytes).sum(),
+            draft_embedding: if heads > 0 { embedding } else { 0 },
             per_row: size_of::<f32>() * activations_per_row(config),
             kv_per_token: kv.page.div_ceil(PAGE_TOKENS),
             rings: size.rings * kv.ring,
