@@ -8,7 +8,7 @@ use super::flags::Flags;
 use crate::backend::{
     Profile,
     cpu::Cpu,
-    cuda::{Cuda, Device, OVERHEAD_BYTES, Tuning},
+    cuda::{Cuda, Device, OVERHEAD_BYTES, Tuning, is_installed},
 };
 
 pub struct Gpu(Arc<Device>);
@@ -20,14 +20,21 @@ impl Gpu {
         Device::open(index, Tuning { graph_rows, ..tuning }).map(Self)
     }
 
+    pub fn has_driver() -> bool {
+        is_installed()
+    }
+
     pub fn name(&self) -> &str {
         &self.0.name
     }
 
     /// All that determines how it rounds, apart from the executable.
     pub fn arithmetic(&self) -> String {
-        let Tuning { attention_chunk, attention_chains, .. } = self.0.tuning;
-        format!("CUDA on {}, {attention_chunk}, {attention_chains}", self.name())
+        let Tuning { attention_chunk, attention_chains, attention_stretch, .. } = self.0.tuning;
+        format!(
+            "CUDA on {}, {attention_chunk}, {attention_chains}, {attention_stretch}",
+            self.name()
+        )
     }
 
     pub fn free_bytes(&self) -> Result<usize> {

@@ -13,6 +13,10 @@ impl Gpu {
         bail!("this build has no CUDA support (build with --features cuda)")
     }
 
+    pub fn has_driver() -> bool {
+        false
+    }
+
     pub fn name(&self) -> &str {
         match *self {}
     }

@@ -28,7 +28,7 @@ use crate::{
 /// seconds there, and would stall every other request for as long.
 const CPU_SHARED_PROMPT_ROWS: usize = 128;
 
-/// How prefill is budgeted on a device. `SchedulerConfig` explains the fields.
+/// How steps are run on a device. `SchedulerConfig` explains the first three fields.
 struct Pacing {
     shared_prompt_rows: usize,
     layers: usize,
@@ -74,22 +74,35 @@ pub fn start(flags: &Flags, model: &Model) -> Result<Started> {
     if !matches!(gpu, Some(Ok(_))) {
         options = options.for_cpu(flags);
     }
-    let (mtp, size) =
-        (model.mtp_source(separate.as_ref(), flags), options.kv_cache_size(&model.config));
-    let footprint =
-        Footprint::of(&model.config, &model.checkpoint, mtp.map(|mtp| &mtp.checkpoint), size);
+    if let Some(Err(reason)) = gpu.as_ref().filter(|_| Gpu::has_driver()) {
+        // This cannot wait until the model has loaded: the user expects the GPU to be used.
+        tracing::warn!("running on the CPU: {reason:#}");
+    }
+    let mtp = model.mtp_source(separate.as_ref(), flags);
+    let measure = |options: EngineOptions| {
+        let (mtp, size) = (mtp.map(|mtp| &mtp.checkpoint), options.kv_cache_size(&model.config));
+        Footprint::of(&model.config, &model.checkpoint, mtp, size)
+    };
     let by_pattern =
-        tensor_patterns::host_expert_layers(&flags.override_tensor, &footprint.experts);
+        tensor_patterns::host_expert_layers(&flags.override_tensor, &measure(options).experts);
     options.host_expert_layers = options.host_expert_layers.max(by_pattern);
+    while let Some(Ok(gpu)) = &gpu
+        && let Some(smaller) = options.with_smaller_steps(flags)
+        && !plan_gpu(options, &measure(options), gpu.overhead_bytes(), gpu.free_bytes()?)
+            .is_ok_and(|plan| !plan.wants_smaller_steps)
+    {
+        options = smaller;
+    }
+    let footprint = measure(options);
     let has_all_by_pattern = footprint.experts[by_pattern..].iter().all(|&bytes| bytes == 0);
     let startup = Startup { model, mtp, options, footprint };
-    // Notices and warnings are logged only after loading, so that a failed load prints just its error.
+    // Other notices are logged only after loading, so that a failed load prints just its error.
     let started = match gpu {
         Some(Ok(gpu)) => startup.on_gpu(gpu, flags),
-        Some(Err(reason)) => {
+        Some(Err(reason)) if !Gpu::has_driver() => {
             startup.on_host(flags).inspect(|_| tracing::info!("running on the CPU: {reason:#}"))
         }
-        None => startup.on_host(flags),
+        _ => startup.on_host(flags),
     }?;
     if flags.spec_draft_model.is_some() && options.most_mtp_drafts == 0 {
         tracing::warn!("MTP is off, so -md is not used");

@@ -1,79 +1,127 @@
-//! Loads the embedded kernels on a GPU, and holds the driver's handles for it.
+//! Checks that a GPU and its driver can run the embedded kernels, loads them, and holds the
+//! driver's handles.
 
 use std::{
     collections::BTreeMap,
-    ffi::CString,
+    ffi::{CStr, CString},
+    ptr,
     sync::{Mutex, PoisonError},
 };
 
-use anyhow::anyhow;
-use cudarc::driver::{
-    result::{self, DriverError},
-    sys,
+use anyhow::{Context, Result, ensure};
+use cudarc::driver::sys::{
+    CUcontext, CUdevice, CUdevice_attribute as Attribute, CUfunction, CUfunction_attribute,
+    CUstream, CUstream_flags,
 };
 
-use super::kernel::Kernel;
+use super::{
+    kernel::Kernel,
+    libcuda::{self, *},
+};
 
 #[repr(align(16))]
 struct Aligned<T: ?Sized>(T);
 
 static FATBIN: &Aligned<[u8]> =
     &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin")));
+const NVCC_VERSION: &str = env!("NVCC_VERSION");
 
+/// `cp.async` and bf16 tensor cores arrived with Ampere.
+const OLDEST_CAPABILITY: i32 = 8;
 /// The most shared memory that consumer GPUs allow a block.
-const MAX_SHARED_BYTES: i32 = 99 << 10;
+pub const MAX_SHARED_BYTES: usize = 99 << 10;
 
-pub fn describe_error(error: DriverError) -> anyhow::Error {
-    let text = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
-    anyhow!("{text} ({:?})", error.0)
+pub struct OpenGpu {
+    pub name: String,
+    /// The nominal memory bandwidth, in bytes per second.
+    pub bandwidth: f64,
+    pub handles: Handles,
+}
+
+pub fn open(index: u16) -> Result<OpenGpu> {
+    libcuda::load()?;
+    let versions = check_version()?;
+    // SAFETY: these calls write only their plain outputs, and the device is the driver's own.
+    let (device, name) = unsafe {
+        cuInit(0).context("the NVIDIA driver does not start")?;
+        let count = output(|count| cuDeviceGetCount(count))?;
+        ensure!(i32::from(index) < count, "there is no GPU {index}; the driver sees {count}");
+        let device = output(|device| cuDeviceGet(device, index.into()))?;
+        (device, output::<[u8; 256]>(|name| cuDeviceGetName(name.cast(), 255, device))?)
+    };
+    let name = CStr::from_bytes_until_nul(&name)?.to_string_lossy().into_owned();
+    // SAFETY: as above.
+    let attribute = |which| unsafe { output(|value| cuDeviceGetAttribute(value, which, device)) };
+    let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+    ensure!(
+        major >= OLDEST_CAPABILITY,
+        "{name} has compute capability {major}.{minor}, and {OLDEST_CAPABILITY}.0 is needed"
+    );
+    let kilohertz = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE).unwrap_or(0);
+    let bus_bits = attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH).unwrap_or(0);
+    let handles = Handles::new(device)
+        .with_context(|| format!("the kernels do not load on {name} ({versions})"))?;
+    Ok(OpenGpu { name, bandwidth: 2e3 * f64::from(kilohertz) * f64::from(bus_bits) / 8.0, handles })
+}
+
+/// Machine code runs on any driver for its major version of CUDA. Returns both versions in words.
+fn check_version() -> Result<String> {
+    // SAFETY: the call writes one integer.
+    let version = unsafe { output(|version| cuDriverGetVersion(version)) }?;
+    let (major, minor) = (version / 1000, version % 1000 / 10);
+    let needed: i32 = NVCC_VERSION.split('.').next().unwrap_or_default().parse()?;
+    let versions = format!(
+        "the NVIDIA driver is for CUDA {major}.{minor}, and this build is for {NVCC_VERSION}"
+    );
+    ensure!(major >= needed, "{versions}; install a driver for CUDA {needed}.0 or later");
+    Ok(versions)
 }
 
 /// Each `Device` has its own stream, and destroys it. The context and the functions are shared, and
 /// last as long as the process, since a context takes up to a second to create.
 #[derive(Clone)]
 pub struct Handles {
-    pub context: sys::CUcontext,
-    pub stream: sys::CUstream,
-    /// Indexed by `Kernel as usize`.
-    pub functions: Vec<sys::CUfunction>,
+    pub context: CUcontext,
+    pub stream: CUstream,
+    /// Indexed by `Kernel as usize`, and then by variant.
+    pub functions: Vec<Vec<CUfunction>>,
 }
 
 // SAFETY: a handle is only a name; `Device` guards its use.
 unsafe impl Send for Handles {}
 
 impl Handles {
-    pub fn new(device: sys::CUdevice) -> Result<Self, DriverError> {
-        static LOADED: Mutex<BTreeMap<sys::CUdevice, Handles>> = Mutex::new(BTreeMap::new());
+    fn new(device: CUdevice) -> Result<Self> {
+        static LOADED: Mutex<BTreeMap<CUdevice, Handles>> = Mutex::new(BTreeMap::new());
         let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
         let shared = loaded.get(&device).cloned().map_or_else(|| Self::load(device), Ok)?;
         loaded.insert(device, shared.clone());
+        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the context is never released.
-        unsafe { result::ctx::set_current(shared.context) }?;
-        Ok(Self {
-            stream: result::stream::create(result::stream::StreamKind::NonBlocking)?,
-            ..shared
-        })
+        unsafe {
+            cuCtxSetCurrent(shared.context)?;
+            Ok(Self { stream: output(|stream| cuStreamCreate(stream, flags))?, ..shared })
+        }
     }
 
-    fn load(device: sys::CUdevice) -> Result<Self, DriverError> {
+    fn load(device: CUdevice) -> Result<Self> {
         // SAFETY: each handle is used straight after the call that made it, and the image is a
         // whole fatbin.
         unsafe {
-            let context = result::primary_ctx::retain(device)?;
-            result::ctx::set_current(context)?;
-            let module = result::module::load_data(FATBIN.0.as_ptr().cast())?;
-            let function = |kernel: Kernel| {
-                let function = result::module::get_function(
-                    module,
-                    CString::new(kernel.name()).unwrap_or_default(),
-                )?;
-                let attribute =
-                    sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-                result::function::set_function_attribute(function, attribute, MAX_SHARED_BYTES)
-                    .map(|()| function)
+            let context = output(|context| cuDevicePrimaryCtxRetain(context, device))?;
+            cuCtxSetCurrent(context)?;
+            let module = output(|module| cuModuleLoadData(module, FATBIN.0.as_ptr().cast()))?;
+            let function = |name: String| {
+                let name = CString::new(name)?;
+                let function = output(|found| cuModuleGetFunction(found, module, name.as_ptr()))?;
+                let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+                cuFuncSetAttribute(function, limit, MAX_SHARED_BYTES as i32)?;
+                Ok(function)
             };
-            let functions = Kernel::ALL.into_iter().map(function).collect::<Result<_, _>>()?;
-            Ok(Self { context, functions, stream: result::stream::null() })
+            let variants = |kernel: Kernel| kernel.variants().into_iter().map(function).collect();
+            let functions = Kernel::ALL.into_iter().map(variants).collect::<Result<_>>()?;
+            Ok(Self { context, functions, stream: ptr::null_mut() })
         }
     }
 }
