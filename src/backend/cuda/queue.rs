@@ -8,17 +8,16 @@
 //! A graph is replayed only if its launches and arguments equal the queue's, so it can never use a
 //! stale pointer, and the model needs to know nothing of graphs.
 
-use bytemuck::{Pod, Zeroable};
-use cudarc::driver::{
-    result::{self, DriverError},
-    sys,
-};
+use std::ptr;
 
-use super::{driver::Handles, kernel::Kernel, tuning::Tuning};
+use bytemuck::{Pod, Zeroable};
+use cudarc::driver::sys::{CUgraphExec, CUstreamCaptureMode};
+
+use super::{driver::Handles, kernel::Kernel, libcuda::*, tuning::Tuning};
 use crate::backend::profile::Profile;
 
 const MIN_GRAPH_LAUNCHES: usize = 3;
-/// Bounds the lists of launches that are kept, and so their graphs: about 60 passes of Xing4.0.
+/// Bounds the lists of launches that are kept, and so their graphs: about 50 passes of Xing4.0.
 const MAX_REMEMBERED_BYTES: usize = 16 << 20;
 
 /// A launch, apart from its arguments.
@@ -26,6 +25,7 @@ const MAX_REMEMBERED_BYTES: usize = 16 << 20;
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Launch {
     kernel: usize,
+    variant: usize,
     grid: [usize; 3],
     threads: usize,
     shared_bytes: usize,
@@ -38,6 +38,11 @@ pub struct Launch {
 impl Launch {
     pub fn new(kernel: Kernel, grid: [usize; 3], threads: usize, shared_bytes: usize) -> Self {
         Self { kernel: kernel as usize, grid, threads, shared_bytes, ..Self::zeroed() }
+    }
+
+    /// Chooses among `Kernel::variants`.
+    pub fn variant(self, variant: usize) -> Self {
+        Self { variant, ..self }
     }
 
     /// Tells the profile which matrix the launch reads.
@@ -53,19 +58,25 @@ impl Launch {
     }
 
     fn start(&self, arguments: &[u64], handles: &Handles) -> Result<(), DriverError> {
-        let (grid, block) = (self.grid.map(|n| n as u32).into(), (self.threads as u32, 1, 1));
-        let (function, arguments) =
-            (handles.functions[self.kernel], &mut [arguments.as_ptr().cast_mut().cast()]);
+        let ([x, y, z], threads) = (self.grid.map(|n| n as u32), self.threads as u32);
+        let (function, shared_bytes) =
+            (handles.functions[self.kernel][self.variant], self.shared_bytes as u32);
+        let (list, extra) = (&mut arguments.as_ptr().cast_mut().cast(), ptr::null_mut());
         // SAFETY: the caller of `push` promised that the arguments suit the kernel. Their memory is
         // alive, since an `Allocation` sends the queue and waits before it is freed.
         unsafe {
-            result::launch_kernel(
+            cuLaunchKernel(
                 function,
-                grid,
-                block,
-                self.shared_bytes as u32,
+                x,
+                y,
+                z,
+                threads,
+                1,
+                1,
+                shared_bytes,
                 handles.stream,
-                arguments,
+                list,
+                extra,
             )
         }
     }
@@ -89,8 +100,14 @@ pub struct LaunchQueue {
     /// Earlier lists of launches, with graphs for those that were seen twice. The most recently
     /// used is last.
     seen: Vec<(Vec<u64>, Option<Graph>)>,
-    /// Launches since the last wait.
-    pub pending: usize,
+    /// Set once a capture has failed. No graphs are made after that.
+    has_capture_failed: bool,
+    /// The launches in `words`.
+    pub unsent: usize,
+    /// What the driver has been given since the last wait. A graph counts as one launch.
+    pub in_flight: usize,
+    /// While this is set, launches are dropped.
+    pub is_dry_run: bool,
     pub counts: QueueCounts,
     /// While this is set, no graphs are used, and each launch is timed into it.
     pub profile: Option<Profile>,
@@ -113,31 +130,41 @@ impl LaunchQueue {
     /// `arguments` must be the kernel's own struct, and with this grid the kernel must access only
     /// live allocations.
     pub unsafe fn push<A: Pod>(&mut self, launch: Launch, arguments: &A) {
-        if !launch.grid.contains(&0) {
+        if !self.is_dry_run && !launch.grid.contains(&0) {
             let launch = Launch { argument_bytes: size_of::<A>(), ..launch };
             self.words.extend_from_slice(bytemuck::cast_slice(&[launch]));
             self.words.extend_from_slice(bytemuck::cast_slice(std::slice::from_ref(arguments)));
             self.counts.launches += 1;
-            self.pending += 1;
+            self.unsent += 1;
         }
     }
 
     pub(super) fn discard(&mut self) {
         self.words.clear();
+        self.unsent = 0;
     }
 
     pub(super) fn send(&mut self, handles: &Handles, tuning: &Tuning) -> Result<(), DriverError> {
-        let is_long = launches(&self.words).nth(MIN_GRAPH_LAUNCHES - 1).is_some();
-        let result = match &mut self.profile {
-            Some(profile) => time_each(&self.words, handles, profile),
-            None if is_long && self.rows <= tuning.graph_rows => self.send_as_graph(handles),
-            None => start_all(&self.words, handles),
+        let may_be_graph = self.unsent >= MIN_GRAPH_LAUNCHES
+            && self.rows <= tuning.graph_rows
+            && !self.has_capture_failed;
+        let result = if let Some(profile) = &mut self.profile {
+            time_each(&self.words, handles, profile)
+        } else if let Some(graph) = may_be_graph.then(|| self.graph(handles)).flatten() {
+            self.in_flight += 1;
+            self.counts.graph_launches += 1;
+            // SAFETY: the graph is the launches in the queue.
+            unsafe { cuGraphLaunch(graph, handles.stream) }
+        } else {
+            self.in_flight += self.unsent;
+            start_all(&self.words, handles)
         };
         self.discard();
         result
     }
 
-    fn send_as_graph(&mut self, handles: &Handles) -> Result<(), DriverError> {
+    /// The graph of the queued launches, unless they are seen for the first time.
+    fn graph(&mut self, handles: &Handles) -> Option<CUgraphExec> {
         let Some(index) = self.seen.iter().rposition(|(words, _)| *words == self.words) else {
             while self.seen.iter().map(|(words, _)| size_of_val(&words[..])).sum::<usize>()
                 > MAX_REMEMBERED_BYTES
@@ -145,37 +172,40 @@ impl LaunchQueue {
                 self.seen.remove(0);
             }
             self.seen.push((self.words.clone(), None));
-            return start_all(&self.words, handles);
+            return None;
         };
         let (words, graph) = self.seen.remove(index);
-        let Some(graph) = graph.or_else(|| Graph::capture(&words, handles).ok()) else {
-            // The capture probably ran out of memory, so free the other graphs.
-            self.seen.clear();
-            return start_all(&words, handles);
-        };
-        // SAFETY: the graph is the launches in the queue.
-        unsafe { result::graph::launch(graph.0, handles.stream) }?;
-        self.seen.push((words, Some(graph)));
-        self.counts.graph_launches += 1;
-        Ok(())
+        match graph.map_or_else(|| Graph::capture(&words, handles), Ok) {
+            Ok(graph) => {
+                let executable = graph.0;
+                self.seen.push((words, Some(graph)));
+                Some(executable)
+            }
+            // If a launch itself is at fault, it fails again outside the graph, and that is reported.
+            Err(error) => {
+                tracing::warn!("CUDA graphs are now off, which slows decoding: {error}");
+                self.has_capture_failed = true;
+                self.seen.clear();
+                None
+            }
+        }
     }
 }
 
-struct Graph(sys::CUgraphExec);
+struct Graph(CUgraphExec);
 
 impl Graph {
     fn capture(words: &[u64], handles: &Handles) -> Result<Self, DriverError> {
         // SAFETY: the stream is valid, and nothing but launches happens during the capture.
         unsafe {
-            result::stream::begin_capture(
-                handles.stream,
-                sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
-            )?;
+            let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+            cuStreamBeginCapture_v2(handles.stream, mode)?;
             let launched = start_all(words, handles);
-            let graph = result::stream::end_capture(handles.stream)?;
-            let executable = launched
-                .and_then(|()| result::graph::instantiate(graph, sys::CUgraphInstantiate_flags(0)));
-            result::graph::destroy(graph)?;
+            let graph = output(|graph| cuStreamEndCapture(handles.stream, graph))
+                .map_err(|error| launched.err().unwrap_or(error))?;
+            let executable =
+                launched.and_then(|()| output(|made| cuGraphInstantiateWithFlags(made, graph, 0)));
+            cuGraphDestroy(graph)?;
             executable.map(Self)
         }
     }
@@ -184,7 +214,7 @@ impl Graph {
 impl Drop for Graph {
     fn drop(&mut self) {
         // SAFETY: the graph is ours. The driver keeps one that is running until it is done.
-        let _ = unsafe { result::graph::exec_destroy(self.0) };
+        let _ = unsafe { cuGraphExecDestroy(self.0) };
     }
 }
 
@@ -194,22 +224,24 @@ fn time_each(words: &[u64], handles: &Handles, profile: &mut Profile) -> Result<
     if words.is_empty() {
         return Ok(());
     }
-    let new_event = |_| result::event::create(sys::CUevent_flags::CU_EVENT_DEFAULT);
-    let events: Vec<_> = (0..=launches(words).count()).map(new_event).collect::<Result<_, _>>()?;
     // SAFETY: each event is recorded before it is read, and destroyed last.
     unsafe {
-        result::event::record(events[0], handles.stream)?;
+        let new_event = |_| output(|event| cuEventCreate(event, 0));
+        let events: Vec<_> =
+            (0..=launches(words).count()).map(new_event).collect::<Result<_, _>>()?;
+        cuEventRecord(events[0], handles.stream)?;
         for ((launch, arguments), &after) in launches(words).zip(&events[1..]) {
             launch.start(arguments, handles)?;
-            result::event::record(after, handles.stream)?;
+            cuEventRecord(after, handles.stream)?;
         }
-        result::event::synchronize(events[events.len() - 1])?;
+        cuEventSynchronize(events[events.len() - 1])?;
         for ((launch, _), pair) in launches(words).zip(events.windows(2)) {
             let total = profile.entry(launch.label()).or_default();
-            total.seconds += f64::from(result::event::elapsed(pair[0], pair[1])?) / 1e3;
+            let milliseconds = output(|elapsed| cuEventElapsedTime(elapsed, pair[0], pair[1]))?;
+            total.seconds += f64::from(milliseconds) / 1e3;
             total.weight_bytes += launch.weight_bytes;
             total.calls += 1;
         }
-        events.into_iter().try_for_each(|event| result::event::destroy(event))
+        events.into_iter().try_for_each(|event| cuEventDestroy_v2(event))
     }
 }
