@@ -1,35 +1,15 @@
 // The constants and argument structs that the host and the kernels share.
 //
-// `build.rs` translates this file to Rust line by line. So write one constant or field to a line,
-// use only `int`, `float`, `uint64_t`, pointers, arrays and structs from this file, and leave no
+// `build.rs` translates this file to Rust. So declare one constant or field in each statement, use
+// only `int`, `float`, `uint64_t`, pointers, arrays and structs from this file, and leave no
 // padding between fields. A `_step` is a stride, counted in elements.
 #pragma once
 
 #include <stdint.h>
 
 constexpr int PAGE_TOKENS = 16;
-constexpr int ROW_THREADS = 128;  // the block size of most kernels
-
-// Weight formats. IQ4_XS and the IQ3 formats are repacked as TABLE_4, and the IQ2 formats as
-// TABLE_3: codes of 4 or 3 bits that index a table of levels.
-constexpr int FORMAT_F32 = 0;
-constexpr int FORMAT_F16 = 1;
-constexpr int FORMAT_BF16 = 2;
-constexpr int FORMAT_FP8 = 3;
-constexpr int FORMAT_Q8_0 = 4;
-constexpr int FORMAT_Q4_0 = 5;
-constexpr int FORMAT_Q4_1 = 6;
-constexpr int FORMAT_Q5_0 = 7;
-constexpr int FORMAT_Q5_1 = 8;
-constexpr int FORMAT_IQ4_NL = 9;
-constexpr int FORMAT_MXFP4 = 10;
-constexpr int FORMAT_Q2_K = 11;
-constexpr int FORMAT_Q3_K = 12;
-constexpr int FORMAT_Q4_K = 13;
-constexpr int FORMAT_Q5_K = 14;
-constexpr int FORMAT_Q6_K = 15;
-constexpr int FORMAT_TABLE_4 = 16;
-constexpr int FORMAT_TABLE_3 = 17;
+constexpr int ROW_THREADS = 128;   // the block size of most kernels
+constexpr int HEADER_BYTES = 128;  // of shared memory, for `keep_in_header`
 
 // Matrix products. See products.cuh. An item is one input vector (see `Product`), and a record is
 // one group of its values, converted for the multiply.
@@ -40,15 +20,18 @@ constexpr int MMA_ROWS = 16;             // the M of a tensor-core tile
 constexpr int MAX_PRODUCTS = 4;          // in one launch
 constexpr int INT8_RECORD_BYTES = 48;    // a group of activations as int8
 constexpr int SPLIT_RECORD_BYTES = 128;  // a group of activations as two bf16 terms each
+// Kernels read rows in runs of up to four groups. A matrix whose rows end within a run is followed
+// by this many zero bytes.
+constexpr int MATRIX_PADDING = 4 * PANEL * (GROUP + 2);
 constexpr int MATVEC_ITEMS = 8;
 constexpr int MATVEC_MAX_WARPS = 16;
-constexpr int MATVEC_SUMS_BYTES = MATVEC_ITEMS * PANEL * 4;
-constexpr int MATVEC_STAGING_BYTES = MATVEC_ITEMS * SEGMENT / GROUP * INT8_RECORD_BYTES;
-constexpr int GEMM_MAX_ITEMS = 64;
-constexpr int GEMM_MAX_WARPS = 8;
-// One item's share of a pipeline stage in shared memory, padded against bank conflicts.
-constexpr int GEMM_INT8_ROW_BYTES = 4 * INT8_RECORD_BYTES + 16;
-constexpr int GEMM_SPLIT_ROW_BYTES = 2 * SPLIT_RECORD_BYTES + 64;
+// One item's segment of records in shared memory, padded against bank conflicts.
+constexpr int MATVEC_INT8_BYTES = SEGMENT / GROUP * INT8_RECORD_BYTES + 32;
+constexpr int MATVEC_SPLIT_BYTES = SEGMENT / GROUP * SPLIT_RECORD_BYTES + 64;
+constexpr int GEMM_ITEMS = 64;
+constexpr int GEMM_OUTPUTS = 128;
+constexpr int GEMM_THREADS = 128;
+constexpr int GEMM_SHARED_BYTES = 48 << 10;  // two blocks fit on a consumer GPU's multiprocessor
 
 // The items `order[first .. first + count]`, which were all routed to `expert`.
 struct ExpertTile {
@@ -65,13 +48,14 @@ struct Product {
     uint64_t matrix_bytes;
     const float* x;           // [rows, parts, inputs], by `x_row_step` and `x_part_step`
     const float* up;          // if set, the input is silu(x) * up
-    const char* records;      // the input as `prepare` wrote it, for `gemm`
+    const char* records;      // the converted input; `matvec` can do without it
     float* out;               // [rows, parts, outputs], by `out_row_step` and `out_part_step`
     const float* factors;     // if set, [items]: routing weights that scale the outputs
     const ExpertTile* tiles;  // if set, names each item's matrix; else part p takes matrix p
     const int* order;         // the items sorted by expert
+    float* partials;          // for `splits`: [tiles, splits, tile_items, GEMM_OUTPUTS]
+    int* counters;            // for `splits`: [tiles, 2], for `is_last_block`
     int levels[4];            // 16 signed bytes, for formats whose codes index a table
-    int format;
     int outputs;
     int inputs;
     int rows;
@@ -80,8 +64,9 @@ struct Product {
     int x_part_step;
     int out_row_step;
     int out_part_step;
-    int output_tiles;  // blocks across the outputs
+    int tile_outputs;  // a block's tile is so many outputs of up to `tile_items` items
     int tile_items;
+    int splits;     // blocks for each tile: 1, or in `gemm` one for each segment
     int end_block;  // one past this product's last blockIdx.x
 };
 
@@ -95,6 +80,16 @@ struct PrepareArguments {
     char* records;    // one for each group
     int groups;
     int is_int8;
+};
+
+struct EmbedArguments {
+    const char* weights;  // [vocabulary, width]
+    const int* tokens;
+    const int* moves;  // pairs of a place in `tokens` and a row of `out`
+    float* out;        // [rows, width]
+    int levels[4];
+    int vocabulary;
+    int width;
 };
 
 struct CopyRowsArguments {
@@ -136,7 +131,7 @@ struct Rotation {
 struct Paging {
     const int* positions;  // [rows]
     const int* tables;     // [rows]: where the row's page table starts in `pages`
-    const int* pages;      // the sequences' page tables, end to end
+    const int* pages;      // the sequences' page tables, end to end; see `Context` if null
     int* selection;        // if set, the cache rows to attend to: [rows, sinks + most_selected]
     char* cache;           // [pages, PAGE_TOKENS, row_bytes]
     int cache_width;       // values in a cache row
@@ -166,8 +161,8 @@ struct ConvolveArguments {
 constexpr int INDEX_MAX_QUERY = 8192;
 constexpr int SELECT_THREADS = 256;
 
-// To bound scratch memory, the indexer and attention may take a step's rows in several launches. A
-// slab is the rows of one launch, from `first_row` on.
+// To bound scratch memory, the indexer may take a step's rows in several launches. A slab is the
+// rows of one launch, from `first_row` on.
 struct SelectArguments {
     Paging paging;
     Rotation rotation;
@@ -180,51 +175,100 @@ struct SelectArguments {
     int first_sink;
 };
 
-constexpr int ATTEND_THREADS = 128;
-constexpr int ATTEND_TOKENS = 32;        // positions in a KV tile
-constexpr int ATTEND_MAX_COLUMNS = 576;  // of a KV head's key and value together
-constexpr int ATTEND_MAX_VALUE = 512;
-constexpr int ATTEND_ROW_PADDING = 8;  // against bank conflicts
-constexpr int ATTEND_SCORE_STEP = ATTEND_TOKENS + 8;
+// What an attention kernel is compiled for. It also serves narrower heads. See attention.cu.
+struct AttendShape {
+    int key;
+    int value;
+    int is_latent;  // the value is the first part of the key, as in MLA's absorbed form
+    int is_q8_0;    // the KV cache's format; otherwise f16
+    int tokens;     // positions in a KV tile
+    int queries;    // in a block
+    int parts;      // warps that share 16 queries, each with a part of the columns
+};
 
-// The kernel assembles each query head as [absorbed | RoPE part]. The RoPE part is the last
-// `rotation.width` values of the head in `queries`, and the kernel rotates it. Only MLA has an
-// absorbed part; in GQA the RoPE part is the whole head.
+// A Q8_0 cache gets more queries in a block where they fit, since they share its dequantising.
+constexpr AttendShape SHAPE_64 = {64, 64, 0, 0, 64, 64, 1};
+constexpr AttendShape SHAPE_64_Q8_0 = {64, 64, 0, 1, 64, 128, 1};
+constexpr AttendShape SHAPE_128 = {128, 128, 0, 0, 64, 64, 1};
+constexpr AttendShape SHAPE_128_Q8_0 = {128, 128, 0, 1, 64, 128, 1};
+constexpr AttendShape SHAPE_192 = {192, 128, 0, 0, 64, 128, 1};
+constexpr AttendShape SHAPE_256 = {256, 256, 0, 0, 32, 128, 1};
+constexpr AttendShape SHAPE_256_Q8_0 = {256, 256, 0, 1, 32, 128, 1};
+constexpr AttendShape SHAPE_576 = {576, 512, 1, 0, 32, 64, 2};
+constexpr AttendShape SHAPE_576_Q8_0 = {576, 512, 1, 1, 32, 64, 2};
+constexpr int KV_TILE_PADDING = 8;  // of each row, against bank conflicts
+constexpr int ATTEND_MAX_ROW_TILES = 127;
+
+// A packed query is [plain | RoPE part | zeroes] in f16. The RoPE part is the last `rotation.width`
+// values of the head in `queries`, rotated. For GQA it is the whole head.
+struct PackArguments {
+    Rotation rotation;
+    const int* positions;  // [rows]
+    const float* plain;    // [rows, heads, plain_step]
+    const float* queries;  // [rows, heads, rotation.head_width]
+    char* out;             // [rows, heads, packed_width]
+    int first_position;
+    int plain_width;
+    int plain_step;
+    int packed_width;
+};
+
 struct AttendArguments {
     Paging paging;
-    Rotation rotation;
-    const float* absorbed;  // [rows, heads, key_width - rotation.width]
-    const float* queries;   // [rows, heads, rotation.head_width]
-    float* partials;        // [slab rows, heads, live_chains, value_width + 2]
-    float* out;             // [rows, heads, value_width]
-    int first_row;
+    const char* queries;  // packed: [rows, heads, the shape's `key`]
+    float* partials;      // [rows, heads, chains, value_width + 2]
+    float* out;           // [rows, heads, value_width]
     int heads;
     int kv_heads;
     int key_width;
     int value_width;
     int value_column;  // where the values start in a cache row; 0 for MLA, whose key holds them
-    int chunk_tokens;
-    int chains;
-    int live_chains;  // split-KV blocks for each row (see attention.cu); 1 for no split
-    float scale;
+    int start;         // the launch covers the positions from `start` to `end`
+    int end;
+    int chunk_tokens;  // a power of two
+    int chains;        // 1 for bulk rows; else one for each chunk, up to `attention_chains`
+    float scale;       // of the scores, times log2(e)
+    // Row tile i is the rows from entry i to entry i + 1, which are all of one sequence.
+    int row_tiles[ATTEND_MAX_ROW_TILES + 1];
+};
+
+constexpr int EXPAND_OUTPUTS = 128;  // in a block
+constexpr int EXPAND_TOKENS = 512;   // in a block
+
+struct ExpandArguments {
+    Paging paging;        // row 0 names the sequence
+    const char* weights;  // [heads * nope_dim | heads * value_width, latent]; see expand.cu
+    char* out;            // f16 [end - start, heads * (nope_dim | rope_dim) | heads * value_width]
+    int heads;
+    int nope_dim;
+    int rope_dim;
+    int value_width;
+    int start;
+    int end;
 };
 
 // Hyper-connections. A row's gates are [pre | post | comb], which `HyperConnection` in
 // src/backend/ops.rs explains.
 constexpr int STREAMS = 4;
 constexpr int GATES = (2 + STREAMS) * STREAMS;
-constexpr int BOUNDARY_SHARED_BYTES = (GATES + 1) * (ROW_THREADS + 1) * 4;
+constexpr int MIX_SHARED_BYTES = (GATES + 1) * (ROW_THREADS + 1) * 4;
+constexpr int COLLAPSE_MAX_THREADS = 512;
+constexpr int COLLAPSE_SUMS_BYTES = COLLAPSE_MAX_THREADS / 32 * 4;
 
 struct BoundaryArguments {
-    NormPart norm;            // from the collapsed streams to the output
     float* streams;           // [rows, stream_count, hidden]
     float* mixing;            // [rows, post | comb]
     const float* update;      // [rows, update_parts, hidden]
     const float* projection;  // [GATES, STREAMS, hidden]; without it, the streams' mean is read
     const float* base;        // [GATES]
     const float* scale;       // [3]
-    float* partials;          // [rows, slices, GATES + 1]
-    int* counters;            // [runs of rows], for `is_last_block`
+    float* partials;          // [rows, slices of ROW_THREADS columns, GATES + 1]
+    float* collapsed;         // [rows, hidden]: the norm's input
+    const float* weight;      // [hidden]: the norm's
+    float* out;               // [rows, hidden]
+    char* records;            // `out` as int8
+    int hidden;
+    float epsilon;
     int rows;
     int block_rows;
     int stream_count;
@@ -264,23 +308,44 @@ struct RouteArguments {
     int tile_count;
 };
 
-constexpr int SHORTLIST_THREADS = 512;
-constexpr int SHORTLIST_RANK = 128;
-constexpr int SHORTLIST_CAPACITY = 255;
+// Choosing tokens. See shortlist.cu.
+constexpr int PEAKS = 1024;
+constexpr int PEAK_THREADS = 256;
+constexpr int SHORTLIST_SLICES = 16;
+constexpr int SHORTLIST_CAPACITY = 999;
 
-struct ShortlistEntry {
+struct TokenLogit {
     int token;
     float logit;
+};
+
+// The GPU's form of `TailRequest` in src/token.rs.
+struct TailOptions {
+    int is_wanted;
+    float factors[2];  // of a penalised logit: if it is at most 0, and if it is more
+    float scale;
+};
+
+// Sums over the logits x that are not in a shortlist, with d = x after its penalty, less the floor.
+struct TailSums {
+    float weight;  // e^(d * scale)
+    float sum;
+    float squares;
 };
 
 struct ShortlistRow {
     int count;  // if above SHORTLIST_CAPACITY, `entries` is incomplete
     float floor;
-    ShortlistEntry entries[SHORTLIST_CAPACITY];
+    TailSums tails[SHORTLIST_SLICES];
+    TokenLogit entries[SHORTLIST_CAPACITY];
 };
 
 struct ShortlistArguments {
-    const float* logits;  // [rows, vocabulary]
-    ShortlistRow* out;
+    const float* logits;         // [rows, vocabulary]
+    TokenLogit* peaks;           // [rows, PEAKS]
+    const TailOptions* options;  // [rows], if any row's tail is wanted
+    const int* penalized;        // [rows, a bit for each token]
+    ShortlistRow* out;           // [rows], for `shortlist`
+    int* best;                   // [rows], for `best_tokens`
     uint64_t vocabulary;
 };

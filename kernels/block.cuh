@@ -17,10 +17,20 @@ DEVICE int warps() { return blockDim.x / WARP; }
 DEVICE int divide_up(int a, int b) { return (a + b - 1) / b; }
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 
+// An unsigned integer that sorts as `x` does.
+DEVICE uint32_t sort_key(float x) {
+    const uint32_t bits = __float_as_uint(x);
+    return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
 template <class T>
 DEVICE T exchange(T x, int distance) {
     return __shfl_xor_sync(~0u, x, distance);
 }
+
+// The PTX guide's names for a lane's place in an MMA fragment: its row g, and its word t.
+DEVICE int lane_g() { return lane() / 4; }
+DEVICE int lane_t() { return lane() % 4; }
 
 // A butterfly sum, with XOR shuffles at distances `first`, 2 * `first`, ... below `end`. So (1, 4)
 // sums each four neighbours, and (4, 16) sums lanes i, i + 4, i + 8 and i + 12.
@@ -61,22 +71,31 @@ DEVICE float sum_block(float x) {
     return total;
 }
 
+// Has one thread put `make()` at the start of shared memory. The compiler must then read it again
+// after each barrier, so neither it nor what is derived from it takes registers from an inner loop.
+template <class Make>
+DEVICE const auto& keep_in_header(Make make) {
+    static_assert(sizeof(make()) <= HEADER_BYTES);
+    auto* kept = reinterpret_cast<decltype(make())*>(shared_memory());
+    if (threadIdx.x == 0) *kept = make();
+    __syncthreads();
+    return *kept;
+}
+
+DEVICE char* after_header() { return shared_memory() + HEADER_BYTES; }
+
 // True in the last of `blocks` blocks to get here. That block can read the others' results with
-// `__ldcg`, and so finish a reduction without a second launch. Resets the counter to zero, and uses
-// the first word of shared memory.
+// `__ldcg`, and so finish a reduction without a second launch. Resets the counter to zero.
 DEVICE bool is_last_block(int* counter, int blocks) {
-    int* is_last = reinterpret_cast<int*>(shared_memory());
+    bool is_last = false;
     __threadfence();
     __syncthreads();
     if (threadIdx.x == 0) {
-        *is_last = atomicAdd(counter, 1) == blocks - 1;
-        if (*is_last) *counter = 0;
+        is_last = atomicAdd(counter, 1) == blocks - 1;
+        if (is_last) *counter = 0;
         __threadfence();
     }
-    __syncthreads();
-    const bool result = *is_last;
-    __syncthreads();
-    return result;
+    return __syncthreads_count(is_last);
 }
 
 // Calls `use(i, load(i))` for i = self, self + threads, ... below `count`. It issues `BATCH` loads
@@ -100,6 +119,8 @@ struct Float4s {
     float4 at[N];
 };
 
+DEVICE float4 add(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+
 DEVICE float4 float4_at(const float* values, int i) {
     return reinterpret_cast<const float4*>(values)[i];
 }
@@ -114,13 +135,16 @@ DEVICE Eight load_eight(const float* from) {
     return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
 }
 
+DEVICE void store_eight(float* to, const Eight& x) {
+    const float* v = x.values;
+    reinterpret_cast<float4*>(to)[0] = {v[0], v[1], v[2], v[3]};
+    reinterpret_cast<float4*>(to)[1] = {v[4], v[5], v[6], v[7]};
+}
+
 // The `i`th four values of a norm's input, summed over its parts.
 DEVICE float4 input_float4(const NormPart& part, const float* x, int i) {
     float4 sum = float4_at(x, i);
-    for (int p = 1; p < part.parts; p++) {
-        const float4 q = float4_at(x + p * part.part_step, i);
-        sum = {sum.x + q.x, sum.y + q.y, sum.z + q.z, sum.w + q.w};
-    }
+    for (int p = 1; p < part.parts; p++) sum = add(sum, float4_at(x + p * part.part_step, i));
     return sum;
 }
 

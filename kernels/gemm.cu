@@ -1,184 +1,211 @@
-// GEMM: matrix products for up to 64 items a block, on tensor cores, as in prefill.
+// GEMM: matrix products in tiles of 128 outputs by 64 items, as in prefill.
 //
-// Each warp has 16 outputs for all the block's items, and runs through the whole of K. The
-// activations, which `prepare` has converted, pass through shared memory in double-buffered stages
-// of two groups (bf16) or four (int8): cp.async fills one stage while the other is used. Float
-// weights go straight to registers. A warp unpacks quantised weights to int8 once for all items,
-// into its own tile of shared memory. With quantised weights, the bottleneck is scaling each
-// group's integer sums to f32.
+// Each of four warps has 32 outputs for all the items, and reads its weights straight into
+// registers. The activations' records pass through shared memory in double-buffered stages:
+// cp.async fills one while the other is used. With float weights the tensor cores bound the speed,
+// and with quantised weights, scaling each group's integer sums to f32 does.
 //
-// Shared memory: stages [2, items, records]; for quantised weights, tiles [warps, 16, records].
+// Split-K: if the tiles are too few to fill the GPU, each segment of a tile gets its own block, and
+// the last of those to finish adds up their sums.
+//
+// Shared memory: header; stages [2, pieces of a stage's records, items] and some totals;
+// afterwards, sums [items, outputs].
 #include "products.cuh"
 
-// Converts activations to int8 or to two bf16 terms, once for all the blocks of `gemm` that will
-// read them. Four threads take a group, and write one record. Bound by memory.
+// Converts activations to records, once for all the blocks that will read them. Four threads take a
+// group. Bound by memory.
 KERNEL(prepare, ROW_THREADS, PrepareArguments) {
     const size_t group = (size_t(blockIdx.x) * ROW_THREADS + threadIdx.x) / 4;
     const bool exists = group < size_t(a.groups);
-    const Eight x = load_input(a.x, a.up, (exists ? group : 0) * GROUP + lane() % 4 * 8);
+    const Eight x = load_input(a.x, a.up, (exists ? group : 0) * GROUP + lane_t() * 8);
     if (a.is_int8) {
-        quantize(x, exists ? reinterpret_cast<Int8Record*>(a.records) + group : nullptr);
-    } else if (exists) {
-        const Split s = split(x);
-        uint4* record = reinterpret_cast<uint4*>(a.records + group * SPLIT_RECORD_BYTES);
-        record[lane() % 4] = {s.high[0], s.high[1], s.high[2], s.high[3]};
-        record[4 + lane() % 4] = {s.low[0], s.low[1], s.low[2], s.low[3]};
+        Int8Record::convert(x, a.records + group * INT8_RECORD_BYTES, exists);
+    } else {
+        SplitRecord::convert(x, a.records + group * SPLIT_RECORD_BYTES, exists);
     }
 }
 
-struct Gemm {
-    static constexpr int ITEM_TILES = GEMM_MAX_ITEMS / 8;
-    using Sums = float[ITEM_TILES][4];
+// Four outputs of an item, in the tile of sums in shared memory.
+DEVICE float4& tile_sums(int item, int quad) {
+    return reinterpret_cast<float4*>(after_header())[item * (GEMM_OUTPUTS / 4 + 1) + quad];
+}
 
-    DEVICE int first_output(const Work& work) {
-        return (work.output_tile * warps() + warp()) * MMA_ROWS;
+// ITEMS is GEMM_ITEMS or half of that. The loop has no other branch on the number of items, so that
+// the compiler can overlap its MMAs.
+template <class Weights, int ITEMS>
+struct Gemm {
+    using Record = typename Weights::Record;
+    using Sums = float[ITEMS / 8][Weights::TILES][4];
+    static constexpr bool IS_INT8 = Record::BYTES == INT8_RECORD_BYTES;
+    static constexpr int STAGE_GROUPS = IS_INT8 ? 4 : 2, PIECES = Record::BYTES / PIECE_BYTES;
+    // The padding keeps `Record::load` free of bank conflicts.
+    static constexpr int PIECE_STEP = GEMM_ITEMS * PIECE_BYTES + (IS_INT8 ? 64 : 32);
+    static constexpr int STAGE_BYTES = STAGE_GROUPS * PIECES * PIECE_STEP;
+    // A lane has a float4 of totals for each MMA tile. For all the items, they would leave too few
+    // registers, so only the first KEPT stay there, and the rest go to shared memory.
+    static constexpr int MMA_TILES = ITEMS / 8 * Weights::TILES;
+    static constexpr int KEPT = ITEMS < GEMM_ITEMS ? MMA_TILES : IS_INT8 ? 5 : 10;
+    static constexpr int STORED_BYTES = (MMA_TILES - KEPT) * GEMM_THREADS * sizeof(float4);
+    static_assert(HEADER_BYTES + 2 * STAGE_BYTES + STORED_BYTES <= GEMM_SHARED_BYTES);
+    // Four threads copy each item's records, so a thread copies for this many items.
+    static constexpr int COPIED = ITEMS * 4 / GEMM_THREADS;
+
+    // The sum of the finished segments.
+    struct Totals {
+        float4 kept[KEPT];
+
+        METHOD float4& at(int i) {
+            float4* stored = reinterpret_cast<float4*>(after_header() + 2 * STAGE_BYTES);
+            return i < KEPT ? kept[i % KEPT] : stored[(i - KEPT) * GEMM_THREADS + threadIdx.x];
+        }
+
+        METHOD Totals() {
+#pragma unroll
+            for (int i = 0; i < MMA_TILES; i++) at(i) = {};
+        }
+
+        METHOD void add_and_clear(Sums& sums) {
+#pragma unroll
+            for (int i = 0; i < MMA_TILES; i++) {
+                float* own = sums[i / 2][i % 2];
+                at(i) = add(at(i), {own[0], own[1], own[2], own[3]});
+                own[0] = own[1] = own[2] = own[3] = 0.0f;
+            }
+        }
+
+        METHOD void move_to_tile_sums() {
+            float4 all[MMA_TILES];
+#pragma unroll
+            for (int i = 0; i < MMA_TILES; i++) all[i] = at(i);
+            __syncthreads();
+#pragma unroll
+            for (int i = 0; i < MMA_TILES; i += 2) {
+                const float4 top = all[i], bottom = all[i + 1];
+                const int item = 4 * i + 2 * lane_t();
+                tile_sums(item, threadIdx.x / 4) = {top.x, top.z, bottom.x, bottom.z};
+                tile_sums(item + 1, threadIdx.x / 4) = {top.y, top.w, bottom.y, bottom.w};
+            }
+            __syncthreads();
+        }
+    };
+
+    // Starts to copy the stage from `first` on. Groups from `end` on become zeroes, and add
+    // nothing.
+    DEVICE void start_stage(const Product& p, const uint32_t (&records)[COPIED], char* stage,
+                            int first, int end) {
+        char* own = stage + lane_t() * PIECE_STEP + threadIdx.x / 4 * PIECE_BYTES;
+        const int pieces = (end - first) * PIECES - lane_t();
+#pragma unroll
+        for (int i = 0; i < COPIED; i++) {
+#pragma unroll
+            for (int piece = 0; piece < STAGE_GROUPS * PIECES; piece += 4) {
+                copy_async(own + piece * PIECE_STEP + i * GEMM_THREADS / 4 * PIECE_BYTES,
+                           p.records + size_t(records[i] + first * PIECES) * PIECE_BYTES +
+                               piece * PIECE_BYTES,
+                           piece < pieces);
+            }
+        }
     }
 
-    // The pipeline, with the weights' handling left to three callbacks:
-    //   fetch(first_group)        loads the next stage's weights into registers
-    //   take()                    makes the fetched weights the current ones
-    //   add(stage, groups, sums)  multiplies them with the activations in `stage`
-    template <int RECORD_BYTES, int ROW_BYTES, class Fetch, class Take, class Add>
-    DEVICE void run(const Work& work, Fetch fetch, Take take, Add add) {
-        constexpr int STAGE_GROUPS = ROW_BYTES / RECORD_BYTES, COPIERS = 4;
-        const int groups = work.product.inputs / GROUP,
-                  stage_bytes = work.product.tile_items * ROW_BYTES;
-        const auto start_stage = [&](int first) {
-            char* stage = shared_memory() + first / STAGE_GROUPS % 2 * stage_bytes;
-            const int bytes = min(STAGE_GROUPS, groups - first) * RECORD_BYTES;
-            // The items are padded to a multiple of 8 by repeating the last one.
-            for (int i = threadIdx.x / COPIERS; i < divide_up(work.count, 8) * 8;
-                 i += blockDim.x / COPIERS) {
-                const char* from =
-                    work.product.records +
-                    (work.x_offset(min(i, work.count - 1)) / GROUP + first) * RECORD_BYTES;
-                for (int at = threadIdx.x % COPIERS * 16; at < bytes; at += COPIERS * 16)
-                    copy_async(stage + i * ROW_BYTES + at, from + at);
-            }
-            fetch(first);
-        };
+    // Multiplies the tile's items from `first_item` on, and leaves the result in `tile_sums`.
+    DEVICE void multiply(const Work& work, int first_item) {
+        const Product& p = work.product();
+        const int begin = work.tile.split * SEGMENT_GROUPS;
+        const int end = min(p.inputs / GROUP, p.splits > 1 ? begin + SEGMENT_GROUPS : p.inputs);
+        // Where the items' records start, in pieces. The tile is padded by repeating its last item.
+        uint32_t records[COPIED];
+#pragma unroll
+        for (int i = 0; i < COPIED; i++) {
+            const int item = first_item + threadIdx.x / 4 + i * GEMM_THREADS / 4;
+            records[i] = work.x_offset(min(item, work.tile.count - 1)) / GROUP * PIECES + lane_t();
+        }
+        start_stage(p, records, after_header(), begin, end);
+        const int first_output = work.tile.first_output + warp() * PANEL;
+        const bool has_outputs = first_output < p.outputs;
+        const Weights weights(work.matrix(), p.inputs, first_output, work.last_output());
+        // With 64 items, fetching one or two groups ahead hides the latency. With 32, up to four.
+        constexpr int FOR_WHOLE = IS_INT8 && Weights::RAW_WORDS > 10 ? 1 : 2;
+        Prefetched<Weights, ITEMS == GEMM_ITEMS ? FOR_WHOLE * Weights::RAW_WORDS : 36> ahead = {
+            weights, {}};
+        static_assert(STAGE_GROUPS % ahead.DEPTH == 0);
+        if (has_outputs) ahead.start(begin);
 
-        Sums totals = {}, sums = {};
-        start_stage(0);
-        for (int first = 0; first < groups; first += STAGE_GROUPS) {
+        Sums sums = {};
+        Totals totals;
+#pragma unroll 1
+        for (int first = begin, stage = 0; first < end; stage = STAGE_BYTES - stage) {
             const int next = first + STAGE_GROUPS;
             wait_for_copies();
             __syncthreads();
-            take();
-            if (next < groups) start_stage(next);
-            if (first_output(work) < work.product.outputs) {
-                add(shared_memory() + first / STAGE_GROUPS % 2 * stage_bytes,
-                    min(STAGE_GROUPS, groups - first), sums);
-            }
-            if (next % SEGMENT_GROUPS == 0 || next >= groups) {
+            if (next < end)
+                start_stage(p, records, after_header() + STAGE_BYTES - stage, next, end);
+            if (has_outputs) {
 #pragma unroll
-                for (int i = 0; i < ITEM_TILES * 4; i++) {
-                    totals[i / 4][i % 4] += sums[i / 4][i % 4];
-                    sums[i / 4][i % 4] = 0.0f;
+                for (int g = 0; g < STAGE_GROUPS; g++) {
+                    const int due = g + ahead.DEPTH;
+                    const int from = due < STAGE_GROUPS || next >= end ? first : next;
+                    add_group(sums, ahead.take(g, from, due % STAGE_GROUPS, p.levels),
+                              after_header() + stage + g * PIECES * PIECE_STEP);
                 }
             }
+            if (next % SEGMENT_GROUPS == 0 || next >= end) totals.add_and_clear(sums);
+            first = next;
         }
+        totals.move_to_tile_sums();
+    }
+
+    DEVICE void add_group(Sums& sums, const typename Weights::Group& weights, const char* records) {
 #pragma unroll
-        for (int i = 0; i < ITEM_TILES * 4; i++) {
-            work.write(i / 4 * 8 + lane() % 4 * 2 + i % 2,
-                       first_output(work) + lane() / 4 + i % 4 / 2 * 8, totals[i / 4][i % 4]);
+        for (int tile = 0; tile < ITEMS / 8; tile++) {
+            weights.add(sums[tile], Record::load([&](int item, int piece) {
+                            return records + piece * PIECE_STEP + (8 * tile + item) * PIECE_BYTES;
+                        }));
         }
-    }
-
-    template <int FORMAT>
-    DEVICE void floats(const Work& work) {
-        FloatGroup<FORMAT> coming[2], weights[2];
-        const auto fetch = [&](int first) {
-#pragma unroll
-            for (int g = 0; g < 2; g++)
-                coming[g].load(work, first_output(work),
-                               min(first + g, work.product.inputs / GROUP - 1));
-        };
-        const auto take = [&] { weights[0] = coming[0], weights[1] = coming[1]; };
-        run<SPLIT_RECORD_BYTES, GEMM_SPLIT_ROW_BYTES>(
-            work, fetch, take, [&](const char* stage, int groups, Sums& sums) {
-#pragma unroll
-                for (int g = 0; g < 2; g++) {
-                    if (g >= groups) break;
-                    const Split top = weights[g].row(0), bottom = weights[g].row(1);
-#pragma unroll
-                    for (int tile = 0; tile < ITEM_TILES; tile++) {
-                        if (tile * 8 >= work.count) break;
-                        const char* record = stage +
-                                             (tile * 8 + lane() / 4) * GEMM_SPLIT_ROW_BYTES +
-                                             g * SPLIT_RECORD_BYTES;
-                        const uint4 h = reinterpret_cast<const uint4*>(record)[lane() % 4];
-                        const uint4 l = reinterpret_cast<const uint4*>(record)[4 + lane() % 4];
-                        add_group<FORMAT>(sums[tile], top, bottom,
-                                          {{h.x, h.y, h.z, h.w}, {l.x, l.y, l.z, l.w}});
-                    }
-                }
-            });
-    }
-
-    DEVICE const Int8Record& record_at(const char* rows, int row, int group) {
-        return reinterpret_cast<const Int8Record*>(rows + row * GEMM_INT8_ROW_BYTES)[group];
-    }
-
-    // An int8 MMA with float results. The accumulators start as the bits of the float 1.5 * 2^23.
-    // Adding an integer n to those bits gives the float 1.5 * 2^23 + n, so one subtraction replaces
-    // a slow int-to-float conversion.
-    DEVICE void dot_products(float (&out)[4], const uint32_t (&codes)[4], uint32_t b0,
-                             uint32_t b1) {
-        constexpr int BIAS_BITS = 0x4b400000;
-        int dots[4] = {BIAS_BITS, BIAS_BITS, BIAS_BITS, BIAS_BITS};
-        mma_s8(dots, codes, b0, b1);
-#pragma unroll
-        for (int i = 0; i < 4; i++) out[i] = __uint_as_float(dots[i]) - __uint_as_float(BIAS_BITS);
-    }
-
-    template <class Layout>
-    DEVICE void quantized(const Work& work) {
-        const Product& p = work.product;
-        char* own = shared_memory() + (2 * p.tile_items + warp() * MMA_ROWS) * GEMM_INT8_ROW_BYTES;
-        // Each lane unpacks two of a stage's four groups, for one output.
-        const int row = lane() % MMA_ROWS, first_own = lane() / MMA_ROWS * 2;
-        Layout coming[2];
-        const auto fetch = [&](int first) {
-#pragma unroll
-            for (int g = 0; g < 2; g++) {
-                coming[g].load(work.matrix, p.inputs, min(first_output(work) + row, p.outputs - 1),
-                               min(first + first_own + g, p.inputs / GROUP - 1));
-            }
-        };
-        const auto take = [&] {
-#pragma unroll
-            for (int g = 0; g < 2; g++)
-                reinterpret_cast<Int8Record*>(own + row * GEMM_INT8_ROW_BYTES)[first_own + g] =
-                    coming[g].unpack(p.levels);
-            __syncwarp();
-        };
-        run<INT8_RECORD_BYTES, GEMM_INT8_ROW_BYTES>(
-            work, fetch, take, [&](const char* stage, int groups, Sums& sums) {
-                for (int g = 0; g < groups; g++) {
-                    uint32_t codes[4];
-                    load_matrices(codes, &record_at(own, row, g).quads[lane() / MMA_ROWS * 4]);
-                    const float4 weight[2] = {record_at(own, lane() / 4, g).factors,
-                                              record_at(own, lane() / 4 + 8, g).factors};
-#pragma unroll
-                    for (int tile = 0; tile < ITEM_TILES; tile++) {
-                        if (tile * 8 >= work.count) break;
-                        const uint32_t* quads =
-                            record_at(stage, tile * 8 + lane() / 4, g).quads + lane() % 4;
-                        float low[4], high[4] = {};
-                        dot_products(low, codes, quads[0], Layout::HAS_HALVES ? 0 : quads[4]);
-                        if (Layout::HAS_HALVES) dot_products(high, codes, 0, quads[4]);
-#pragma unroll
-                        for (int i = 0; i < 4; i++) {
-                            const float4 x =
-                                record_at(stage, tile * 8 + lane() % 4 * 2 + i % 2, g).factors;
-                            sums[tile][i] =
-                                add_group<Layout>(sums[tile][i], low[i], high[i], weight[i / 2], x);
-                        }
-                    }
-                }
-            });
     }
 };
 
-KERNEL(gemm, GEMM_MAX_WARPS* WARP, Products) { dispatch<Gemm>(a); }
+// Writes `tile_sums` to `count` items of the output, a warp to an item. Under split-K, they go
+// through `partials`.
+DEVICE void write_items(const Work& work, int first_item, int count) {
+    const Product& p = work.product();
+    const Tile tile = work.tile;
+    const auto partial = [&](int split, int i) {
+        const size_t row = (size_t(tile.number) * p.splits + split) * p.tile_items + first_item + i;
+        return reinterpret_cast<float4*>(p.partials + row * GEMM_OUTPUTS) + lane();
+    };
+    if (p.splits > 1) {
+        for (int i = warp(); i < count; i += warps())
+            *partial(tile.split, i) = tile_sums(i, lane());
+        if (!is_last_block(p.counters + 2 * tile.number + (first_item > 0), p.splits)) return;
+    }
+#pragma unroll 1
+    for (int i = warp(); i < count; i += warps()) {
+        float4 total = p.splits > 1 ? float4{} : tile_sums(i, lane());
+        in_batches<16>(
+            0, 1, p.splits > 1 ? p.splits : 0, [&](int split) { return __ldcg(partial(split, i)); },
+            [&](int, float4 sums) { total = add(total, sums); });
+        work.write(first_item + i, tile.first_output + 4 * lane(), total);
+    }
+}
+
+template <class Weights>
+DEVICE void gemm(const Work& work) {
+    constexpr int HALF_TILE = GEMM_ITEMS / 2;
+    // Formats that take more registers would spill with 64 items, so they make two passes of 32.
+    if constexpr (Weights::IS_LIGHT) {
+        if (work.tile.count > HALF_TILE) {
+            Gemm<Weights, GEMM_ITEMS>::multiply(work, 0);
+            return write_items(work, 0, work.tile.count);
+        }
+    }
+#pragma unroll 1
+    for (int first = 0; first < work.tile.count; first += HALF_TILE) {
+        if (first > 0) __syncthreads();
+        Gemm<Weights, HALF_TILE>::multiply(work, first);
+        write_items(work, first, min(HALF_TILE, work.tile.count - first));
+    }
+}
+
+#define GEMM(format, registers, ...) \
+    KERNEL(gemm_##format, GEMM_THREADS, Products) { gemm<__VA_ARGS__>(find_work(a)); }
+FOR_EACH_FORMAT(GEMM)

@@ -44,12 +44,6 @@ KERNEL(index_scores, ROW_THREADS, SelectArguments) {
     a.scores[size_t(blockIdx.y) * a.score_step + position] = score;
 }
 
-// An unsigned integer that sorts as `score` does.
-DEVICE uint32_t sort_key(float score) {
-    const uint32_t bits = __float_as_uint(score);
-    return bits >> 31 ? ~bits : bits | 1u << 31;
-}
-
 // Top-k by radix select. Four histogram passes over the scores find `least`, the key of the kth
 // best, a byte at a time. Then the cache rows of the sinks and of the top k are listed in order of
 // position; of scores equal to `least`, the earliest are taken. One block makes all these passes,

@@ -1,126 +1,113 @@
 // GEMV: matrix products for up to eight items a block, as in decode. Bound by reading the weights.
 //
-// A block takes 16 outputs of float weights, or 32 of quantised ones, and splits K among its warps,
-// a segment of 256 columns to each. A warp issues the loads of several groups before it uses the
-// first, to keep many bytes in flight. It reads f32 activations and converts its own segment of
-// them, which saves the launch of `prepare`.
+// A block takes 16 outputs of float weights (8 if blocks would be too few), or 32 of quantised
+// ones. It splits K among its warps,
+// a segment of 256 columns to each. The items are the eight columns of a tensor-core tile. While a
+// warp's first weights are on their way, it brings its segment's activations into shared memory.
+// It converts them itself if the product has no records, which saves the launch of `prepare`.
 //
-// Shared memory: totals [items, PANEL]; segment sums [warps, items, PANEL]; for quantised weights,
-// int8 activations [warps, items, SEGMENT_GROUPS].
+// Shared memory: header; totals [tile_items, PANEL]; for each warp, its sums [tile_items, PANEL]
+// and its activations [tile_items, SEGMENT_GROUPS records].
 #include "products.cuh"
 
+template <class Weights>
 struct Matvec {
-    DEVICE float* segment_sums(int w) {
-        return reinterpret_cast<float*>(shared_memory() + (1 + w) * MATVEC_SUMS_BYTES);
+    using Record = typename Weights::Record;
+    static constexpr bool IS_INT8 = Record::BYTES == INT8_RECORD_BYTES;
+    static constexpr int ITEM_BYTES = IS_INT8 ? MATVEC_INT8_BYTES : MATVEC_SPLIT_BYTES;
+    static constexpr int SUMS_BYTES = PANEL * sizeof(float);
+    const Work& work;
+
+    METHOD const Product& p() const { return work.product(); }
+
+    METHOD char* own_memory(int w) const {
+        return after_header() + p().tile_items * (SUMS_BYTES + w * (SUMS_BYTES + ITEM_BYTES));
+    }
+    METHOD char* records(int item) const {
+        return own_memory(warp()) + p().tile_items * SUMS_BYTES + item * ITEM_BYTES;
     }
 
-    // Deals the segments to the warps, adds their sums in order, and writes the outputs.
-    // `sum_segment(first_group, groups)` must fill `segment_sums(warp())` with the first `OUTPUTS`
-    // sums of each item.
-    template <int OUTPUTS, class F>
-    DEVICE void run(const Work& work, F sum_segment) {
-        float* totals = reinterpret_cast<float*>(shared_memory());
-        const int segments = divide_up(work.product.inputs, SEGMENT);
-        for (int first = 0; first < segments; first += warps()) {
-            if (first > 0) __syncthreads();
-            const int segment = first + warp(), done = min(warps(), segments - first);
-            if (segment < segments) {
-                const int group = segment * SEGMENT_GROUPS;
-                sum_segment(group, min(SEGMENT_GROUPS, work.product.inputs / GROUP - group));
+    // Past the end of a row, the segment is filled with zeroes, which add nothing.
+    METHOD void stage_activations(int first_group, int groups) const {
+#pragma unroll 1
+        for (int i = 0; i < work.tile.count; i++) {
+            const size_t offset = work.x_offset(i) + first_group * GROUP;
+            if (p().records) {
+                const char* from = p().records + offset / GROUP * Record::BYTES;
+#pragma unroll 1
+                for (int at = lane() * PIECE_BYTES; at < SEGMENT_GROUPS * Record::BYTES;
+                     at += WARP * PIECE_BYTES)
+                    copy_async(records(i) + at, from + at, at < groups * Record::BYTES);
+            } else {
+                const Eight x =
+                    lane_g() < groups ? load_input(p().x, p().up, offset + 8 * lane()) : Eight{};
+                Record::convert(x, records(i) + lane_g() * Record::BYTES, true);
             }
-            __syncthreads();
-            for (int i = threadIdx.x; i < work.count * OUTPUTS; i += blockDim.x) {
-                const int at = i / OUTPUTS * PANEL + i % OUTPUTS;
-                float total = first > 0 ? totals[at] : 0.0f;
-                for (int w = 0; w < done; w++) total += segment_sums(w)[at];
-                totals[at] = total;
-                if (first + done == segments)
-                    work.write(i / OUTPUTS, work.output_tile * OUTPUTS + i % OUTPUTS, total);
+        }
+        wait_for_copies();
+        __syncwarp();
+    }
+
+    METHOD void sum_segment(int first_group) const {
+        const int groups = min(SEGMENT_GROUPS, p().inputs / GROUP - first_group);
+        const Weights weights(work.matrix(), p().inputs, work.tile.first_output,
+                              work.last_output());
+        // With the whole segment on its way to the L2 cache, few registers need wait for it.
+        weights.prefetch_groups(first_group, groups);
+        Prefetched<Weights, IS_INT8 ? 12 : 16> ahead = {weights, {}};
+        ahead.start(first_group);
+        stage_activations(first_group, groups);
+
+        float sums[Weights::TILES][4] = {};
+#pragma unroll 1
+        for (int first = 0; first < groups; first += ahead.DEPTH) {
+            const int next = first_group + first + (first + ahead.DEPTH < groups ? ahead.DEPTH : 0);
+#pragma unroll
+            for (int i = 0; i < ahead.DEPTH; i++) {
+                const Record x = Record::load([&](int item, int piece) {
+                    return records(min(item, work.tile.count - 1)) + (first + i) * Record::BYTES +
+                           piece * PIECE_BYTES;
+                });
+                ahead.take(i, next, i, p().levels).add(sums, x);
             }
+        }
+        float* out = reinterpret_cast<float*>(own_memory(warp())) + Weights::ROWS * lane_g();
+#pragma unroll
+        for (int i = 0; i < 4 * Weights::TILES; i++) {
+            const int item = 2 * lane_t() + i % 2;
+            if (item < work.tile.count) out[item * PANEL + i / 2] = sums[i / 4][i % 4];
         }
     }
 
-    // 16 outputs by 8 items is exactly one tensor-core tile.
-    template <int FORMAT>
-    DEVICE void floats(const Work& work) {
-        constexpr int BATCH = FORMAT == FORMAT_F32 ? 2 : 4;
-        const size_t x_offset = work.x_offset(min(lane() / 4, work.count - 1)) + lane() % 4 * 8;
-        run<MMA_ROWS>(work, [&](int first_group, int groups) {
-            float sums[4] = {};
-            for (int first = 0; first < groups; first += BATCH) {
-                FloatGroup<FORMAT> weights[BATCH];
-#pragma unroll
-                for (int g = 0; g < BATCH; g++) {
-                    weights[g].load(work, work.output_tile * MMA_ROWS,
-                                    first_group + min(first + g, groups - 1));
-                }
-#pragma unroll
-                for (int g = 0; g < BATCH; g++) {
-                    if (first + g >= groups) break;
-                    const Eight x = load_input(work.product.x, work.product.up,
-                                               x_offset + (first_group + first + g) * GROUP);
-                    add_group<FORMAT>(sums, weights[g].row(0), weights[g].row(1), split(x));
-                }
+    // Deals the segments to the warps, adds their sums in order, and writes the outputs.
+    METHOD void run() const {
+        constexpr int QUADS = Weights::TILES * MMA_ROWS / 4;
+        float4* totals = reinterpret_cast<float4*>(after_header());
+        const int segments = divide_up(p().inputs, SEGMENT);
+#pragma unroll 1
+        for (int first = 0; first < segments; first += warps()) {
+            if (first > 0) __syncthreads();
+            if (first + warp() < segments) sum_segment((first + warp()) * SEGMENT_GROUPS);
+            __syncthreads();
+            const int done = min(warps(), segments - first);
+#pragma unroll 1
+            for (int i = threadIdx.x; i < work.tile.count * QUADS; i += blockDim.x) {
+                const int at = i / QUADS * (PANEL / 4) + i % QUADS;
+                float4 total = first > 0 ? totals[at] : float4{};
+#pragma unroll 4
+                for (int w = 0; w < done; w++)
+                    total = add(total, reinterpret_cast<const float4*>(own_memory(w))[at]);
+                totals[at] = total;
+                if (first + done == segments)
+                    work.write(i / QUADS, work.tile.first_output + i % QUADS * 4, total);
             }
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                segment_sums(warp())[(lane() % 4 * 2 + i % 2) * PANEL + lane() / 4 + i / 2 * 8] =
-                    sums[i];
-        });
-    }
-
-    // Uses dp4a. Each lane has one output, so no sum crosses lanes, and all lanes read the same
-    // activations.
-    template <class Layout>
-    DEVICE void quantized(const Work& work) {
-        const Product& p = work.product;
-        char* staging =
-            shared_memory() + (1 + warps()) * MATVEC_SUMS_BYTES + warp() * MATVEC_STAGING_BYTES;
-        Int8Record* records = reinterpret_cast<Int8Record*>(staging);
-        run<PANEL>(work, [&](int first_group, int groups) {
-            constexpr int BATCH = Layout::BATCH;
-            Layout weights[BATCH];
-            const auto load_weights = [&](int first) {
-#pragma unroll
-                for (int g = 0; g < BATCH; g++) {
-                    weights[g].load(work.matrix, p.inputs, work.output_tile * PANEL + lane(),
-                                    first_group + min(first + g, groups - 1));
-                }
-            };
-            load_weights(0);
-            const int own = min(lane() / 4, groups - 1);
-            for (int i = 0; i < work.count; i++) {
-                const Eight x = load_input(
-                    p.x, p.up, work.x_offset(i) + (first_group + own) * GROUP + lane() % 4 * 8);
-                quantize(x, &records[i * SEGMENT_GROUPS + lane() / 4]);
-            }
-            __syncwarp();
-
-            float sums[MATVEC_ITEMS] = {};
-#pragma unroll
-            for (int g = 0; g < SEGMENT_GROUPS; g++) {
-                if (g >= groups) break;
-                if (g == BATCH) load_weights(g);
-                const Int8Record w = weights[g % BATCH].unpack(p.levels);
-#pragma unroll
-                for (int i = 0; i < MATVEC_ITEMS; i++) {
-                    if (i >= work.count) break;
-                    const Int8Record x = records[i * SEGMENT_GROUPS + g];
-                    int dots[2] = {};
-#pragma unroll
-                    for (int q = 0; q < 8; q++) {
-                        const int half = Layout::HAS_HALVES ? q / 4 : 0;
-                        dots[half] = __dp4a(int(w.quads[q]), int(x.quads[q]), dots[half]);
-                    }
-                    sums[i] = add_group<Layout>(sums[i], float(dots[0]), float(dots[1]), w.factors,
-                                                x.factors);
-                }
-            }
-#pragma unroll
-            for (int i = 0; i < MATVEC_ITEMS; i++)
-                segment_sums(warp())[i * PANEL + lane()] = sums[i];
-        });
+        }
     }
 };
 
-KERNEL(matvec, MATVEC_MAX_WARPS* WARP, Products) { dispatch<Matvec>(a); }
+#define MATVEC(format, registers, ...)                                          \
+    LEAN_KERNEL(matvec_##format, MATVEC_MAX_WARPS* WARP, registers, Products) { \
+        const Work work = find_work(a);                                         \
+        if (work.tile.count > 0) Matvec<__VA_ARGS__::Narrow>{work}.run();       \
+    }
+FOR_EACH_FORMAT(MATVEC)

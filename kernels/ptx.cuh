@@ -14,6 +14,11 @@
     extern "C" __global__ void __launch_bounds__(max_threads, 1) \
         name(const __grid_constant__ Arguments a)
 
+// For a kernel that hides memory latency with many warps. At 72 registers a thread, 28 warps
+// fit on a multiprocessor.
+#define LEAN_KERNEL(name, max_threads, registers, Arguments) \
+    extern "C" __global__ void __maxnreg__(registers) name(const __grid_constant__ Arguments a)
+
 DEVICE char* shared_memory() {
     extern __shared__ __align__(16) char memory[];
     return memory;
@@ -33,6 +38,30 @@ DEVICE uint32_t pack_halves(float low, float high) {
     uint32_t pair;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
+}
+
+// On pairs of f16 values.
+DEVICE uint32_t subtract_halves(uint32_t a, uint32_t b) {
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+DEVICE uint32_t multiply_halves(uint32_t a, uint32_t b) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+// 2^x in one instruction. It is exactly 1 for 0, and 0 for minus infinity.
+DEVICE float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// Picks four of the eight bytes by the low four nibbles of `selectors`, which must be below 8.
+// `__byte_perm` would spend an instruction on masking them.
+DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
+    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
+    return low;
 }
 
 DEVICE uint32_t pack_bfloats(float low, float high) {
@@ -76,10 +105,16 @@ DEVICE void mma_s8(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1
 DEVICE void load_matrices(uint32_t (&out)[4], const void* row) { LDMATRIX(""); }
 DEVICE void load_matrices_transposed(uint32_t (&out)[4], const void* row) { LDMATRIX(".trans"); }
 
-// Starts copying 16 bytes from global to shared memory.
-DEVICE void copy_async(void* to, const void* from) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)),
-                 "l"(__cvta_generic_to_global(from))
+// Asks for the line at this address to be brought into the L2 cache. It takes no register.
+DEVICE void prefetch(const void* address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
+// Starts copying 16 bytes from global to shared memory. Unless they `exist`, nothing is read, and
+// zeroes are written.
+DEVICE void copy_async(void* to, const void* from, bool exist = true) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(__cvta_generic_to_global(from)), "r"(exist ? 16 : 0)
                  : "memory");
 }
 

@@ -1,9 +1,9 @@
 //! SwiGLU feed-forward blocks, dense and MoE.
 //!
 //! In decode, a MoE block is three launches: routing; the gate and up projections; the down
-//! projection. The shared expert's products are part of the last two launches. The down launch
-//! applies SwiGLU as it reads its input. It leaves the experts' weighted outputs apart, as
-//! `[rows, shared | chosen, hidden]`, and the next `boundary` sums them.
+//! projection. The shared expert's products are part of the last two, if its weights have the same
+//! type. SwiGLU is applied as the down projection's input is converted. The experts' weighted outputs
+//! are left apart, as `[rows, shared | chosen, hidden]`, and the next `boundary` sums them.
 //!
 //! For experts in host memory, the input and the routing are read back, the CPU back end runs the
 //! experts, and their sum is uploaded.
@@ -13,11 +13,13 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::{
+    allocation::Allocation,
     arguments::*,
     buffer::{Buffer, Vector},
-    device::{Allocation, Device},
+    device::Device,
     kernel::Kernel,
-    matmul::{Matmul, Matrix, Method, Product, Routed},
+    matmul::{Matmul, Method, Product, Routed},
+    matrix::Matrix,
     queue::Launch,
 };
 use crate::{
@@ -46,16 +48,17 @@ struct GluBuffers {
 impl GluBuffers {
     /// Shapes the buffers, and returns the gate and up products, and the down product.
     fn products<'a>(
-        &'a mut self,
+        &mut self,
         glu: &'a Glu<Matrix>,
         routed: Option<Routed>,
-        x: &'a Buffer,
-        out: &'a Buffer,
+        x: &Buffer,
+        out: &Buffer,
     ) -> ([Product<'a>; 2], Product<'a>) {
         let Self { gate, up } = self;
         for buffer in [&mut *gate, up] {
             buffer.reshape(x.rows, routed.map_or(1, |routed| routed.chosen) * glu.gate.outputs);
         }
+        let [gate, up, x, out] = [&*gate, up, x, out].map(Buffer::view);
         let gate_up =
             |matrix, out| Product { x_part_step: 0, routed, ..Product::new(matrix, x, out) };
         let down = Product {
@@ -117,10 +120,10 @@ impl FeedForward {
         moe: &Moe<impl Backend<Matrix = Matrix, Vector = Vector, Experts = Experts>>,
         out: &mut Buffer,
     ) {
-        // Each routed expert gets only a few of the rows, so GEMV stays the better kernel up to a
-        // larger batch than for a dense matrix. The shared expert gets all rows, but is too small a
-        // part of the work to decide the choice.
-        let method = Method::for_rows(x.rows.div_ceil(moe.routing.chosen), &self.device.tuning);
+        // The kernel is chosen by the rows that a routed expert gets on average. The shared expert gets
+        // all rows, but is too small a part of the work to decide the choice.
+        let rows_each = (x.rows * moe.routing.chosen).div_ceil(moe.router.outputs);
+        let method = Method::for_rows(rows_each, &self.device.tuning);
         let routed = self.route(x, moe, method);
         match &moe.experts {
             Experts::Device(experts) => {
@@ -135,8 +138,10 @@ impl FeedForward {
             }
             Experts::Host(experts) => {
                 out.reshape(x.rows, 2 * x.width);
-                // The device keeps any error, and the step's next wait reports it.
-                let _ = self.run_on_host(cpu, x, experts, routed.chosen, out);
+                if !self.device.queue().is_dry_run {
+                    // The device keeps any error, and the step's next wait reports it.
+                    let _ = self.run_on_host(cpu, x, experts, routed.chosen, out);
+                }
                 self.dense(matmul, x, &moe.shared, out);
             }
         }
@@ -153,7 +158,7 @@ impl FeedForward {
             (router.format, router.inputs, router.outputs),
             (Format::F32, x.width, moe.bias.len)
         );
-        let (items, tile_items) = (x.rows * routing.chosen, method.tile_items(&self.device.tuning));
+        let (items, tile_items) = (x.rows * routing.chosen, method.tile_items(x.rows));
         // The worst case, in which each expert has one tile that is not full.
         let tile_count =
             items.min(router.outputs + items.saturating_sub(router.outputs) / tile_items);
@@ -169,7 +174,7 @@ impl FeedForward {
             experts: routes.experts.reserve(4 * items),
             factors: routes.factors.reserve(4 * items),
             order: routes.order.reserve(4 * items),
-            tiles: routes.tiles.reserve(tile_count * size_of::<ExpertTile>()),
+            tiles: routes.tiles.reserve(items * size_of::<ExpertTile>()),
             counters: routes.counters.reserve_zeroed(4 * (1 + grid[1]).next_multiple_of(1024)),
             rows: x.rows as u32,
             hidden: x.width as u32,
@@ -185,7 +190,7 @@ impl FeedForward {
             tile_count: tile_count as u32,
         };
         let launch =
-            Launch::new(Kernel::Route, grid, ROW_THREADS, 4 * router.outputs.max(ROW_THREADS));
+            Launch::new(Kernel::Route, grid, ROW_THREADS, ROW_THREADS / 32 * 8 * router.outputs);
         // SAFETY: the router's shape was checked, and each result was given its room.
         unsafe {
             self.device.queue().push(launch.reading([router.outputs, x.width], router.bytes), &a)

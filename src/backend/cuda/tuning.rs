@@ -5,9 +5,11 @@ use std::{ops::RangeInclusive, str::FromStr};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::arguments::{ATTEND_TOKENS, GEMM_MAX_ITEMS, GEMM_MAX_WARPS, MATVEC_MAX_WARPS};
+use super::arguments::{MATVEC_ITEMS, MATVEC_MAX_WARPS, SHAPE_128};
 
-/// Only `attention_chunk` and `attention_chains` change results, in their last bits.
+pub const MOST_MIN_BLOCKS: usize = 4096;
+
+/// Only the `attention_` settings change results, in their last bits.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Tuning {
     /// Passes of up to this many rows may become CUDA graphs.
@@ -16,18 +18,18 @@ pub struct Tuning {
     pub matvec_rows: usize,
     /// Most warps in a block of `matvec`. They split K among them.
     pub matvec_warps: usize,
-    /// Most items in a block of `gemm`. An item is a row, or one head or chosen expert of a row.
-    pub gemm_items: usize,
-    /// Warps in a block of `gemm`, each with 16 outputs.
-    pub gemm_warps: usize,
-    /// Most rows in a block of `boundary`.
+    /// Up to this many rows, each block of `matvec` converts its own input.
+    pub convert_rows: usize,
+    /// A product that would have fewer blocks is cut finer.
+    pub min_blocks: usize,
+    /// Most rows in a block of `mix_streams`.
     pub boundary_rows: usize,
-    /// Passes of up to this many rows use split-KV: each chain of a context gets its own block.
-    pub attention_split_rows: usize,
     /// A context is cut into chunks of this many positions.
     pub attention_chunk: usize,
     /// The chunks are dealt in turn to this many chains, each with its own softmax.
     pub attention_chains: usize,
+    /// MLA's expanded form makes the keys and values of this many positions at a time.
+    pub attention_stretch: usize,
     /// After this long without an answer, the GPU counts as failed.
     pub timeout_seconds: usize,
 }
@@ -36,14 +38,14 @@ impl Default for Tuning {
     fn default() -> Self {
         Self {
             graph_rows: 128,
-            matvec_rows: 32,
+            matvec_rows: MATVEC_ITEMS,
             matvec_warps: MATVEC_MAX_WARPS,
-            gemm_items: GEMM_MAX_ITEMS,
-            gemm_warps: GEMM_MAX_WARPS,
+            convert_rows: 4,
+            min_blocks: 132,
             boundary_rows: 8,
-            attention_split_rows: 128,
-            attention_chunk: 128,
+            attention_chunk: 256,
             attention_chains: 64,
+            attention_stretch: 4096,
             timeout_seconds: 120,
         }
     }
@@ -58,23 +60,26 @@ impl FromStr for Tuning {
         for pair in text.split(',').map(str::trim).filter(|pair| !pair.is_empty()) {
             let (name, value) =
                 pair.split_once('=').with_context(|| format!("{pair} is not name=value"))?;
-            let (setting, range, step): (_, RangeInclusive<usize>, _) = match name {
-                "graph_rows" => (&mut t.graph_rows, 0..=4096, 1),
-                "matvec_rows" => (&mut t.matvec_rows, 0..=4096, 1),
-                "matvec_warps" => (&mut t.matvec_warps, 1..=MATVEC_MAX_WARPS, 1),
-                "gemm_items" => (&mut t.gemm_items, 8..=GEMM_MAX_ITEMS, 8),
-                "gemm_warps" => (&mut t.gemm_warps, 1..=GEMM_MAX_WARPS, 1),
-                "boundary_rows" => (&mut t.boundary_rows, 1..=64, 1),
-                "attention_split_rows" => (&mut t.attention_split_rows, 0..=4096, 1),
-                "attention_chunk" => (&mut t.attention_chunk, ATTEND_TOKENS..=4096, ATTEND_TOKENS),
-                "attention_chains" => (&mut t.attention_chains, 1..=256, 1),
-                "timeout_seconds" => (&mut t.timeout_seconds, 1..=86_400, 1),
+            let tile = SHAPE_128.tokens as usize;
+            let (setting, range): (_, RangeInclusive<usize>) = match name {
+                "graph_rows" => (&mut t.graph_rows, 0..=4096),
+                "matvec_rows" => (&mut t.matvec_rows, 0..=4096),
+                "matvec_warps" => (&mut t.matvec_warps, 1..=MATVEC_MAX_WARPS),
+                "convert_rows" => (&mut t.convert_rows, 0..=4096),
+                "min_blocks" => (&mut t.min_blocks, 0..=MOST_MIN_BLOCKS),
+                "boundary_rows" => (&mut t.boundary_rows, 1..=64),
+                "attention_chunk" => (&mut t.attention_chunk, tile..=4096),
+                "attention_chains" => (&mut t.attention_chains, 1..=256),
+                "attention_stretch" => (&mut t.attention_stretch, tile..=8192),
+                "timeout_seconds" => (&mut t.timeout_seconds, 1..=86_400),
                 _ => bail!("{name} is unknown; the settings are {t:?}"),
             };
             *setting = value.parse().with_context(|| format!("{name} needs a number"))?;
+            ensure!(range.contains(setting), "{name} must be in {range:?}");
+            let counts_positions = matches!(name, "attention_chunk" | "attention_stretch");
             ensure!(
-                range.contains(setting) && setting.is_multiple_of(step),
-                "{name} must be a multiple of {step} in {range:?}"
+                !counts_positions || setting.is_power_of_two(),
+                "{name} must be a power of two"
             );
         }
         Ok(t)
