@@ -25,10 +25,10 @@ DEVICE int* selected(const Paging& paging, size_t row) {
     return paging.selection + row * (paging.sinks + paging.most_selected);
 }
 
-// One past the last position that a row attends to. With a selection, the length of its list.
-DEVICE int visible_end(const Paging& paging, int row) {
-    if (!paging.selection) return paging.positions[row] + 1;
-    return paging.sinks + min(relative_position(paging, row) + 1, paging.most_selected);
+// How many cache rows a row attends to.
+DEVICE int visible_count(const Paging& paging, int row) {
+    const int count = relative_position(paging, row) + 1;
+    return paging.selection ? paging.sinks + min(count, paging.most_selected) : count;
 }
 
 // Dequantises eight values of a cache row. `column` must be a multiple of eight.

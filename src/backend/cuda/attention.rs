@@ -1,97 +1,266 @@
-//! Launches attention, for MLA and GQA. `kernels/attention.cu` explains its split-KV chains.
+//! Launches attention, for MLA and GQA. `kernels/attention.cu` explains row tiles and chains.
+
+use std::{ops::Range, sync::Arc};
+
+use bytemuck::Zeroable;
 
 use super::{
+    allocation::Allocation,
     arguments::*,
-    buffer::Buffer,
-    device::{Allocation, Device},
-    kernel::Kernel,
-    kv_cache::{KvCache, paging, rotation},
+    buffer::{Buffer, Index, Vector, View},
+    device::Device,
+    kernel::{ATTEND_SHAPES, Kernel},
+    positions::{paging_from, rotation},
     queue::Launch,
-    state::Cuda,
 };
-use crate::backend::operands::{Batch, Rope};
+use crate::backend::{
+    memory::Memory,
+    operands::{Batch, Rope},
+};
 
 /// Bounds the scratch memory for the chains' results. Rows are launched in slabs that fit in it.
 pub const PARTIALS_BYTES: usize = 128 << 20;
-/// The grid's count of split-KV chains is rounded up to a power of two, and to at least this. So
-/// the launches seldom change as a context grows, and CUDA graphs are reused.
-const MIN_LIVE_CHAINS: usize = 4;
+/// The grid's count of chains is rounded up to a power of two, and to at least this. So the launches
+/// seldom change as a context grows, and CUDA graphs are reused.
+const MIN_CHAINS: usize = 4;
 
-/// The queries, and the shape of the KV heads that they read.
-pub struct Heads<'a> {
-    /// `[rows, count, head width]`, before RoPE. The kernel reads only the rotated end of each
-    /// head, which for GQA is all of it.
-    pub queries: &'a Buffer,
-    /// For MLA, `[rows, count, latent]`: the part of each query that comes before the rotated end.
-    pub absorbed: Option<&'a Buffer>,
+/// The query heads, and the KV heads that they read.
+#[derive(Clone, Copy, Default)]
+pub struct Heads {
     pub count: usize,
     pub kv_heads: usize,
     pub key_width: usize,
     pub value_width: usize,
     /// Where the values start in a cache row. 0 for MLA, whose value is the first part of its key.
     pub value_column: usize,
+    pub is_q8_0: bool,
     pub scale: f32,
 }
 
-pub fn launch_attention(
-    device: &Device,
-    partials: &mut Allocation,
-    heads: Heads,
-    rope: &Rope<Cuda>,
-    batch: &Batch<Cuda>,
-    cache: &KvCache,
-    out: &mut Buffer,
-) {
-    let Heads { queries, count, kv_heads, key_width, value_width, value_column, .. } = heads;
-    let (rows, tuning) = (queries.rows, &device.tuning);
-    let longest = batch.positions.values.iter().max().map_or(0, |&last| last as usize + 1);
-    let longest = batch.selection.as_ref().map_or(longest, |selection| selection.count(longest));
-    let needed = longest.div_ceil(tuning.attention_chunk);
-    let split = needed.next_power_of_two().max(MIN_LIVE_CHAINS).min(tuning.attention_chains);
-    let live_chains = if rows <= tuning.attention_split_rows { split } else { 1 };
-    let row_bytes = count * live_chains * (value_width + 2) * size_of::<f32>();
-    let slab_rows = (PARTIALS_BYTES / row_bytes).clamp(1, rows.min(u16::MAX.into()));
-    let arguments = AttendArguments {
-        paging: paging(batch, rows, cache),
-        rotation: rotation(rope, queries.width / count),
-        absorbed: heads.absorbed.map_or(0, Buffer::address),
-        queries: queries.address(),
-        partials: if live_chains > 1 { partials.reserve(slab_rows * row_bytes) } else { 0 },
-        out: out.reshape(rows, count * value_width),
-        first_row: 0,
-        heads: count as u32,
-        kv_heads: kv_heads as u32,
-        key_width: key_width as u32,
-        value_width: value_width as u32,
-        value_column: value_column as u32,
-        chunk_tokens: tuning.attention_chunk as u32,
-        chains: tuning.attention_chains as u32,
-        live_chains: live_chains as u32,
-        scale: heads.scale,
+impl Heads {
+    /// The narrowest variant of the kernel that they fit.
+    pub fn variant(&self) -> Option<usize> {
+        ATTEND_SHAPES.iter().position(|shape| {
+            self.key_width <= shape.key as usize
+                && self.value_width <= shape.value as usize
+                && (shape.is_q8_0 == 1) == self.is_q8_0
+                && (shape.is_latent == 0 || self.value_column == 0)
+        })
+    }
+}
+
+/// Consecutive rows of a batch that attend in the same way.
+#[derive(Clone)]
+pub struct Run {
+    pub rows: Range<usize>,
+    pub is_bulk: bool,
+}
+
+/// A run of bulk rows is all of one sequence. Under sparse attention, no row counts as bulk.
+pub fn runs(batch: &Batch<impl Memory<Index = Index>>, is_bulk: &[bool]) -> Vec<Run> {
+    let bulk_table = |(row, &table)| {
+        (batch.selection.is_none() && is_bulk.get(row) == Some(&true)).then_some(table)
     };
-    let columns = key_width + if value_column > 0 { value_width } else { 0 } + ATTEND_ROW_PADDING;
-    let shared_bytes =
-        2 * (MMA_ROWS + 2 * ATTEND_TOKENS) * columns + 4 * MMA_ROWS * ATTEND_SCORE_STEP;
-    let head_tiles = kv_heads * (count / kv_heads).div_ceil(MMA_ROWS);
-    for first_row in (0..rows).step_by(slab_rows) {
-        let (arguments, rows) = (
-            AttendArguments { first_row: first_row as u32, ..arguments },
-            slab_rows.min(rows - first_row),
-        );
-        let attend = Launch::new(
+    let (kinds, mut end) =
+        (Vec::from_iter(batch.tables.values.iter().enumerate().map(bulk_table)), 0);
+    let run = |alike: &[Option<u32>]| {
+        end += alike.len();
+        Run { rows: end - alike.len()..end, is_bulk: alike[0].is_some() }
+    };
+    kinds.chunk_by(Option::eq).map(run).collect()
+}
+
+/// The queries of a run, and where its results go.
+pub struct Job<'a, M: Memory> {
+    pub run: Run,
+    pub heads: Heads,
+    /// `[batch rows, heads, head width]`, before RoPE.
+    pub queries: &'a Buffer,
+    /// For MLA's absorbed form, `[run rows, heads, latent]`. It replaces the part of each query that
+    /// gets no RoPE.
+    pub absorbed: Option<View>,
+    pub rope: &'a Rope<M>,
+    pub batch: &'a Batch<M>,
+    /// For the batch's first row.
+    pub paging: Paging,
+    /// `[run rows, heads, value_width]`
+    pub out: View,
+}
+
+pub struct Attention {
+    device: Arc<Device>,
+    /// The chains' results, or the indexer's scores.
+    pub partials: Allocation,
+    packed_queries: Allocation,
+}
+
+/// The rows of one launch.
+pub struct Slab {
+    pub arguments: AttendArguments,
+    /// The most positions that one of them attends to.
+    pub longest: usize,
+    variant: usize,
+    tiles: usize,
+}
+
+impl Attention {
+    pub fn new(device: &Arc<Device>) -> Self {
+        let [partials, packed_queries] = [(); 2].map(|()| Allocation::empty(device));
+        Self { device: Arc::clone(device), partials, packed_queries }
+    }
+
+    pub fn run<M: Memory<Index = Index, Vector = Vector>>(&mut self, job: &Job<M>) {
+        for slab in self.prepare(job) {
+            slab.attend(&self.device);
+            slab.merge(&self.device);
+        }
+    }
+
+    /// Packs the queries, and divides the run into slabs.
+    pub fn prepare<M: Memory<Index = Index, Vector = Vector>>(
+        &mut self,
+        job: &Job<M>,
+    ) -> Vec<Slab> {
+        let Job { run, heads, batch, out, .. } = job;
+        assert_eq!((out.rows, out.width), (run.rows.len(), heads.count * heads.value_width));
+        let variant = heads.variant().expect("the widths have passed `check_needs`");
+        let packed_row_bytes = heads.count * 2 * ATTEND_SHAPES[variant].key as usize;
+        let packed = self.packed_queries.reserve(run.rows.len() * packed_row_bytes);
+        self.pack(job, ATTEND_SHAPES[variant].key);
+
+        let tuning = self.device.tuning;
+        let chains = |longest: usize| match run.is_bulk {
+            true => 1,
+            false => (longest.div_ceil(tuning.attention_chunk).next_power_of_two())
+                .max(MIN_CHAINS)
+                .min(tuning.attention_chains),
+        };
+        let partials_bytes = |rows: usize, longest: usize| {
+            rows * heads.count * chains(longest) * (heads.value_width + 2) * size_of::<f32>()
+        };
+        let mut slabs: Vec<(Vec<Range<usize>>, usize)> = Vec::new();
+        // Under sparse attention, each row has its own list of cache rows.
+        let sharing = match batch.selection {
+            Some(_) => 1,
+            None => ATTEND_SHAPES[variant].queries as usize * heads.kv_heads / heads.count,
+        };
+        let fitting = PARTIALS_BYTES / partials_bytes(1, u32::MAX as usize);
+        for tile in row_tiles(job, sharing.min(fitting).max(1)) {
+            let positions = batch.positions.values[tile.end - 1] as usize + 1;
+            let own = batch.selection.as_ref().map_or(positions, |s| s.count(positions));
+            match slabs.last_mut() {
+                Some((tiles, longest))
+                    if tiles.len() < ATTEND_MAX_ROW_TILES
+                        && partials_bytes(tile.end - tiles[0].start, own.max(*longest))
+                            <= PARTIALS_BYTES =>
+                {
+                    *longest = own.max(*longest);
+                    tiles.push(tile);
+                }
+                _ => slabs.push((vec![tile], own)),
+            }
+        }
+        let bytes = |(tiles, longest): &(Vec<Range<usize>>, usize)| {
+            partials_bytes(tiles.iter().map(Range::len).sum(), *longest)
+        };
+        let partials = self.partials.reserve(slabs.iter().map(bytes).fold(0, usize::max));
+
+        let slab = |(tiles, longest): (Vec<Range<usize>>, usize)| {
+            let (first, skipped) = (tiles[0].start, tiles[0].start - run.rows.start);
+            let mut arguments = AttendArguments {
+                paging: paging_from(job.paging, first),
+                queries: packed + (skipped * packed_row_bytes) as u64,
+                partials,
+                out: out.slice(skipped..out.rows).address,
+                heads: heads.count as u32,
+                kv_heads: heads.kv_heads as u32,
+                key_width: heads.key_width as u32,
+                value_width: heads.value_width as u32,
+                value_column: heads.value_column as u32,
+                start: 0,
+                end: i32::MAX as u32,
+                chunk_tokens: tuning.attention_chunk as u32,
+                chains: chains(longest) as u32,
+                scale: heads.scale * std::f32::consts::LOG2_E,
+                ..Zeroable::zeroed()
+            };
+            for (end, tile) in arguments.row_tiles[1..].iter_mut().zip(&tiles) {
+                *end = (tile.end - first) as u32;
+            }
+            Slab { arguments, longest, variant, tiles: tiles.len() }
+        };
+        slabs.into_iter().map(slab).collect()
+    }
+
+    fn pack<M: Memory<Index = Index, Vector = Vector>>(&self, job: &Job<M>, packed_width: u32) {
+        let (queries, count) = (job.queries.view().slice(job.run.rows.clone()), job.heads.count);
+        let (rotation, plain) =
+            (rotation(job.rope, queries.width / count), job.absorbed.unwrap_or(queries));
+        let paging = paging_from(job.paging, job.run.rows.start);
+        let arguments = PackArguments {
+            rotation,
+            positions: paging.positions,
+            plain: plain.address,
+            queries: queries.address,
+            out: self.packed_queries.address(),
+            first_position: paging.first_position,
+            plain_width: job.heads.key_width as u32 - rotation.width,
+            plain_step: (plain.width / count) as u32,
+            packed_width,
+        };
+        assert!(plain.rows == queries.rows && arguments.plain_width <= arguments.plain_step);
+        let launch = Launch::new(Kernel::PackQueries, [queries.rows, count, 1], ROW_THREADS, 0);
+        // SAFETY: the shapes were checked, and the packed queries were given their room.
+        unsafe { self.device.queue().push(launch, &arguments) };
+    }
+}
+
+/// Cuts a run into tiles of at `most` so many rows, each of one sequence.
+fn row_tiles<'a, M: Memory<Index = Index>>(
+    job: &'a Job<M>,
+    most: usize,
+) -> impl Iterator<Item = Range<usize>> + 'a {
+    let Job { run, batch, .. } = job;
+    let sequences = batch.tables.values[run.rows.clone()].chunk_by(u32::eq);
+    sequences.flat_map(move |rows| rows.chunks(most)).scan(run.rows.start, |end, tile| {
+        *end += tile.len();
+        Some(*end - tile.len()..*end)
+    })
+}
+
+/// The shared memory of `KvTiles` in `kernels/kv_tiles.cuh`, with the header before it.
+pub fn kv_tiles_bytes(shape: AttendShape) -> usize {
+    let columns = shape.key + if shape.is_latent == 1 { 0 } else { shape.value };
+    HEADER_BYTES
+        + 2 * shape.tokens as usize * (columns as usize + KV_TILE_PADDING) * size_of::<u16>()
+}
+
+pub fn block_threads(shape: AttendShape) -> usize {
+    (shape.queries * shape.parts) as usize / MMA_ROWS * 32
+}
+
+impl Slab {
+    pub fn attend(&self, device: &Device) {
+        let (a, shape) = (&self.arguments, ATTEND_SHAPES[self.variant]);
+        let head_tiles = a.kv_heads * (a.heads / a.kv_heads).div_ceil(shape.queries);
+        let scores = if shape.parts > 1 { shape.parts * shape.queries * shape.tokens } else { 0 };
+        let launch = Launch::new(
             Kernel::Attend,
-            [live_chains, head_tiles, rows],
-            ATTEND_THREADS,
-            shared_bytes,
+            [self.tiles, a.chains as usize, head_tiles as usize],
+            block_threads(shape),
+            kv_tiles_bytes(shape) + scores as usize * size_of::<f32>(),
         );
-        let merge =
-            Launch::new(Kernel::MergeChains, [count, rows, 1], value_width, 8 * live_chains);
-        // With one live chain, `attend` writes the output itself, and `merge` is left out.
-        // SAFETY: the widths passed `check_needs`, a split context has no more chains than the
-        // grid, and the batch's tables name pages of the KV cache.
-        [attend, merge]
-            .into_iter()
-            .take(live_chains)
-            .for_each(|launch| unsafe { device.queue().push(launch, &arguments) });
+        // SAFETY: `prepare` has sized the queries and the partial results for these rows, and the
+        // batch's tables name pages of the KV cache.
+        unsafe { device.queue().push(launch.variant(self.variant), a) };
+    }
+
+    pub fn merge(&self, device: &Device) {
+        let a = &self.arguments;
+        let grid = [a.row_tiles[self.tiles] as usize, a.heads as usize, 1];
+        let launch =
+            Launch::new(Kernel::MergeChains, grid, a.value_width as usize, 8 * a.chains as usize);
+        // SAFETY: as above, and `prepare` has checked the output's shape.
+        unsafe { device.queue().push(launch, a) };
     }
 }

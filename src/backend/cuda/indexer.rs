@@ -6,7 +6,8 @@ use super::{
     attention::PARTIALS_BYTES,
     buffer::Buffer,
     kernel::Kernel,
-    kv_cache::{KvCache, paging, rotation},
+    kv_cache::{KvCache, paging},
+    positions::rotation,
     queue::Launch,
     state::Cuda,
 };
@@ -43,7 +44,7 @@ impl Cuda {
             rotation: rotation(rope, keys.width),
             queries: queries.address(),
             weights: weights.address(),
-            scores: self.partials.reserve(slab_rows * score_step * size_of::<f32>()),
+            scores: self.attention.partials.reserve(slab_rows * score_step * size_of::<f32>()),
             first_row: 0,
             heads: heads as u32,
             score_step: score_step as u32,

@@ -6,16 +6,18 @@ use anyhow::Result;
 use bytemuck::Zeroable;
 
 use super::{
+    allocation::Allocation,
     arguments::*,
     buffer::{Buffer, Vector},
-    device::{Allocation, Device},
+    device::Device,
     kernel::Kernel,
+    positions::rotation,
     queue::Launch,
     residual::{SUM_BLOCK_BYTES, norm_part},
     state::Cuda,
 };
 use crate::{
-    backend::operands::{Batch, Norm, Pairing, Rope, TAPS},
+    backend::operands::{Batch, Norm, Rope, TAPS},
     quant::Format,
 };
 
@@ -73,17 +75,6 @@ pub fn paging(batch: &Batch<Cuda>, rows: usize, cache: &KvCache) -> Paging {
         selection: selection.map_or(0, |selection| selection.cache_rows.memory.address()),
         sinks: selection.map_or(0, |selection| selection.sinks.len() as u32),
         most_selected: selection.map_or(0, |selection| selection.most as u32),
-    }
-}
-
-/// Describes RoPE on the end of each head to a kernel.
-pub fn rotation(rope: &Rope<Cuda>, head_width: usize) -> Rotation {
-    Rotation {
-        frequencies: rope.frequencies.memory.address(),
-        width: 2 * rope.frequencies.len as u32,
-        pairs_adjacent: (rope.pairing == Pairing::Adjacent).into(),
-        magnitude: rope.magnitude,
-        head_width: head_width as u32,
     }
 }
 
