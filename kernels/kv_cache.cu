@@ -3,6 +3,11 @@
 
 // Writes a row's [keys | values] to its cache row as f16 or Q8_0, with RMSNorm (for MLA's latent)
 // and RoPE fused in. It moves little data, so latency bounds it.
+//
+// Attention multiplies the values of masked positions by zero, so a NaN or an infinity there would
+// spread to earlier rows. Such a number is stored as 0, and the row's last key column becomes NaN.
+// That fails exactly the rows that attend to this one.
+//
 // Grid: [rows, 1 or 2]. A row's second block runs the unrelated RMSNorm in `a.beside`.
 KERNEL(store_cache, ROW_THREADS, StoreArguments) {
     const size_t row = blockIdx.x;
@@ -14,23 +19,34 @@ KERNEL(store_cache, ROW_THREADS, StoreArguments) {
         return column < a.keys.width ? keys[column] * (scale * a.keys.weight[column])
                                      : keys[column];
     };
+    bool is_spoilt = false;
     const auto value = [&](int column) {
-        if (column < key_width)
-            return rotated(a.rotation, normed, column, relative_position(a.paging, row));
-        return a.values[row * (width - key_width) + column - key_width];
+        const float x = column < key_width
+                            ? rotated(a.rotation, normed, column, relative_position(a.paging, row))
+                            : a.values[row * (width - key_width) + column - key_width];
+        const bool fits_f16 = fabsf(x) < 65000.0f;
+        is_spoilt |= !fits_f16;
+        return fits_f16 ? x : 0.0f;
     };
     char* out = cache_row(a.paging, cache_index(a.paging, row, a.paging.positions[row]));
-    if (!a.paging.is_q8_0) {
+    if (a.paging.is_q8_0) {
+        for (int group = warp(); group < width / GROUP; group += warps()) {
+            const float x = value(group * GROUP + lane());
+            const float step = max_lanes(fabsf(x), WARP) / 127.0f;
+            char* block = out + group * Q8_0_BYTES;
+            if (lane() == 0)
+                *reinterpret_cast<uint16_t*>(block) = uint16_t(pack_halves(step, 0.0f));
+            block[2 + lane()] = char(step > 1e-30f ? __float2int_rn(x / step) : 0);
+        }
+    } else {
         for (int i = threadIdx.x; i < width / 2; i += ROW_THREADS)
             reinterpret_cast<uint32_t*>(out)[i] = pack_halves(value(2 * i), value(2 * i + 1));
-        return;
     }
-    for (int group = warp(); group < width / GROUP; group += warps()) {
-        const float x = value(group * GROUP + lane());
-        const float step = largest_magnitude<1>({x}, WARP) / 127.0f;
-        char* block = out + group * Q8_0_BYTES;
-        if (lane() == 0) *reinterpret_cast<uint16_t*>(block) = uint16_t(pack_halves(step, 0.0f));
-        block[2 + lane()] = char(step > 1e-30f ? __float2int_rn(x / step) : 0);
+    if (__syncthreads_count(is_spoilt) && threadIdx.x == 0) {
+        constexpr uint16_t F16_NAN = 0x7fff;
+        const int last = key_width - 1;
+        *reinterpret_cast<uint16_t*>(
+            out + (a.paging.is_q8_0 ? last / GROUP * Q8_0_BYTES : 2 * last)) = F16_NAN;
     }
 }
 
