@@ -1,4 +1,4 @@
-//! Launches RMSNorm, and the fused kernel between two sub-blocks. See `kernels/rows.cu` and
+//! Launches RMSNorm, and the fused kernels between two sub-blocks. See `kernels/rows.cu` and
 //! `kernels/boundary.cu`.
 
 use bytemuck::Zeroable;
@@ -7,7 +7,7 @@ use super::{
     arguments::*,
     buffer::{Buffer, Vector},
     kernel::Kernel,
-    matmul::Matrix,
+    matrix::Matrix,
     queue::Launch,
     state::Cuda,
 };
@@ -74,10 +74,10 @@ impl Cuda {
         let (rows, hidden) = (streams.rows, norm.weight.len);
         let stream_count = streams.width / hidden;
         assert!(
-            matches!(stream_count, 1 | STREAMS) && update.is_none_or(|update| update.rows == rows)
+            hidden.is_multiple_of(GROUP)
+                && matches!(stream_count, 1 | STREAMS)
+                && update.is_none_or(|update| update.rows == rows)
         );
-        collapsed.reshape(rows, hidden);
-        out.reshape(rows, hidden);
         // A block loads its slice of the gates' projection once for all its rows, so more rows save
         // loads. But a small batch needs few rows in each block, to have enough blocks to fill the
         // GPU.
@@ -85,20 +85,25 @@ impl Cuda {
             .clamp(1, self.device.tuning.boundary_rows)
             .max(rows.div_ceil(u16::MAX.into()));
         let grid = [hidden.div_ceil(ROW_THREADS), rows.div_ceil(block_rows), 1];
+        streams.edit();
         let mut a = BoundaryArguments {
-            norm: norm_part(collapsed, norm, out, 0),
             streams: streams.address(),
             mixing: mixing.reshape(rows, GATES - STREAMS),
             update: update.map_or(0, Buffer::address),
             partials: self.gate_partials.reserve(rows * grid[0] * (GATES + 1) * size_of::<f32>()),
-            counters: self.counters.reserve_zeroed(4 * grid[1].next_multiple_of(1024)),
+            collapsed: collapsed.reshape(rows, hidden),
+            weight: norm.weight.memory.address(),
+            out: out.reshape(rows, hidden),
+            records: out.add_records(),
+            hidden: hidden as u32,
+            epsilon: norm.epsilon,
             rows: rows as u32,
             block_rows: block_rows as u32,
             stream_count: stream_count as u32,
             update_parts: update.map_or(0, |update| update.width / hidden) as u32,
             ..Zeroable::zeroed()
         };
-        let mut launch = Launch::new(Kernel::Boundary, grid, ROW_THREADS, BOUNDARY_SHARED_BYTES);
+        let mut mix = Launch::new(Kernel::MixStreams, grid, ROW_THREADS, MIX_SHARED_BYTES);
         if let Some(hyper) = hyper {
             let projection = &hyper.projection;
             assert_eq!(
@@ -111,9 +116,17 @@ impl Cuda {
                 (hyper.rule.sinkhorn_rounds as u32, hyper.rule.sinkhorn_epsilon);
             (a.clamp_low, a.clamp_high) = hyper.rule.clamp;
             (a.floor, a.is_transposed) = (hyper.rule.floor, hyper.rule.is_transposed.into());
-            launch = launch.reading([GATES, projection.inputs], projection.bytes);
+            mix = mix.reading([GATES, projection.inputs], projection.bytes);
         }
-        // SAFETY: the shapes were checked or set above.
-        unsafe { self.device.queue().push(launch, &a) };
+        let threads = (hidden / 8).next_multiple_of(32).min(COLLAPSE_MAX_THREADS);
+        let gate_blocks = hyper.map_or(0, |_| rows.div_ceil(threads / 32));
+        let shared_bytes = COLLAPSE_SUMS_BYTES + hidden * size_of::<f32>();
+        let collapse =
+            Launch::new(Kernel::CollapseStreams, [gate_blocks + rows, 1, 1], threads, shared_bytes);
+        let mixes = stream_count == STREAMS && (update.is_some() || hyper.is_some());
+        for launch in mixes.then_some(mix).into_iter().chain([collapse]) {
+            // SAFETY: the shapes were checked or set above.
+            unsafe { self.device.queue().push(launch, &a) };
+        }
     }
 }
