@@ -7,8 +7,7 @@
 // block that finished last sorts the items. With few rows, the latency of these three phases bounds
 // the speed. The order of items within an expert varies from run to run, which changes no result.
 //
-// Grid: [shares of the experts, runs of rows]. Shared memory: a word for each expert, and at least
-// one for each thread.
+// Grid: [shares of the experts, runs of rows]. Shared memory: [warps, scores | merits, experts].
 #include "block.cuh"
 
 DEVICE void router_logits(const RouteArguments& a, int expert, int first_row, int rows) {
@@ -32,40 +31,47 @@ DEVICE void router_logits(const RouteArguments& a, int expert, int first_row, in
     }
 }
 
-// One row's scores: the softmax or the sigmoids of its logits. The whole warp must construct it.
+// One row's scores, in the warp's own shared memory. The whole warp must construct it.
 struct Scores {
     const RouteArguments& a;
-    const float* logits;
-    float largest = -INFINITY, total = 0.0f;
+    // The softmax or the sigmoids of the logits.
+    float* scores;
+    // The biased scores, by which experts are chosen. Minus infinity rules an expert out.
+    float* merits;
 
     METHOD Scores(const RouteArguments& a, int row)
-        : a(a), logits(a.logits + row * a.expert_count) {
-        if (!a.is_softmax) return;
-        for (int e = lane(); e < a.expert_count; e += WARP)
-            largest = fmaxf(largest, __ldcg(logits + e));
-        largest = max_lanes(largest, WARP);
-        for (int e = lane(); e < a.expert_count; e += WARP)
-            total += expf(__ldcg(logits + e) - largest);
-        total = sum_lanes(total);
+        : a(a),
+          scores(reinterpret_cast<float*>(shared_memory()) + 2 * warp() * a.expert_count),
+          merits(scores + a.expert_count) {
+        float largest = -INFINITY, total = 0.0f;
+        const auto load = [&](int e) {
+            return float2{__ldcg(a.logits + row * a.expert_count + e), a.bias[e]};
+        };
+        __syncwarp();
+        in_batches<4>(lane(), WARP, a.expert_count, load, [&](int e, float2 logit_and_bias) {
+            scores[e] = logit_and_bias.x, merits[e] = logit_and_bias.y;
+            largest = fmaxf(largest, scores[e]);
+        });
+        if (a.is_softmax) {
+            largest = max_lanes(largest, WARP);
+            for (int e = lane(); e < a.expert_count; e += WARP) total += expf(scores[e] - largest);
+            total = sum_lanes(total);
+        }
+        for (int e = lane(); e < a.expert_count; e += WARP) {
+            scores[e] = a.is_softmax ? expf(scores[e] - largest) / total : sigmoid(scores[e]);
+            // `fmaxf` makes NaN finite, so that even a row of NaN chooses experts that exist.
+            merits[e] = fmaxf(scores[e] + merits[e], -1e30f);
+        }
+        __syncwarp();
     }
-
-    METHOD float of(int e) const {
-        return a.is_softmax ? expf(__ldcg(logits + e) - largest) / total
-                            : sigmoid(__ldcg(logits + e));
-    }
-
-    // The biased score, by which experts are chosen. `fmaxf` makes NaN finite, so that even a row
-    // of NaN chooses experts that exist.
-    METHOD float merit(int e) const { return fmaxf(of(e) + a.bias[e], -1e30f); }
 
     // A mask of the groups of experts that may be chosen from. Lane g scores group g.
     METHOD uint32_t kept_groups() const {
         const int size = a.expert_count / a.groups, own = min(lane(), a.groups - 1);
         float best = -INFINITY, second = -INFINITY;
         for (int e = own * size; e < (own + 1) * size; e++) {
-            const float x = merit(e);
-            second = fmaxf(second, fminf(best, x));
-            best = fmaxf(best, x);
+            second = fmaxf(second, fminf(best, merits[e]));
+            best = fmaxf(best, merits[e]);
         }
         if (a.counts_two) best += second;
         int better = 0;
@@ -80,20 +86,19 @@ struct Scores {
 // Top-k for one row, by one warp: best first, with ties to the lower number. Lane j keeps choice j.
 DEVICE void choose_experts(const RouteArguments& a, int row) {
     const Scores scores(a, row);
-    // Bit i is set if expert i * WARP + lane() is already chosen, or its group is ruled out.
-    uint32_t taken = 0;
     if (a.groups) {
         const uint32_t kept = scores.kept_groups();
-        for (int e = lane(); e < a.expert_count; e += WARP)
-            taken |= (~kept >> (e / (a.expert_count / a.groups)) & 1) << (e / WARP);
+        __syncwarp();
+        for (int e = lane(); e < a.expert_count; e += WARP) {
+            if (!(kept >> (e / (a.expert_count / a.groups)) & 1)) scores.merits[e] = -INFINITY;
+        }
     }
     int own_expert = 0;
     for (int j = 0; j < a.chosen; j++) {
         float best = -INFINITY;
         int expert = ROUTE_MAX_EXPERTS;
         for (int e = lane(); e < a.expert_count; e += WARP) {
-            const float merit = scores.merit(e);
-            if (!(taken >> (e / WARP) & 1) && merit > best) best = merit, expert = e;
+            if (scores.merits[e] > best) best = scores.merits[e], expert = e;
         }
         for (int distance = 1; distance < WARP; distance *= 2) {
             const float other_best = exchange(best, distance);
@@ -101,10 +106,10 @@ DEVICE void choose_experts(const RouteArguments& a, int row) {
             if (other_best > best || (other_best == best && other < expert))
                 best = other_best, expert = other;
         }
-        if (expert % WARP == lane()) taken |= 1u << (expert / WARP);
+        if (expert % WARP == lane()) scores.merits[expert] = -INFINITY;
         if (j == lane()) own_expert = expert;
     }
-    const float score = lane() < a.chosen ? scores.of(own_expert) : 0.0f;
+    const float score = lane() < a.chosen ? scores.scores[own_expert] : 0.0f;
     const float total = sum_lanes(score) + 1e-20f;
     if (lane() >= a.chosen) return;
     a.experts[row * a.chosen + lane()] = own_expert;
@@ -127,8 +132,9 @@ DEVICE void sort_by_expert(const RouteArguments& a) {
     const int items = a.rows * a.chosen;
     for (int e = threadIdx.x; e < a.expert_count; e += ROW_THREADS) places[e] = 0;
     __syncthreads();
-    for (int i = threadIdx.x; i < items; i += ROW_THREADS)
-        atomicAdd(&places[__ldcg(a.experts + i)], 1);
+    const auto expert = [&](int i) { return __ldcg(a.experts + i); };
+    in_batches<8>(threadIdx.x, ROW_THREADS, items, expert,
+                  [&](int, int e) { atomicAdd(&places[e], 1); });
     __syncthreads();
     if (warp() == 0) {
         int items_before = 0, tiles_before = 0;
@@ -148,8 +154,8 @@ DEVICE void sort_by_expert(const RouteArguments& a) {
         for (int t = tiles_before + lane(); t < a.tile_count; t += WARP) a.tiles[t] = {};
     }
     __syncthreads();
-    for (int i = threadIdx.x; i < items; i += ROW_THREADS)
-        a.order[atomicAdd(&places[__ldcg(a.experts + i)], 1)] = i;
+    in_batches<8>(threadIdx.x, ROW_THREADS, items, expert,
+                  [&](int i, int e) { a.order[atomicAdd(&places[e], 1)] = i; });
 }
 
 KERNEL(route, ROW_THREADS, RouteArguments) {
@@ -158,5 +164,6 @@ KERNEL(route, ROW_THREADS, RouteArguments) {
         router_logits(a, expert, first_row, rows);
     if (!is_last_block(&a.counters[1 + blockIdx.y], gridDim.x)) return;
     for (int r = warp(); r < rows; r += warps()) choose_experts(a, first_row + r);
-    if (is_last_block(&a.counters[0], gridDim.y)) sort_by_expert(a);
+    __syncthreads();
+    if (gridDim.y == 1 || is_last_block(&a.counters[0], gridDim.y)) sort_by_expert(a);
 }
