@@ -1,6 +1,8 @@
 // The one translation unit that `build.rs` compiles and embeds. block.cuh explains the conventions.
 #include "attention.cu"
 #include "boundary.cu"
+#include "embed.cu"
+#include "expand.cu"
 #include "gemm.cu"
 #include "indexer.cu"
 #include "kv_cache.cu"

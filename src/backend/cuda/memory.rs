@@ -3,19 +3,21 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use bytemuck::Zeroable;
 
 use super::{
+    allocation::Allocation,
     arguments::*,
+    attention::PARTIALS_BYTES,
     buffer::{Buffer, Index, Vector},
-    device::Allocation,
     kernel::Kernel,
+    matmul::SPLIT_K_BYTES,
+    matrix::Matrix,
     queue::Launch,
     state::Cuda,
 };
 use crate::{
     backend::{memory::Memory, rows::Rows},
-    token::{Shortlist, TokenId},
+    token::{Shortlist, TailRequest},
     weights::HostMatrix,
 };
 
@@ -23,6 +25,7 @@ impl Memory for Cuda {
     type Vector = Vector;
     type Buffer = Buffer;
     type Index = Index;
+    type Embedding = Matrix;
 
     fn load_vector(&self, values: Vec<f32>) -> Vector {
         Vector { memory: Allocation::with(&self.device, &values), len: values.len() }
@@ -56,28 +59,42 @@ impl Memory for Cuda {
         Ok(self.staging.values())
     }
 
-    fn shortlists(&mut self, logits: &Buffer) -> Result<Vec<Option<Shortlist>>> {
-        let out = self.shortlist_rows.reserve(logits.rows * size_of::<ShortlistRow>());
-        let launch = Launch::new(
-            Kernel::Shortlist,
-            [logits.rows, 1, 1],
-            SHORTLIST_THREADS,
-            4 * (SHORTLIST_THREADS + 2),
-        );
-        let arguments =
-            ShortlistArguments { logits: logits.address(), out, vocabulary: logits.width as u64 };
-        // SAFETY: a block reads its row of `logits`, and writes its row of `out`.
-        unsafe { self.device.queue().push(launch, &arguments) };
-        let mut rows = vec![ShortlistRow::zeroed(); logits.rows];
-        self.shortlist_rows.read(0, &mut rows)?;
-        let shortlist = |row: &ShortlistRow| {
-            let entries = row.entries.get(..row.count as usize)?.iter();
-            Shortlist::new(
-                entries.map(|entry| (TokenId(entry.token), entry.logit)).collect(),
-                row.floor,
-            )
-        };
-        Ok(rows.iter().map(shortlist).collect())
+    fn read_index<'a>(&mut self, index: &'a mut Index) -> Result<&'a [u32]> {
+        index.memory.read(0, &mut index.values).map(|()| &*index.values)
+    }
+
+    fn shortlists(
+        &mut self,
+        logits: &Buffer,
+        tail_request: impl Fn(usize) -> Option<TailRequest>,
+    ) -> Result<Vec<Option<Shortlist>>> {
+        self.tokens.shortlists(logits, &Vec::from_iter((0..logits.rows).map(tail_request)))
+    }
+
+    fn choose_best(&mut self, logits: &Buffer, tokens: &mut Index, first: usize) {
+        self.tokens.choose_best(logits, tokens, first);
+    }
+
+    fn load_embedding(&self, matrix: HostMatrix) -> Result<Matrix> {
+        Matrix::load(&self.device, &[matrix])
+    }
+
+    fn embed_chosen(
+        &self,
+        embedding: &Matrix,
+        tokens: &Index,
+        moves: &Index,
+        out: &mut Buffer,
+    ) -> Result<()> {
+        self.tokens.embed(embedding, tokens, moves, out.edit());
+        Ok(())
+    }
+
+    fn set_dry_run(&mut self, is_dry_run: bool) {
+        // These peak at long contexts or small batches, which a dry run does not cover.
+        self.attention.partials.reserve(PARTIALS_BYTES);
+        self.matmul.reserve_split_k(SPLIT_K_BYTES);
+        self.device.queue().is_dry_run = is_dry_run;
     }
 
     fn synchronize(&mut self) -> Result<()> {
@@ -123,7 +140,7 @@ impl Memory for Cuda {
             && from.width == to.width));
         let arguments = CopyRowsArguments {
             from: from.address(),
-            to: to.address(),
+            to: to.edit().address(),
             moves: moves.memory.address(),
             width: to.width as u32,
             copies: 1,

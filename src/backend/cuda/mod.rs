@@ -2,31 +2,40 @@
 //! loaded at run time.
 //!
 //! From the bottom up:
-//! - `driver`, `queue` and `device` launch kernels, singly or as CUDA graphs.
-//! - `buffer` holds data, and `matmul` and `feed_forward` multiply it.
-//! - `state` is the back end itself, to which `memory`, `kv_cache`, `residual`, `attention` and
-//!   `indexer` add ops.
+//! - `libcuda`, `driver`, `queue` and `device` launch kernels, singly or as CUDA graphs.
+//! - `allocation`, `buffer` and `matrix` hold data.
+//! - `matmul`, `feed_forward`, `attention`, `expanded` and `tokens` launch the kernels that need
+//!   scratch memory of their own.
+//! - `state` is the back end itself, to which `memory`, `kv_cache`, `residual`, `latent` and `indexer`
+//!   add ops.
 //! - This file implements [`Backend`] with those.
 //!
 //! An op only queues its launches. A row's result does not depend on its batch, because the kernels
 //! for few rows and for many sum in the same order.
 
+mod allocation;
 mod arguments;
 mod attention;
 mod buffer;
 mod device;
 mod driver;
+mod expanded;
 mod feed_forward;
 mod indexer;
 mod kernel;
 mod kv_cache;
+mod latent;
+mod libcuda;
 mod matmul;
+mod matrix;
 mod memory;
+mod positions;
 mod queue;
 mod residual;
 mod state;
 #[cfg(test)]
 mod tests;
+mod tokens;
 mod tuning;
 
 use std::ops::Range;
@@ -34,30 +43,30 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 
 use self::{
-    arguments::{
-        ATTEND_MAX_COLUMNS, ATTEND_MAX_VALUE, GROUP, INDEX_MAX_QUERY, ROUTE_MAX_EXPERTS, STREAMS,
-    },
-    attention::{Heads, PARTIALS_BYTES, launch_attention},
+    arguments::{GROUP, INDEX_MAX_QUERY, ROUTE_MAX_EXPERTS, STREAMS},
+    attention::{Heads, Job, PARTIALS_BYTES, runs},
     buffer::{Buffer, Vector},
+    expanded::UpProjection,
     feed_forward::Experts,
-    kv_cache::{KvCache, Stored},
-    matmul::{Matrix, Product},
+    kv_cache::{KvCache, Stored, paging},
+    matmul::{Product, SPLIT_K_BYTES},
+    matrix::Matrix,
 };
-pub use self::{device::Device, state::Cuda, tuning::Tuning};
+pub use self::{device::Device, libcuda::is_installed, state::Cuda, tuning::Tuning};
 use super::{
     operands::{Batch, Glu, GroupedHeads, KernelNeeds, Norm, Residual, Rope},
     ops::{Backend, HyperConnection, LatentHeads, Moe, ResidualEntry},
 };
 use crate::{quant::Format, weights::HostMatrix};
 
-/// An allowance for GPU memory other than weights, KV cache and activations: attention's partial
-/// results, logits and CUDA graphs.
-pub const OVERHEAD_BYTES: usize = PARTIALS_BYTES + (256 << 20);
+/// An allowance for GPU memory other than weights, KV cache and activations. Besides the partial
+/// results, that is a stretch of expanded keys and values, the logits, and CUDA graphs.
+pub const OVERHEAD_BYTES: usize = PARTIALS_BYTES + SPLIT_K_BYTES + (320 << 20);
 
 impl Backend for Cuda {
     type Matrix = Matrix;
     type Sketch = ();
-    type UpProjection = ();
+    type UpProjection = UpProjection;
     type Experts = Experts;
     type Cache = KvCache;
     const CACHE_FORMAT: Format = Format::F16;
@@ -80,7 +89,9 @@ impl Backend for Cuda {
             "{streams} residual streams are not supported on CUDA"
         );
         ensure!(experts <= ROUTE_MAX_EXPERTS, "{experts} experts are not supported on CUDA");
-        let fits = head_columns <= ATTEND_MAX_COLUMNS && value_width <= ATTEND_MAX_VALUE;
+        let value_column = head_columns - key_width;
+        let heads = Heads { key_width, value_width, value_column, ..Heads::default() };
+        let fits = heads.variant().is_some();
         ensure!(
             fits && key_width.is_multiple_of(GROUP) && value_width.is_multiple_of(GROUP),
             "keys of {key_width} with values of {value_width} are not supported on CUDA"
@@ -94,6 +105,14 @@ impl Backend for Cuda {
 
     fn load_gate(&self, matrix: HostMatrix) -> Result<Matrix> {
         self.load_matrix(&[HostMatrix::from_f32(&matrix.to_f32(), matrix.columns)])
+    }
+
+    fn load_up_projection(
+        &self,
+        absorb: &[HostMatrix],
+        expand: &[HostMatrix],
+    ) -> Result<Option<UpProjection>> {
+        UpProjection::load(&self.device, absorb, expand)
     }
 
     fn load_experts(&self, stacks: Glu<Vec<HostMatrix>>, on_host: bool) -> Result<Experts> {
@@ -124,6 +143,15 @@ impl Backend for Cuda {
         cache.write(pages, bytes);
     }
 
+    fn mark_bulk_rows(&mut self, is_bulk: &[bool]) {
+        is_bulk.clone_into(&mut self.is_bulk);
+    }
+
+    /// Bulk rows skip split-KV, and use MLA's expanded form.
+    fn uses_bulk_rows(&self) -> bool {
+        true
+    }
+
     fn norm(&mut self, parts: &[(&Buffer, &Norm<Self>)], out: &mut Buffer) {
         self.launch_norms(parts, out);
     }
@@ -137,7 +165,9 @@ impl Backend for Cuda {
         for (out, matrix) in outs.iter_mut().zip(matrices) {
             out.reshape(x.rows, matrix.outputs);
         }
-        self.matmul.run(&std::array::from_fn::<_, N, _>(|i| Product::new(matrices[i], x, outs[i])));
+        self.matmul.run(&std::array::from_fn::<_, N, _>(|i| {
+            Product::new(matrices[i], x.view(), outs[i].view())
+        }));
     }
 
     fn boundary(
@@ -148,8 +178,8 @@ impl Backend for Cuda {
         out: &mut Buffer,
     ) {
         let ResidualEntry { streams_norm, hyper, norm } = entry;
-        // The fused kernel cannot apply `streams_norm`, which comes after the residual update and
-        // before the gates. So it runs twice: for the update, and after the norm for the rest.
+        // The fused kernels cannot apply `streams_norm`, which comes after the residual update and
+        // before the gates. So they run twice: for the update, and after the norm for the rest.
         if let Some(streams_norm) = streams_norm {
             self.launch_boundary(residual, update, None::<&HyperConnection<Self>>, norm, out);
             self.launch_norm_in_place(&residual.streams, streams_norm);
@@ -173,7 +203,7 @@ impl Backend for Cuda {
     ) {
         self.store(
             latent,
-            Stored::Latent(norm, beside.map(|(x, norm)| (&*x, norm))),
+            Stored::Latent(norm, beside.map(|(x, norm)| (x.edit(), norm))),
             rope,
             batch,
             cache,
@@ -187,7 +217,7 @@ impl Backend for Cuda {
         batch: &Batch<Self>,
         inputs: &mut KvCache,
     ) {
-        self.launch_convolve(x, taps, batch, inputs);
+        self.launch_convolve(x.edit(), taps, batch, inputs);
     }
 
     fn select(
@@ -210,30 +240,7 @@ impl Backend for Cuda {
         cache: &KvCache,
         out: &mut Buffer,
     ) {
-        let LatentHeads { absorb, expand, scale, .. } = heads;
-        self.absorbed.reshape(queries.rows, absorb.count * absorb.outputs);
-        self.matmul.run(&[Product::new(absorb, queries, &self.absorbed)]);
-        let heads = Heads {
-            queries,
-            absorbed: Some(&self.absorbed),
-            count: absorb.count,
-            kv_heads: 1,
-            key_width: cache.width,
-            value_width: absorb.outputs,
-            value_column: 0,
-            scale: *scale,
-        };
-        launch_attention(
-            &self.device,
-            &mut self.partials,
-            heads,
-            rope,
-            batch,
-            cache,
-            &mut self.attended,
-        );
-        out.reshape(queries.rows, expand.count * expand.outputs);
-        self.matmul.run(&[Product::new(expand, &self.attended, out)]);
+        self.launch_latent(queries, heads, rope, batch, cache, out);
     }
 
     fn store_grouped(
@@ -256,17 +263,30 @@ impl Backend for Cuda {
         cache: &KvCache,
         out: &mut Buffer,
     ) {
+        let paging = paging(batch, queries.rows, cache);
         let heads = Heads {
-            queries,
-            absorbed: None,
             count: heads.query_heads,
             kv_heads: heads.kv_heads,
             key_width: heads.width,
             value_width: heads.width,
             value_column: heads.columns(0).1.start,
+            is_q8_0: paging.is_q8_0 == 1,
             scale: heads.scale,
         };
-        launch_attention(&self.device, &mut self.partials, heads, rope, batch, cache, out);
+        out.reshape(queries.rows, queries.width);
+        for run in runs(batch, &self.is_bulk) {
+            let out = out.view().slice(run.rows.clone());
+            self.attention.run(&Job {
+                run,
+                heads,
+                queries,
+                absorbed: None,
+                rope,
+                batch,
+                paging,
+                out,
+            });
+        }
     }
 
     fn glu(&mut self, x: &Buffer, glu: &Glu<Matrix>, out: &mut Buffer) {

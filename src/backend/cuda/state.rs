@@ -3,10 +3,8 @@
 use std::sync::Arc;
 
 use super::{
-    buffer::Buffer,
-    device::{Allocation, Device},
-    feed_forward::FeedForward,
-    matmul::Matmul,
+    allocation::Allocation, attention::Attention, buffer::Buffer, device::Device,
+    expanded::Expanded, feed_forward::FeedForward, matmul::Matmul, tokens::Tokens,
 };
 use crate::backend::{cpu::Cpu, host::Rows};
 
@@ -15,8 +13,11 @@ pub struct Cuda {
     /// Runs the routed experts that stay in host memory.
     pub(super) cpu: Cpu,
     pub(super) matmul: Matmul,
-    /// Attention's partial results, or the indexer's scores.
-    pub(super) partials: Allocation,
+    pub(super) attention: Attention,
+    pub(super) expanded: Expanded,
+    pub(super) tokens: Tokens,
+    /// From `Backend::mark_bulk_rows`.
+    pub(super) is_bulk: Vec<bool>,
     pub(super) feed_forward: FeedForward,
     /// Host memory for values on their way to or from the GPU.
     pub(super) staging: Rows,
@@ -28,9 +29,6 @@ pub struct Cuda {
     pub(super) attended: Buffer,
     /// `BoundaryArguments::partials`
     pub(super) gate_partials: Allocation,
-    /// `BoundaryArguments::counters`
-    pub(super) counters: Allocation,
-    pub(super) shortlist_rows: Allocation,
 }
 
 impl Cuda {
@@ -39,15 +37,16 @@ impl Cuda {
             device: Arc::clone(device),
             cpu,
             matmul: Matmul::new(device),
-            partials: Allocation::empty(device),
+            attention: Attention::new(device),
+            expanded: Expanded::new(device),
+            tokens: Tokens::new(device),
+            is_bulk: Vec::new(),
             feed_forward: FeedForward::new(device),
             staging: Rows::default(),
             embedded: Buffer::empty(device),
             absorbed: Buffer::empty(device),
             attended: Buffer::empty(device),
             gate_partials: Allocation::empty(device),
-            counters: Allocation::empty(device),
-            shortlist_rows: Allocation::empty(device),
         }
     }
 }
