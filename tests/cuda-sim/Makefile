@@ -1,13 +1,13 @@
 # Builds the stand-in for the CUDA driver. Run from the project's root.
 OUT := target/cuda-sim
 SIM := tests/cuda-sim
-CXXFLAGS := -std=c++17 -O2 -fPIC -fvisibility=hidden -fno-strict-aliasing -ffp-contract=off \
+CXXFLAGS := -std=c++20 -O2 -fPIC -fvisibility=hidden -fno-strict-aliasing -ffp-contract=off \
 	-mavx2 -mf16c -Wall -Wextra -Werror -Wno-unknown-pragmas -Wno-maybe-uninitialized
 SANITIZE := -fsanitize=alignment,bounds -fno-sanitize-recover=all
 OBJECTS := $(patsubst kernels/%.cu,$(OUT)/%.o,$(filter-out kernels/all.cu,$(wildcard kernels/*.cu)))
 HEADERS := $(wildcard kernels/*.cuh $(SIM)/*.h)
 
-$(OUT)/libcuda.so: $(OBJECTS) $(OUT)/driver.o $(OUT)/threads.o
+$(OUT)/libcuda.so.1: $(OBJECTS) $(OUT)/driver.o $(OUT)/record.o $(OUT)/threads.o
 	$(CXX) -shared $(SANITIZE) $^ -o $@
 
 $(OUT)/%.o: kernels/%.cu $(HEADERS) | $(OUT)

@@ -1,10 +1,14 @@
 // A stand-in for libcuda: the calls that the back end makes, for one simulated GPU. A launch runs
-// on the CPU before the call returns. These variables configure it:
+// on the CPU before the call returns, but a download arrives only when the host waits. These
+// variables configure it:
 //
 //   CUDA_SIM_MEMORY_MB   the GPU's memory (4096)
 //   CUDA_SIM_CAPABILITY  its compute capability, times ten (80); 0 for no GPU
+//   CUDA_SIM_DRIVER      the driver's version of CUDA, as 1000 * major + 10 * minor (13000)
+//   CUDA_SIM_NO_GRAPHS   if 1, there is no memory for CUDA graphs
 //   CUDA_SIM_FAIL_AFTER  the number of launches after which the GPU fails
 //   CUDA_SIM_HANG_AFTER  the number of launches after which it stops answering
+//   CUDA_SIM_RECORD      a file for a record of the calls; see record.h
 #include <chrono>
 #include <cstdint>
 #include <cstdlib>
@@ -12,8 +16,10 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "record.h"
 #include "threads.h"
 
 namespace {
@@ -34,11 +40,20 @@ enum Result {
 // The most shared memory that consumer GPUs allow a block.
 constexpr unsigned MAX_SHARED_BYTES = 99 << 10;
 
+constexpr size_t MAX_RECORDED_UPLOAD_BYTES = 1 << 20;
+
 struct Launch {
     const sim::Kernel* kernel;
     sim::Dim3 grid;
     unsigned threads, shared_bytes;
     std::vector<char> arguments;
+};
+
+// A copy between the GPU and pinned host memory, with the bytes that it moves.
+struct Copy {
+    char* host;
+    std::string bytes;
+    bool is_download;
 };
 
 using Graph = std::vector<Launch>;
@@ -50,7 +65,11 @@ std::map<std::string, sim::Kernel>& kernels() {
 }
 
 std::mutex mutex;
-std::map<char*, size_t> allocations;
+using Allocations = std::map<char*, size_t>;
+// These are never destroyed, since other threads may still call the driver while the process exits.
+Allocations &allocations = *new Allocations, &pinned = *new Allocations;
+// For each stream, its copies since the host last waited for it.
+auto& copies = *new std::map<void*, std::vector<Copy>>;
 size_t allocated, launches;
 thread_local void* context;
 thread_local Graph* capture;
@@ -75,21 +94,40 @@ Result guarded(F call) {
 
 Result run(const Launch& launch) {
     launches++;
-    sim::run_grid(*launch.kernel, launch.grid, launch.threads, launch.shared_bytes,
-                  launch.arguments.data());
+    if (record::launch(*launch.kernel, launch.grid, launch.threads, launch.shared_bytes,
+                       launch.arguments.data()))
+        sim::run_grid(*launch.kernel, launch.grid, launch.threads, launch.shared_bytes,
+                      launch.arguments.data());
     return SUCCESS;
+}
+
+bool contains(const Allocations& all, char* start, size_t bytes) {
+    const auto after = all.upper_bound(start);
+    return after != all.begin() &&
+           start + bytes <= std::prev(after)->first + std::prev(after)->second;
 }
 
 // Runs `access` if the range lies inside one allocation.
 template <class F>
 Result on_device(char* start, size_t bytes, F access) {
-    return guarded([&] {
-        auto after = allocations.upper_bound(start);
-        if (after == allocations.begin() ||
-            start + bytes > std::prev(after)->first + std::prev(after)->second)
-            return INVALID_VALUE;
-        return access(), SUCCESS;
-    });
+    return guarded(
+        [&] { return contains(allocations, start, bytes) ? (access(), SUCCESS) : INVALID_VALUE; });
+}
+
+// The driver does not say when a copy with other memory ends, or whether it blocks.
+void defer(void* stream, char* host, const char* device, size_t bytes, bool is_download) {
+    if (!contains(pinned, host, bytes)) sim::fail("an asynchronous copy without pinned memory");
+    copies[stream].push_back({host, {device, bytes}, is_download});
+}
+
+void complete_copies(void* stream) {
+    for (const Copy& copy : std::exchange(copies[stream], {})) {
+        if (copy.is_download) {
+            memcpy(copy.host, copy.bytes.data(), copy.bytes.size());
+        } else if (memcmp(copy.host, copy.bytes.data(), copy.bytes.size())) {
+            sim::fail("the source of an upload was changed before the host had waited for it");
+        }
+    }
 }
 
 }  // namespace
@@ -101,7 +139,9 @@ bool register_kernel(Kernel kernel) { return kernels().emplace(kernel.name, kern
 #define API extern "C" __attribute__((visibility("default"))) Result
 
 API cuInit(unsigned) { return capability() ? SUCCESS : NO_DEVICE; }
-API cuDriverGetVersion(int* version) { return *version = 13000, SUCCESS; }
+API cuDriverGetVersion(int* version) {
+    return *version = setting("CUDA_SIM_DRIVER", 13000), SUCCESS;
+}
 API cuDeviceGetCount(int* count) { return *count = 1, SUCCESS; }
 API cuDeviceGet(int* device, int ordinal) {
     return *device = 0, ordinal == 0 ? SUCCESS : INVALID_DEVICE;
@@ -154,7 +194,8 @@ API cuMemAlloc_v2(char** out, size_t bytes) {
     return guarded([&] {
         if (bytes == 0) return INVALID_VALUE;
         if (bytes > capacity() - allocated) return OUT_OF_MEMORY;
-        allocated += allocations[*out = sim::allocate_guarded(bytes)] = bytes;
+        record::event("allocate", bytes);
+        allocated += allocations[*out = sim::allocate_guarded(bytes, !record::is_on())] = bytes;
         return SUCCESS;
     });
 }
@@ -168,23 +209,43 @@ API cuMemFree_v2(char* memory) {
     });
 }
 
+API cuMemHostAlloc(char** out, size_t bytes, unsigned) {
+    return guarded(
+        [&] { return pinned[*out = sim::allocate_guarded(bytes, false)] = bytes, SUCCESS; });
+}
+API cuMemFreeHost(char* memory) {
+    return guarded(
+        [&] { return sim::free_guarded(memory, pinned.extract(memory).mapped()), SUCCESS; });
+}
+
 API cuMemsetD8Async(char* to, unsigned char byte, size_t bytes, void*) {
     return on_device(to, bytes, [&] { memset(to, byte, bytes); });
 }
-API cuMemcpyHtoDAsync_v2(char* to, const void* from, size_t bytes, void*) {
-    return on_device(to, bytes, [&] { memcpy(to, from, bytes); });
+API cuMemcpyHtoDAsync_v2(char* to, char* from, size_t bytes, void* stream) {
+    return on_device(to, bytes, [&] {
+        // A record needs the positions and the like, but no weights.
+        if (record::is_on() && bytes > MAX_RECORDED_UPLOAD_BYTES) return;
+        memcpy(to, from, bytes);
+        defer(stream, from, to, bytes, false);
+    });
 }
-API cuMemcpyDtoHAsync_v2(void* to, char* from, size_t bytes, void*) {
-    return on_device(from, bytes, [&] { memcpy(to, from, bytes); });
+API cuMemcpyDtoHAsync_v2(char* to, char* from, size_t bytes, void* stream) {
+    return on_device(from, bytes, [&] {
+        record::event("download", bytes);
+        defer(stream, to, from, bytes, true);
+    });
 }
 
-API cuStreamCreate(void** stream, unsigned) {
-    return guarded([&] { return *stream = &mutex, SUCCESS; });
+API cuStreamCreate(char** stream, unsigned) {
+    return guarded([&] { return *stream = new char, SUCCESS; });
 }
-API cuStreamDestroy_v2(void*) { return SUCCESS; }
-API cuStreamQuery(void*) {
-    return guarded(
-        [] { return launches > setting("CUDA_SIM_HANG_AFTER", SIZE_MAX) ? NOT_READY : SUCCESS; });
+API cuStreamDestroy_v2(char* stream) { return delete stream, SUCCESS; }
+API cuStreamQuery(void* stream) {
+    return guarded([&] {
+        if (launches > setting("CUDA_SIM_HANG_AFTER", SIZE_MAX)) return NOT_READY;
+        record::event("wait");
+        return complete_copies(stream), SUCCESS;
+    });
 }
 
 API cuLaunchKernel(const sim::Kernel* kernel, unsigned x, unsigned y, unsigned z, unsigned threads,
@@ -210,6 +271,7 @@ API cuStreamEndCapture(void*, Graph** graph) {
     return *graph = capture, capture = nullptr, *graph ? SUCCESS : INVALID_VALUE;
 }
 API cuGraphInstantiateWithFlags(Graph** executable, const Graph* graph, unsigned long long) {
+    if (setting("CUDA_SIM_NO_GRAPHS", 0)) return OUT_OF_MEMORY;
     return *executable = new Graph(*graph), SUCCESS;
 }
 API cuGraphDestroy(Graph* graph) { return delete graph, SUCCESS; }
@@ -232,4 +294,4 @@ API cuEventElapsedTime(float* milliseconds, const Event* start, const Event* end
     return *milliseconds = std::chrono::duration<float, std::milli>(*end - *start).count(), SUCCESS;
 }
 
-API cuEventSynchronize(Event*) { return SUCCESS; }
+API cuEventSynchronize(Event*) { return record::event("profile"), SUCCESS; }

@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 
 #include "fragments.h"
 #include "threads.h"
@@ -25,6 +26,7 @@ bool register_kernel(Kernel kernel);
                                   kernel_##name(*static_cast<const Arguments*>(a));      \
                               }});                                                       \
     static void kernel_##name([[maybe_unused]] const Arguments& a)
+#define LEAN_KERNEL(name, max_threads, registers, Arguments) KERNEL(name, max_threads, Arguments)
 
 #define threadIdx sim::thread_index
 #define blockIdx sim::block_index
@@ -57,11 +59,16 @@ T __ldcg(const T* pointer) {
 }
 inline int atomicAdd(int* counter, int n) { return (*counter += n) - n; }
 inline void __threadfence() {}
-inline void __syncthreads() { sim::block_barrier(); }
+inline void __syncthreads() { sim::block_barrier(false); }
 inline void __syncwarp() {
     sim::warp_operation([](void* const*) {}, nullptr);
 }
-inline void copy_async(void* to, const void* from) { sim::start_copy(to, from); }
+inline int __syncthreads_count(bool vote) { return sim::block_barrier(vote); }
+inline void copy_async(void* to, const void* from, bool exist = true) {
+    alignas(16) static const char zeroes[16] = {};
+    sim::start_copy(to, exist ? from : zeroes);
+}
+inline void prefetch(const void* address) { (void)*static_cast<const volatile char*>(address); }
 inline void wait_for_copies() { sim::finish_copies(); }
 
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
@@ -71,6 +78,18 @@ inline float half_to_float(uint16_t bits) { return _cvtsh_ss(bits); }
 inline uint32_t pack_halves(float low, float high) {
     return _cvtss_sh(low, 0) | uint32_t(_cvtss_sh(high, 0)) << 16;
 }
+
+template <class F>
+uint32_t on_halves(uint32_t a, uint32_t b, F f) {
+    return pack_halves(f(half_to_float(a), half_to_float(b)),
+                       f(half_to_float(a >> 16), half_to_float(b >> 16)));
+}
+inline uint32_t subtract_halves(uint32_t a, uint32_t b) { return on_halves(a, b, std::minus()); }
+inline uint32_t multiply_halves(uint32_t a, uint32_t b) {
+    return on_halves(a, b, std::multiplies());
+}
+inline float fast_exp2(float x) { return x < -126.0f ? 0.0f : exp2f(x); }
+inline float __fdividef(float a, float b) { return a / b; }
 
 inline uint32_t pack_bfloats(float low, float high) {
     const auto round = [](float x) -> uint32_t {
@@ -84,12 +103,8 @@ inline void sincospif(float x, float* sine, float* cosine) {
     *sine = float(std::sin(M_PI * x)), *cosine = float(std::cos(M_PI * x));
 }
 
-inline int __dp4a(int a, int b, int sum) {
-    for (int shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
-    return sum;
-}
-
-inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
+inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
+    if (selectors & 0x8888) sim::fail("a byte selector of 8 or more");
     const uint64_t bytes = low | uint64_t(high) << 32;
     uint32_t out = 0;
     for (int i = 0; i < 4; i++) out |= (bytes >> 8 * (selectors >> 4 * i & 7) & 0xff) << 8 * i;
@@ -116,6 +131,17 @@ T __shfl_sync(unsigned mask, T x, int source) {
 template <class T>
 T __shfl_xor_sync(unsigned mask, T x, int distance) {
     return __shfl_sync(mask, x, threadIdx.x ^ distance);
+}
+
+inline bool __any_sync(unsigned, bool vote) {
+    sim::warp_operation(
+        [](void* const* all) {
+            const auto votes = reinterpret_cast<bool* const*>(all);
+            const bool any = std::any_of(votes, votes + 32, [](bool* vote) { return *vote; });
+            for (int i = 0; i < 32; i++) *votes[i] = any;
+        },
+        &vote);
+    return vote;
 }
 
 template <class Sum, class Element, Sum (*widen)(Element)>

@@ -52,6 +52,8 @@ void* brought[1024];
 void* scheduler_stack;
 char* shared;
 size_t shared_size;
+// At the barrier that threads are reaching, and at the one that they are leaving.
+int votes, last_votes;
 
 void pause(State state) {
     Thread& self = threads[thread_index.x];
@@ -111,6 +113,7 @@ void run_block() {
     for (unsigned i = 0; i < count; i++) reset(i);
     for (unsigned done = 0; done < count;) {
         for (unsigned w = 0; w < warps; w++) run_warp(ordered(w, warps) * WARP_SIZE);
+        last_votes = std::exchange(votes, 0);
         for (unsigned i = 0; i < count; i++) done += threads[i].state == State::done;
         if (done != 0 && done != count) fail("some threads ended while others wait at a barrier");
     }
@@ -145,7 +148,11 @@ void run_grid(const Kernel& kernel, Dim3 grid, unsigned count, size_t shared_byt
 
 char* shared_memory() { return shared; }
 
-void block_barrier() { pause(State::at_barrier); }
+int block_barrier(bool vote) {
+    votes += vote;
+    pause(State::at_barrier);
+    return last_votes;
+}
 
 void warp_operation(WarpOperation operation, void* own) {
     threads[thread_index.x].operation = operation;
@@ -164,14 +171,14 @@ void finish_copies() {
     threads[thread_index.x].copies.clear();
 }
 
-char* allocate_guarded(size_t bytes) {
+char* allocate_guarded(size_t bytes, bool is_poisoned) {
     const size_t usable = round_up(bytes, PAGE);
-    void* mapping =
-        mmap(nullptr, usable + 2 * GUARD, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void* mapping = mmap(nullptr, usable + 2 * GUARD, PROT_NONE,
+                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     char* start = static_cast<char*>(mapping) + GUARD;
     if (mapping == MAP_FAILED || mprotect(start, usable, PROT_READ | PROT_WRITE))
         fail("the host is out of memory");
-    memset(start, 0xff, usable);
+    if (is_poisoned) memset(start, 0xff, usable);
     return start + usable - round_up(bytes, 16);
 }
 

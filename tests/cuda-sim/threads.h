@@ -31,7 +31,8 @@ void run_grid(const Kernel& kernel, Dim3 grid, unsigned threads, size_t shared_b
 // CUDA's built-in variables, for the running fiber.
 extern Dim3 thread_index, block_index, block_size, grid_size;
 char* shared_memory();
-void block_barrier();
+// Returns how many threads have brought a true `vote`.
+int block_barrier(bool vote);
 // A shuffle, MMA or the like. `warp_operation` waits for the whole warp, then calls `operation`
 // once, with each lane's `own` pointer.
 using WarpOperation = void (*)(void* const* lanes);
@@ -40,8 +41,9 @@ void warp_operation(WarpOperation operation, void* own);
 void start_copy(void* to, const void* from);
 void finish_copies();
 
-// Memory that ends at a guard page and starts out as NaN. `bytes` is rounded up to 16.
-char* allocate_guarded(size_t bytes);
+// Memory that ends at a guard page. `bytes` is rounded up to 16. If `is_poisoned`, it starts out as
+// NaN; otherwise it takes no memory until it is written.
+char* allocate_guarded(size_t bytes, bool is_poisoned = true);
 void free_guarded(char* memory, size_t bytes);
 
 }  // namespace sim
