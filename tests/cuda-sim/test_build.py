@@ -9,13 +9,14 @@ from pathlib import Path
 import pytest
 from harness import ROOT
 
-ARCHITECTURES = ["sm_80", "sm_89", "sm_90", "sm_120"]
+ARCHITECTURES = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120"]
 INSTRUCTIONS = {
-    "matvec": ["IDP.4A", "HMMA.16816.F32.BF16", "LDG.E.128"],
-    "gemm": ["IMMA.16832.S8", "HMMA.16816.F32.BF16", "LDGSTS", "LDSM"],
-    "attend": ["HMMA.16816.F32", "LDGSTS", "LDSM"],
+    "matvec_bf16": ["HMMA.16816.F32.BF16", "LDG.E.128"],
+    "matvec_iq4_nl": ["IMMA.16832.S8", "LDG.E.128"],
+    "gemm_bf16": ["HMMA.16816.F32.BF16", "LDGSTS"],
+    "gemm_q4_k": ["IMMA.16832.S8", "LDGSTS"],
+    "attend_576": ["HMMA.16816.F32", "LDGSTS", "LDSM"],
 }
-SOURCES = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.cu"))
 
 
 def output(*command):
@@ -35,7 +36,9 @@ def fatbin():
 def test_every_kernel_is_there_and_none_spills(fatbin, architecture):
     usage = output("cuobjdump", "-arch", architecture, "-res-usage", fatbin)
     found = re.findall(r"Function (\w+):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", usage)
-    assert set(found) == {(name, "0", "0") for name in re.findall(r"KERNEL\((\w+)", SOURCES)}
+    # Each kernel of the stand-in leaves a symbol for the lambda that registers it.
+    stand_in = output("nm", "--demangle", "target/cuda-sim/libcuda.so.1")
+    assert set(found) == {(name, "0", "0") for name in re.findall(r" has_(\w+)::", stand_in)}
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

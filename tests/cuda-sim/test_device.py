@@ -1,11 +1,13 @@
 """The server's choice of device, and a device that fails. Needs a build with the cuda feature."""
 
+import json
+import os
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import GREEDY, ROOT, XING, Server, refusal, user, wait_until
+from harness import BINARY, FIXTURES, GREEDY, ROOT, XING, Server, refusal, user, wait_until
 from test_prompt_cache import PANGU, ask, serve, wait_for_pages
 
 CUDA = ["-m", XING, "--device", "cuda"]
@@ -39,6 +41,7 @@ def test_a_gpu_is_taken_unless_the_flags_say_no(flags, on_gpu):
         ({"LD_LIBRARY_PATH": "", "CUDA_VISIBLE_DEVICES": ""}, "NVIDIA driver"),
         ({"CUDA_SIM_CAPABILITY": "0"}, "no CUDA-capable device"),
         ({"CUDA_SIM_CAPABILITY": "75"}, "compute capability 7.5"),
+        ({"CUDA_SIM_DRIVER": "11080"}, "driver is for CUDA 11.8, and this build is for 12.8"),
     ],
 )
 def test_without_a_usable_gpu_auto_falls_back_and_cuda_refuses(env, reason):
@@ -47,12 +50,73 @@ def test_without_a_usable_gpu_auto_falls_back_and_cuda_refuses(env, reason):
         assert re.search(f"running on the CPU: .*{reason}", server.log())
 
 
+def test_an_old_driver_is_named_before_the_model_loads():
+    flags = ["-m", XING, "-c", "2000000000"]
+    env = {"CUDA_SIM_DRIVER": "11080", "RUST_LOG": "warn"}
+    failed = subprocess.run([BINARY, *flags], env=os.environ | env, capture_output=True, text=True)
+    warning, error = failed.stderr.splitlines()
+    assert "install a driver for CUDA 12.0 or later" in warning and "of KV cache" in error
+
+
+def test_an_older_driver_of_the_same_major_version_and_a_toolkits_stub_do_no_harm(tmp_path):
+    stub = "int cuInit(unsigned flags) { return 34; }"
+    compile_stub = ["gcc", "-shared", "-x", "c", "-", "-o", tmp_path / "libcuda.so"]
+    subprocess.run(compile_stub, input=stub, text=True, check=True)
+    path = f"{tmp_path}:{os.environ['LD_LIBRARY_PATH']}"
+    with Server(*CUDA, env={"CUDA_SIM_DRIVER": "12020", "LD_LIBRARY_PATH": path}) as server:
+        assert reasoning(server)
+
+
+def test_a_graph_that_cannot_be_made_is_logged_once_and_costs_no_answer():
+    with Server(*CUDA, env={"CUDA_SIM_NO_GRAPHS": "1"}) as server:
+        assert reasoning(server) == "put Xgn#nunctionnowl"
+        assert len(re.findall("CUDA graphs are now off.*out of memory", server.log())) == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        (XING, ["--spec-draft-n-min", "3", "--spec-draft-n-max", "3"]),
+        (XING, ["--spec-type", "none", "--quantize", "q8_0", "-ctk", "q8_0", "-ub", "300"]),
+        (XING, ["--spec-type", "ngram-simple", "--cpu-moe"]),
+        (PANGU, ["-ub", "100"]),
+        (FIXTURES / "llama-tiny", ["-ub", "8"]),
+    ],
+)
+def test_no_step_allocates(tmp_path, model, flags):
+    record = tmp_path / "record"
+    env = {"CUDA_SIM_RECORD": str(record)}
+    with Server("-m", model, "--device", "cuda", "-np", "40", *flags, env=env) as server:
+        at_start = len(record.read_text().splitlines())
+        context = server.get("/props")["default_generation_settings"]["n_ctx"]
+
+        def complete(seed):
+            length = min(context - 50, [1, 5, 40, 250, 700, 3000][seed % 6])
+            prompt = [(seed + i * i) % 200 for i in range(length)]
+            scored = {"echo": True, "logprobs": 1} if seed % 7 == 0 else {}
+            body = {
+                "prompt": prompt,
+                "max_tokens": 40 if seed == 0 else 5,
+                "ignore_eos": True,
+                "top_p": 0.9,
+                "top_k": 0,
+            }
+            server.post("/v1/completions", **body, **scored)
+
+        with ThreadPoolExecutor(48) as pool:
+            list(pool.map(complete, range(60)))
+        events = [
+            json.loads(line)["event"] for line in record.read_text().splitlines()[at_start:-1]
+        ]
+    assert "shortlist" in events and "allocate" not in events
+
+
 def test_a_gpu_that_does_not_exist_is_named():
     assert "no GPU 1" in refusal("-m", XING, "--device", "cuda:1")
 
 
 def test_the_kv_cache_is_sized_to_the_gpu_and_too_large_a_one_is_refused():
-    env = {"CUDA_SIM_MEMORY_MB": "420"}
+    env = {"CUDA_SIM_MEMORY_MB": "532"}
     with Server(*CUDA, env=env) as server:
         tokens = int(re.search(r"(\d+) tokens of KV cache", server.log())[1])
     assert 8192 < tokens < 16 * 8192

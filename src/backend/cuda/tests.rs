@@ -12,6 +12,7 @@ use crate::{
     },
     fixtures::assert_close,
     quant::testing::{random_matrix, random_values},
+    token::{Shortlist, TailRequest, TokenId},
 };
 
 impl Cuda {
@@ -29,11 +30,25 @@ impl Cuda {
 /// Makes the same random operands on any back end.
 struct Harness<B> {
     experts_on_host: bool,
+    /// The positions whose rows are bulk rows, in either sequence.
+    bulk: Range<usize>,
+    /// A row whose value in the KV cache gets a NaN.
+    spoilt_row: Option<usize>,
     backend: B,
     rng: Rng,
 }
 
 impl<B: Backend> Harness<B> {
+    fn new(backend: B) -> Self {
+        Self {
+            backend,
+            rng: Rng::with_seed(1),
+            experts_on_host: false,
+            bulk: 0..0,
+            spoilt_row: None,
+        }
+    }
+
     fn index(&self, values: impl IntoIterator<Item = usize>) -> B::Index {
         let mut index = self.backend.index();
         self.backend
@@ -57,6 +72,14 @@ impl<B: Backend> Harness<B> {
         let mut buffer = self.empty();
         self.backend.upload_rows(&table, 1, &mut buffer);
         buffer
+    }
+
+    fn spoil(&mut self, buffer: &mut B::Buffer, rows: usize) {
+        let Some(row) = self.spoilt_row else { return };
+        let mut values = self.read(buffer, rows);
+        let width = values.len() / rows;
+        values[row * width + 3] = f32::NAN;
+        self.backend.upload_rows(&HostMatrix::from_f32(&values, width), 1, buffer);
     }
 
     fn empty(&self) -> B::Buffer {
@@ -165,9 +188,41 @@ impl<B: Backend> Harness<B> {
         results
     }
 
+    /// A product of what a boundary has normed, which it has also quantised.
+    fn boundary_then_product(mut self, rows: usize, hidden: usize, is_copied: bool) -> Vec<f32> {
+        let (streams, entry) = (self.input(rows, hidden), ResidualEntry::plain(self.norm(hidden)));
+        let mut residual = Residual { streams, mixing: self.empty(), collapsed: self.empty() };
+        let (matrix, mut x, mut out) =
+            (self.stack(Format::Q4_1, [1, 8, hidden]), self.empty(), self.empty());
+        self.backend.boundary(&mut residual, None, &entry, &mut x);
+        if is_copied {
+            let values = HostMatrix::from_f32(&self.read(&x, rows), hidden);
+            self.backend.upload_rows(&values, 1, &mut x);
+        }
+        self.backend.project(&x, [&matrix], [&mut out]);
+        self.read(&out, rows)
+    }
+
+    /// The embeddings of the best tokens of three rows of random logits, which have many ties.
+    fn draft(mut self, format: Format, vocabulary: usize, width: usize) -> Vec<f32> {
+        let matrix = self.host_stack(format, [1, vocabulary, width]).remove(0);
+        let embedding = self.backend.load_embedding(matrix).unwrap();
+        let (logits, mut tokens, mut out) =
+            (self.input(3, vocabulary), self.index([0; 4]), self.backend.buffer(3, width));
+        self.backend.choose_best(&logits, &mut tokens, 1);
+        let moves = self.index([1, 2, 2, 0, 3, 1]);
+        self.backend.embed_chosen(&embedding, &tokens, &moves, &mut out).unwrap();
+        self.read(&out, 3)
+    }
+
     /// A batch of the `last` positions of each of two sequences, whose pages are interleaved. Also
     /// returns its number of rows.
-    fn batch(&self, lengths: [usize; 2], last: usize, first_position: usize) -> (Batch<B>, usize) {
+    fn batch(
+        &mut self,
+        lengths: [usize; 2],
+        last: usize,
+        first_position: usize,
+    ) -> (Batch<B>, usize) {
         let pages = lengths[0].max(lengths[1]).div_ceil(PAGE_TOKENS);
         let rows = || {
             (0..2).flat_map(|s| {
@@ -182,7 +237,9 @@ impl<B: Backend> Harness<B> {
             first_position,
             selection: None,
         };
-        (batch, rows().count())
+        let is_bulk = Vec::from_iter(rows().map(|(_, position)| self.bulk.contains(&position)));
+        self.backend.mark_bulk_rows(&is_bulk);
+        (batch, is_bulk.len())
     }
 
     fn rope(&mut self, width: usize, pairing: Pairing) -> Rope<B> {
@@ -197,14 +254,17 @@ impl<B: Backend> Harness<B> {
         lengths: [usize; 2],
         last: usize,
     ) -> Vec<f32> {
+        // As in an MTP head, which has no bulk rows.
+        let first_position = usize::from(self.bulk.is_empty());
         let (rope, norm) = (self.rope(rope_dim, Pairing::Adjacent), self.norm(latent));
         let mut cache = self
             .backend
             .cache(2 * lengths[0].div_ceil(PAGE_TOKENS), latent + rope_dim, cache_format)
             .unwrap();
-        let (all, stored) = self.batch(lengths, usize::MAX, 1);
+        let (all, stored) = self.batch(lengths, usize::MAX, first_position);
         let (mut latents, mut beside, beside_norm) =
             (self.input(stored, latent + rope_dim), self.input(stored, 96), self.norm(96));
+        self.spoil(&mut latents, stored);
         self.backend.store_latent(
             (&mut latents, &norm),
             Some((&mut beside, &beside_norm)),
@@ -213,16 +273,17 @@ impl<B: Backend> Harness<B> {
             &mut cache,
         );
 
-        let (absorb, expand) = (
-            self.stack(format, [heads, latent, nope_dim]),
-            self.stack(format, [heads, value, latent]),
-        );
-        let ((batch, rows), scale) = (self.batch(lengths, last, 1), (latent as f32).sqrt().recip());
+        let stacks = [[heads, latent, nope_dim], [heads, value, latent]]
+            .map(|shape| self.host_stack(format, shape));
+        let up_projection = self.backend.load_up_projection(&stacks[0], &stacks[1]).unwrap();
+        let [absorb, expand] = stacks.map(|stack| self.backend.load_matrix(&stack).unwrap());
+        let ((batch, rows), scale) =
+            (self.batch(lengths, last, first_position), (latent as f32).sqrt().recip());
         let (mut queries, mut out) =
             (self.input(rows, heads * (nope_dim + rope_dim)), self.empty());
         self.backend.attend_latent(
             &mut queries,
-            &LatentHeads { absorb, expand, up_projection: None, scale },
+            &LatentHeads { absorb, expand, up_projection, scale },
             &rope,
             &batch,
             &cache,
@@ -244,7 +305,8 @@ impl<B: Backend> Harness<B> {
             .cache(2 * lengths[0].div_ceil(PAGE_TOKENS), 2 * kv_heads * width, cache_format)
             .unwrap();
         let (all, stored) = self.batch(lengths, usize::MAX, 0);
-        let [mut keys, values] = [(); 2].map(|()| self.input(stored, kv_heads * width));
+        let [mut keys, mut values] = [(); 2].map(|()| self.input(stored, kv_heads * width));
+        self.spoil(&mut values, stored);
         self.backend.store_grouped(&mut keys, &values, &rope, &all, &mut cache);
 
         let (batch, rows) = self.batch(lengths, last, 0);
@@ -299,11 +361,11 @@ impl<B: Backend> Harness<B> {
 }
 
 fn reference() -> Harness<Reference> {
-    Harness { backend: Reference, rng: Rng::with_seed(1), experts_on_host: false }
+    Harness::new(Reference)
 }
 
 fn cuda(tuning: &str) -> Harness<Cuda> {
-    Harness { backend: Cuda::for_test(tuning), rng: Rng::with_seed(1), experts_on_host: false }
+    Harness::new(Cuda::for_test(tuning))
 }
 
 /// Tolerances, as shares of the largest result. `SPLIT` is for activations as two bf16 terms, `F16`
@@ -325,7 +387,7 @@ fn assert_near(actual: &[f32], expected: &[f32], share: f32, what: impl std::fmt
 
 /// Tunings that force the kernels for few rows, and those for many.
 const MATVEC: &str = "matvec_rows=4096";
-const GEMM: &str = "matvec_rows=0,attention_split_rows=0";
+const GEMM: &str = "matvec_rows=0";
 
 /// Runs an op on the GPU under each tuning. The results must equal each other to the bit, and the
 /// reference's within the tolerance.
@@ -343,8 +405,8 @@ fn products_match_in_every_format_and_both_kernels_agree_to_the_bit() {
     let tunings = [
         MATVEC,
         GEMM,
-        "matvec_rows=4096,matvec_warps=2",
-        "matvec_rows=0,gemm_items=24,gemm_warps=3",
+        "matvec_rows=4096,matvec_warps=2,convert_rows=0,min_blocks=0",
+        "matvec_rows=0,min_blocks=0",
     ];
     let short = Vec::from_iter(Format::all().filter(|format| format.block_len() <= 32));
     for (i, format) in Format::all().enumerate() {
@@ -402,10 +464,7 @@ fn latent_attention_matches() {
         latent_attention(Format::Bf16, Format::F16, [3, 96, 64, 32, 32], [40, 2], 40)
     );
     check!(
-        [
-            "attention_chunk=32,attention_chains=2",
-            "attention_chunk=32,attention_chains=2,attention_split_rows=0"
-        ],
+        ["attention_chunk=64,attention_chains=2"],
         F16,
         latent_attention(Format::F32, Format::F16, [17, 32, 32, 32, 64], [200, 65], 3)
     );
@@ -425,10 +484,7 @@ fn latent_attention_matches() {
 fn grouped_attention_matches() {
     check!([""], F16, grouped_attention(Format::F16, [6, 2, 32], [35, 1], 35));
     check!(
-        [
-            "attention_chunk=64,attention_chains=3",
-            "attention_chunk=64,attention_chains=3,attention_split_rows=0"
-        ],
+        ["attention_chunk=64,attention_chains=3"],
         F16,
         grouped_attention(Format::F16, [40, 2, 96], [500, 64], 2)
     );
@@ -446,10 +502,7 @@ fn latent_attention_matches_over_a_q8_0_kv_cache() {
         latent_attention(Format::Bf16, q8_0, [3, 96, 64, 32, 32], [40, 2], 40)
     );
     check!(
-        [
-            "attention_chunk=32,attention_chains=2",
-            "attention_chunk=32,attention_chains=2,attention_split_rows=0"
-        ],
+        ["attention_chunk=64,attention_chains=2"],
         F16,
         latent_attention(Format::F32, q8_0, [17, 64, 32, 32, 64], [200, 65], 3)
     );
@@ -465,19 +518,147 @@ fn grouped_attention_matches_over_a_q8_0_kv_cache() {
     let q8_0 = Format::Q8_0;
     check!([MATVEC, GEMM], F16, grouped_attention(q8_0, [9, 3, 32], [35, 1], 35));
     check!(
-        [
-            "attention_chunk=64,attention_chains=3",
-            "attention_chunk=64,attention_chains=3,attention_split_rows=0"
-        ],
+        ["attention_chunk=64,attention_chains=3"],
         F16,
         grouped_attention(q8_0, [40, 2, 96], [500, 64], 2)
     );
     check!([MATVEC, GEMM], F16, grouped_attention(q8_0, [4, 4, 256], [130, 128], 1));
 }
 
+/// With a stretch of 64, the softmax is carried from launch to launch. The runs of bulk rows start and
+/// end within row tiles, and have other rows on both sides.
+#[test]
+fn bulk_rows_match_in_the_expanded_form_and_unsplit() {
+    for cache in [Format::F16, Format::Q8_0] {
+        for (shape, lengths, last) in [
+            ([3, 96, 64, 32, 32], [200, 70], 190),
+            ([2, 512, 128, 64, 128], [150, 20], 140),
+            ([2, 64, 192, 64, 256], [150, 1], 20),
+        ] {
+            fn run<B: Backend>(
+                h: Harness<B>,
+                cache: Format,
+                shape: [usize; 5],
+                lengths: [usize; 2],
+                last: usize,
+            ) -> Vec<f32> {
+                Harness { bulk: 16..144, ..h }.latent_attention(
+                    Format::Bf16,
+                    cache,
+                    shape,
+                    lengths,
+                    last,
+                )
+            }
+            let actual = run(cuda("attention_stretch=64"), cache, shape, lengths, last);
+            assert_near(
+                &actual,
+                &run(reference(), cache, shape, lengths, last),
+                F16,
+                (cache, shape),
+            );
+        }
+        for shape in [[6, 2, 64], [2, 2, 128]] {
+            let on_gpu = Harness { bulk: 16..144, ..cuda("attention_chunk=64") };
+            let expected = reference().grouped_attention(cache, shape, [150, 70], 140);
+            assert_near(
+                &on_gpu.grouped_attention(cache, shape, [150, 70], 140),
+                &expected,
+                F16,
+                shape,
+            );
+        }
+    }
+}
+
+#[test]
+fn a_boundary_quantises_its_output_as_a_product_would() {
+    for (rows, hidden) in [(1, 160), (9, 4128)] {
+        let [direct, copied] =
+            [false, true].map(|is_copied| cuda("").boundary_then_product(rows, hidden, is_copied));
+        assert_eq!(direct, copied);
+    }
+}
+
+#[test]
+fn a_draft_is_chosen_and_embedded_in_every_format() {
+    for format in Format::all() {
+        check!([""], SPLIT, draft(format, 44, 160usize.next_multiple_of(format.block_len())));
+    }
+    check!([""], SPLIT, draft(Format::Iq4Nl, 20_000, 32));
+}
+
+/// Runs one row through a MoE block and then through MLA, alone and as each of `copies` rows. Every
+/// copy is in another column of a tensor-core tile, and most go through other kernels than the lone row.
+fn check_repeated_rows(
+    copies: usize,
+    [hidden, width, experts]: [usize; 3],
+    [heads, latent, context]: [usize; 3],
+) {
+    let run = |is_bulk: bool, rows: usize| {
+        let mut h = cuda("");
+        let shared = h.host_glu(Format::Bf16, 1, hidden, width);
+        let stacks = h.host_glu(Format::Iq4Nl, experts, hidden, width);
+        let moe = Moe {
+            router: h.gate(experts, hidden),
+            bias: h.vector(experts, 0.0, 0.1),
+            routing: Routing {
+                chosen: 2,
+                is_softmax: false,
+                groups: None,
+                normalize: true,
+                scale: 2.0,
+            },
+            experts: h.backend.load_experts(stacks, false).unwrap(),
+            shared: shared.try_map(|stack| h.backend.load_matrix(&stack)).unwrap(),
+        };
+        let stacks = [[heads, latent, 128], [heads, 128, latent]]
+            .map(|shape| h.host_stack(Format::Bf16, shape));
+        let up_projection = h.backend.load_up_projection(&stacks[0], &stacks[1]).unwrap();
+        let [absorb, expand] = stacks.map(|stack| h.backend.load_matrix(&stack).unwrap());
+        let (norm, query_up) = (h.norm(hidden), h.stack(Format::Q6K, [1, heads * 192, hidden]));
+        let (rope, latent_norm) = (h.rope(64, Pairing::Adjacent), h.norm(latent));
+        let mut cache =
+            h.backend.cache(2 * context.div_ceil(PAGE_TOKENS), latent + 64, Format::F16).unwrap();
+        let (mut batch, _) = h.batch([context, 0], usize::MAX, 0);
+        let mut latents = h.input(context, latent + 64);
+        h.backend.store_latent((&mut latents, &latent_norm), None, &rope, &batch, &mut cache);
+
+        (batch.positions, batch.tables) =
+            (h.index(vec![context - 1; rows]), h.index(vec![0; rows]));
+        h.backend.mark_bulk_rows(&vec![is_bulk; rows]);
+        let row = random_values(&mut h.rng, hidden);
+        let [mut x, mut update, mut queries, mut out] = [(); 4].map(|()| h.empty());
+        h.backend.upload_rows(&HostMatrix::from_f32(&row.repeat(rows), hidden), 1, &mut x);
+        h.backend.moe(&x, &moe, &mut update);
+        h.backend.norm(&[(&update, &norm)], &mut x);
+        h.backend.project(&x, [&query_up], [&mut queries]);
+        let heads = LatentHeads { absorb, expand, up_projection, scale: 0.07 };
+        h.backend.attend_latent(&mut queries, &heads, &rope, &batch, &cache, &mut out);
+        h.read(&out, rows)
+    };
+    for is_bulk in [false, true] {
+        let alone = run(is_bulk, 1);
+        assert!(alone.iter().all(|x| x.is_finite()) && alone.iter().any(|&x| x != 0.0));
+        assert!(run(is_bulk, copies) == alone.repeat(copies), "bulk: {is_bulk}");
+    }
+}
+
+#[test]
+fn repeated_rows_get_the_bits_of_a_lone_row() {
+    check_repeated_rows(70, [256, 32, 3], [3, 64, 300]);
+}
+
+#[test]
+#[ignore = "too slow for the stand-in"]
+fn so_do_512_rows_at_real_sizes() {
+    check_repeated_rows(512, [3584, 1024, 8], [32, 512, 5000]);
+}
+
 #[test]
 fn feed_forward_blocks_match() {
-    let tunings = [MATVEC, GEMM, "matvec_rows=0,gemm_items=8,gemm_warps=1"];
+    let tunings =
+        [MATVEC, GEMM, "matvec_rows=0,min_blocks=0", "matvec_rows=4096,convert_rows=4096"];
     for (rows, shape) in [
         (1, [32, 32, 0, 0]),
         (11, [96, 288, 0, 0]),
@@ -519,15 +700,44 @@ fn a_shortlist_holds_exactly_the_logits_above_its_floor() {
         );
         harness.backend.project(&x, [&head], [&mut logits]);
         let (shortlists, values) =
-            (harness.backend.shortlists(&logits).unwrap(), harness.read(&logits, 2));
+            (harness.backend.shortlists(&logits, |_| None).unwrap(), harness.read(&logits, 2));
         for (row, logits) in values.chunks(vocabulary).enumerate() {
             let shortlist = shortlists[row].as_ref().unwrap();
             let above = (0..)
-                .map(crate::token::TokenId)
+                .map(TokenId)
                 .zip(logits.iter().copied())
                 .filter(|entry| entry.1 > shortlist.floor);
             assert_eq!(shortlist.entries, Vec::from_iter(above));
             assert!(shortlist.entries.len() >= vocabulary.min(128));
+        }
+    }
+}
+
+#[test]
+fn a_tail_sums_the_other_logits_after_their_penalty() {
+    for vocabulary in [800, 131_072] {
+        let (mut harness, factors, scale) = (cuda(""), [1.3, 0.7], 1.25);
+        let (values, mut logits) =
+            (random_values(&mut harness.rng, 2 * vocabulary), harness.empty());
+        harness.backend.upload_rows(&HostMatrix::from_f32(&values, vocabulary), 1, &mut logits);
+        let penalized = || Vec::from_iter((0..vocabulary as u32).step_by(3).map(TokenId));
+        let request =
+            |row| (row == 1).then(|| TailRequest { penalized: penalized(), factors, scale });
+        let shortlists = harness.backend.shortlists(&logits, request).unwrap();
+        assert!(shortlists[0].as_ref().unwrap().tail.is_none());
+        let Shortlist { entries, floor, tail } = shortlists[1].as_ref().unwrap();
+        let distances = values[vocabulary..].iter().enumerate().filter(|(_, x)| *x <= floor).map(
+            |(token, &x)| {
+                let factor = if token % 3 == 0 { factors[usize::from(x > 0.0)] } else { 1.0 };
+                f64::from(x * factor) - f64::from(*floor)
+            },
+        );
+        let (distances, tail) = (Vec::from_iter(distances), tail.unwrap());
+        assert!(entries.len() >= 512 && tail.count == distances.len());
+        let total = |term: &dyn Fn(f64) -> f64| distances.iter().map(|&d| term(d)).sum::<f64>();
+        let expected = [total(&|d| (d * f64::from(scale)).exp()), total(&|d| d), total(&|d| d * d)];
+        for (actual, expected) in [tail.weight, tail.sum, tail.squares].into_iter().zip(expected) {
+            assert!((actual / expected - 1.0).abs() < 1e-6, "{actual} for {expected}");
         }
     }
 }
@@ -541,7 +751,7 @@ fn running_out_of_memory_is_an_error() {
 #[test]
 fn a_nan_reaches_every_output_of_its_row_and_no_other() {
     fn check<B: Backend>(backend: B) {
-        let mut harness = Harness { experts_on_host: false, backend, rng: Rng::with_seed(1) };
+        let mut harness = Harness::new(backend);
         for (format, rows) in Format::all().flat_map(|format| [(format, 2), (format, 140)]) {
             let mut values = random_values(&mut harness.rng, rows * 256);
             values[37] = f32::NAN;
@@ -555,4 +765,21 @@ fn a_nan_reaches_every_output_of_its_row_and_no_other() {
     }
     check(Cuda::for_test(""));
     check(Cpu::new(1, None).unwrap());
+}
+
+#[test]
+fn a_nan_in_the_kv_cache_fails_the_rows_that_attend_to_it_and_changes_no_earlier_one() {
+    for (cache, bulk) in [(Format::F16, 0..1), (Format::Q8_0, 0..1), (Format::F16, 0..40)] {
+        let [clean, spoilt] = [None, Some(30)].map(|spoilt_row| {
+            let harness = || Harness { spoilt_row, bulk: bulk.clone(), ..cuda("") };
+            [
+                harness().latent_attention(Format::Bf16, cache, [2, 64, 32, 32, 32], [40, 0], 40),
+                harness().grouped_attention(cache, [2, 2, 32], [40, 0], 40),
+            ]
+        });
+        for (clean, spoilt) in clean.iter().zip(&spoilt) {
+            assert_eq!(clean[..30 * 64], spoilt[..30 * 64]);
+            assert!(spoilt[30 * 64..40 * 64].chunks(64).all(|row| row.iter().any(|x| x.is_nan())));
+        }
+    }
 }

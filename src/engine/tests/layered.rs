@@ -95,7 +95,7 @@ fn layered_rig(model: &str, step_rows: usize) -> Rig<ModelWorker<Cpu>> {
 }
 
 /// Its tokens are within every fixture's vocabulary. Requests with the same `salt` share a prefix cache.
-fn salted(prompt_len: usize, salt: &str) -> Request {
+pub fn salted(prompt_len: usize, salt: &str) -> Request {
     let mut rng = Rng::with_seed(1);
     let prompt = Vec::from_iter((0..prompt_len).map(|_| TokenId(rng.u32(..256))));
     let mut request = request(&prompt, 4, samplers()[0].clone(), 0);
