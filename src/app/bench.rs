@@ -14,6 +14,7 @@ use serde_json::json;
 
 use super::{
     bench_report::{Scaling, ops, table},
+    defaults,
     flags::{Flags, Speculation},
     machine::gigabytes,
     model::Model,
@@ -30,7 +31,7 @@ use crate::{
 
 const SHORT_PROMPT: usize = 8;
 
-/// Measures prefill, the time to the first token, decoding, MTP and batching. Takes the server's flags too.
+/// Measures prefill, the time to the first token, decoding, MTP, batching and a mixed step. Takes the server's flags too.
 #[derive(Parser)]
 #[command(
     name = "xingserve bench",
@@ -58,6 +59,10 @@ pub struct BenchFlags {
     /// Streams in the batch
     #[arg(long, default_value = "8")]
     streams: NonZeroU16,
+    /// Draw tokens as the server would, with the model's own sampling and the sampler flags. Otherwise the
+    /// likeliest token is taken
+    #[arg(long)]
+    sample: bool,
     /// Print one JSON object at the end, in place of the tables
     #[arg(long)]
     json: bool,
@@ -72,6 +77,8 @@ struct Workload {
     prompt_tokens: usize,
     tokens: usize,
     speculate: bool,
+    /// The length of one more prompt, which is read beside the streams and has no context; or 0.
+    beside: usize,
 }
 
 struct Timing {
@@ -80,6 +87,8 @@ struct Timing {
     /// From submitting the requests to the first token of the last stream.
     first_token: Duration,
     end: Instant,
+    /// Of those in which the first stream got a token.
+    longest_step: Duration,
     decoded_tokens: usize,
     drafts: usize,
     accepted_drafts: usize,
@@ -97,7 +106,8 @@ impl Timing {
 
 pub fn run(mut bench: BenchFlags) -> Result<()> {
     let (streams, tokens) = (usize::from(bench.streams.get()), usize::from(bench.tokens));
-    bench.flags.parallel = bench.streams.get().into();
+    // The mixed step has a stream and a prompt.
+    bench.flags.parallel = bench.streams.get().max(2).into();
     let model = match bench.synthetic {
         Some(layers) => Model::new(
             synthetic::checkpoint(layers.get().into()),
@@ -123,7 +133,11 @@ pub fn run(mut bench: BenchFlags) -> Result<()> {
         _ => cpu(&bench.flags)?.measure_bandwidth()?,
     };
     let prompts = RefCell::new(Prompts::new(model.config.vocabulary, bench.depth as usize));
-    let time = |workload| measure(&started, workload, &mut prompts.borrow_mut());
+    let sampling = Arc::new(match bench.sample {
+        true => defaults::sampler(&bench.flags, &model)?.settings,
+        false => SamplerSettings { temperature: 0.0, ..SamplerSettings::default() },
+    });
+    let time = |workload| measure(&started, workload, &sampling, &mut prompts.borrow_mut());
     // The first time, buffers grow and graphs are built.
     let warm = |workload: Workload| {
         time(Workload { tokens: workload.tokens.min(16), ..workload }).and_then(|_| time(workload))
@@ -138,7 +152,8 @@ pub fn run(mut bench: BenchFlags) -> Result<()> {
     };
     let few_steps = |workload| Workload { prompt_tokens: 1, tokens: tokens.min(16), ..workload };
 
-    let decode = Workload { streams: 1, prompt_tokens: SHORT_PROMPT, tokens, speculate: false };
+    let decode =
+        Workload { streams: 1, prompt_tokens: SHORT_PROMPT, tokens, speculate: false, beside: 0 };
     let prefill = Workload { prompt_tokens: bench.prompt_tokens.get().into(), tokens: 1, ..decode };
     let mut report = json!({
         "version": env!("CARGO_PKG_VERSION"),
@@ -199,6 +214,12 @@ pub fn run(mut bench: BenchFlags) -> Result<()> {
     let rate = timing.decode_rate();
     record("batch", batch, &timing, rate);
     say(format!("batch   {rate:>10.1} tokens/s  {streams} streams, no drafts"))?;
+    let mixed = Workload { beside: length, ..few_steps(decode) };
+    let pause = 1e3 * time(mixed)?.longest_step.as_secs_f64();
+    say(format!(
+        "mixed   {pause:>10.1} ms        a stream's longest step beside a prompt of {length}"
+    ))?;
+    report["mixed"] = json!({"prompt_tokens": length, "longest_step_ms": pause});
     report["decode"]["weight_bytes_per_token"] = bytes.into();
 
     let mut record_ops = |name: &str, profile: Profile| {
@@ -247,20 +268,27 @@ impl Prompts {
     }
 }
 
-fn measure(started: &Started, workload: Workload, prompts: &mut Prompts) -> Result<Timing> {
+fn measure(
+    started: &Started,
+    workload: Workload,
+    sampling: &Arc<SamplerSettings>,
+    prompts: &mut Prompts,
+) -> Result<Timing> {
     let (depth, vocabulary) = (prompts.context.len(), prompts.vocabulary);
     let limits = Limits { context: started.engine.config.scheduler.context, vocabulary };
-    let greedy = Arc::new(SamplerSettings { temperature: 0.0, ..SamplerSettings::default() });
     // The streams are read one after another, so each channel must hold a whole reply, or its sequence would pause.
-    let backlog = depth + workload.prompt_tokens + workload.tokens;
-    let choice = |_| {
+    let backlog = depth + workload.prompt_tokens + workload.beside + workload.tokens;
+    let choice = |(depth, own): (usize, usize)| {
+        let mut tokens = prompts.next(own);
         let prompt = limits
-            .check(prompts.next(workload.prompt_tokens))
+            .check(tokens.split_off(tokens.len() - depth - own))
             .map_err(|_| anyhow!("the prompt does not fit a context of {}", limits.context))?
-            .with_messages([0..depth, depth..depth + workload.prompt_tokens]);
-        Ok(Choice { sampler: Sampler::new(Arc::clone(&greedy), 0, prompt.tokens()), prompt })
+            .with_messages([0..depth, depth..depth + own]);
+        Ok(Choice { sampler: Sampler::new(Arc::clone(sampling), 0, prompt.tokens()), prompt })
     };
-    let choices = (0..workload.streams).map(choice).collect::<Result<_>>()?;
+    let streams = std::iter::repeat_n((depth, workload.prompt_tokens), workload.streams);
+    let beside = (workload.beside > 0).then_some((0, workload.beside));
+    let choices = streams.chain(beside).map(choice).collect::<Result<_>>()?;
     let options = RequestOptions {
         max_tokens: workload.tokens,
         stop_tokens: Vec::new(),
@@ -272,10 +300,11 @@ fn measure(started: &Started, workload: Workload, prompts: &mut Prompts) -> Resu
     };
     let submitted = Instant::now();
     let streams = started.engine.submit(Request { options, choices }, backlog);
-    let mut updates = Vec::new();
+    let (mut updates, mut longest_step) = (Vec::new(), None);
     for mut stream in streams {
         updates.extend(std::iter::from_fn(|| stream.blocking_recv()));
         updates.last().and_then(|last| last.progress.finish).context("the engine has stopped")?;
+        longest_step = longest_step.or(updates.iter().map(|u| u.step.end - u.step.start).max());
     }
     let (start, end) =
         (updates.iter().map(|u| u.step.start).min(), updates.iter().map(|u| u.step.end).max());
@@ -288,6 +317,7 @@ fn measure(started: &Started, workload: Workload, prompts: &mut Prompts) -> Resu
         prefill: start..prefilled,
         first_token: prefilled - submitted,
         end,
+        longest_step: longest_step.unwrap_or_default(),
         decoded_tokens: decoded().map(|outcome| outcome.sampled.len()).sum(),
         drafts: decoded().map(|outcome| outcome.drafts.len()).sum(),
         accepted_drafts: decoded().map(|outcome| outcome.accepted_drafts()).sum(),

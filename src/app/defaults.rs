@@ -72,7 +72,7 @@ fn template_variables(flags: &Flags) -> Map<String, Value> {
 }
 
 /// The flags beat the model's file, which beats what its makers recommend for the family.
-fn sampler(flags: &Flags, model: &Model) -> Result<LayeredSettings> {
+pub fn sampler(flags: &Flags, model: &Model) -> Result<LayeredSettings> {
     let mut sampler = LayeredSettings::default();
     let recommended = toml::from_str(model.family.sampling.unwrap_or_default())?;
     for layer in [recommended, model.checkpoint.sampling.clone()] {
