@@ -12,7 +12,7 @@ const LONGEST_SPLIT: usize = 16 * CHUNK_TOKENS;
 /// The splits that cover the positions up to `end`. The last may reach past it.
 pub fn splits(end: usize) -> impl Iterator<Item = Range<usize>> + Clone {
     let from = |start: usize| {
-        let len = (1 << start.max(1).ilog2()) / 4;
+        let len = (1 << start.max(1).ilog2()) / 8;
         start..start + usize::clamp(len, CHUNK_TOKENS, LONGEST_SPLIT)
     };
     iter::successors(Some(from(0)), move |split| Some(from(split.end)))
