@@ -7,11 +7,10 @@
 use std::{cell::RefCell, ops::Range};
 
 use super::{
-    kernels::attention::{
-        HeadShape, Layout, Query, Results, SOFTMAX_VECTORS, clear, finish, splits,
-    },
+    kernels::attention::{HeadShape, Layout, Query, Results, SOFTMAX_VECTORS, clear, splits},
     kv_cache::KvCache,
     machine::Machine,
+    simd::MAX_LANES,
     view::MatrixView,
 };
 use crate::backend::{
@@ -104,12 +103,15 @@ impl AttentionScratch {
         };
         // Writes some `columns` of the output of one bundle's queries.
         let write = |group: &QueryGroup, bundle: usize, columns: Range<usize>, result: &[f32]| {
-            for (lane, query) in (bundle * lanes..group.queries.len()).take(lanes).enumerate() {
+            let mut outs: [&mut [f32]; MAX_LANES] = Default::default();
+            let own = bundle * lanes..group.queries.len().min((bundle + 1) * lanes);
+            for (own_out, query) in outs.iter_mut().zip(own.clone()) {
                 let (row, head) = place(group, query);
                 let columns = head * shape.value + columns.start..head * shape.value + columns.end;
                 // SAFETY: each query has its own place, and each task its own columns of that.
-                finish(result, lanes, lane, unsafe { out.part(row..row + 1, columns) }.row_mut(0));
+                *own_out = unsafe { out.part(row..row + 1, columns) }.into_first_row();
             }
+            kernels.finish(result, &mut outs[..own.len()]);
         };
 
         pool.run(tasks.len(), |task| {

@@ -17,7 +17,7 @@ use rayon::prelude::*;
 use super::{
     kernels::{
         Kernels,
-        attention::{CHUNK_TOKENS, HeadShape, Layout, Query, clear, finish},
+        attention::{CHUNK_TOKENS, HeadShape, Layout, Query, clear},
     },
     kv_cache::KvCache,
     machine::Machine,
@@ -169,17 +169,15 @@ impl ExpandedScratch {
                     kernels.fold(shape, chunk, positions.clone(), bundles, results);
                 }
                 if chunks[chunks.len() - 1].end == end {
-                    for (i, &row) in rows.iter().enumerate() {
-                        // SAFETY: each task has its own rows of one head.
-                        let mut out = unsafe {
-                            out.part(row..row + 1, head * up.value..(head + 1) * up.value)
-                        };
-                        finish(
-                            &results[i / lanes * layout.result_values()..],
-                            lanes,
-                            i % lanes,
-                            out.row_mut(0),
-                        );
+                    let columns = head * up.value..(head + 1) * up.value;
+                    // SAFETY: each task has its own rows of one head.
+                    let own = |&row: &usize| unsafe { out.part(row..row + 1, columns.clone()) };
+                    let mut outs =
+                        Vec::from_iter(rows.iter().map(own).map(MatrixView::into_first_row));
+                    for (result, outs) in
+                        results.chunks(layout.result_values()).zip(outs.chunks_mut(lanes))
+                    {
+                        kernels.finish(result, outs);
                     }
                 }
             });

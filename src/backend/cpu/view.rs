@@ -1,6 +1,6 @@
 //! Lets parallel tasks write to disjoint rectangles of one buffer, which slices cannot express.
 
-use std::{marker::PhantomData, ops::Range, slice};
+use std::{marker::PhantomData, ops::Range, ptr, slice};
 
 use super::pool::Pool;
 use crate::backend::host::Rows;
@@ -54,6 +54,11 @@ impl<'a, T> MatrixView<'a, T> {
         assert!(row < self.rows);
         // SAFETY: the row lies inside the view, which we borrow exclusively.
         unsafe { slice::from_raw_parts_mut(self.start.add(row * self.stride), self.width) }
+    }
+
+    pub fn into_first_row(mut self) -> &'a mut [T] {
+        // SAFETY: the view is given up, so the row inherits its exclusive access.
+        unsafe { &mut *ptr::from_mut(self.row_mut(0)) }
     }
 
     /// # Safety

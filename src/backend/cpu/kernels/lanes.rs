@@ -1,4 +1,4 @@
-//! Loads and stores of vectors that may overhang the end of a row.
+//! Loads and stores of vectors that may overhang the end of a row, and transposition.
 
 use crate::backend::cpu::simd::{MAX_LANES, Simd};
 
@@ -28,4 +28,15 @@ pub fn store<S: Simd>(simd: S, sums: S::Floats, panel: usize, row: &mut [f32]) {
     // SAFETY: `lanes` holds a whole vector.
     unsafe { simd.store(lanes.as_mut_ptr(), sums) };
     out.copy_from_slice(&lanes[..out.len()]);
+}
+
+/// Transposes the square that the first `LANES` vectors make up.
+#[inline(always)]
+pub fn transpose<S: Simd>(simd: S, square: &mut [S::Words; MAX_LANES]) {
+    for _ in 0..S::LANES.ilog2() {
+        let before = *square;
+        for i in 0..S::LANES / 2 {
+            [square[2 * i], square[2 * i + 1]] = simd.zip(before[i], before[S::LANES / 2 + i]);
+        }
+    }
 }

@@ -170,6 +170,15 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 
     #[inline(always)]
+    fn zip(self, a: __m512i, b: __m512i) -> [__m512i; 2] {
+        unsafe {
+            let first = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let second = _mm512_add_epi32(first, self.splat_word(8));
+            [_mm512_permutex2var_epi32(a, first, b), _mm512_permutex2var_epi32(a, second, b)]
+        }
+    }
+
+    #[inline(always)]
     fn dot_pairs(self, sums: __m512i, codes: __m512i, x: u32) -> __m512i {
         let x = self.splat_word(x);
         unsafe {

@@ -1,6 +1,6 @@
 //! The vector operations that an instruction set must provide.
 
-use bytemuck::Pod;
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 pub const MAX_LANES: usize = 16;
 
@@ -76,6 +76,16 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// `punpckhbw` do. The first result has the first eight bytes of each, and the second the last
     /// eight.
     fn interleave(self, a: Self::Words, b: Self::Words) -> [Self::Words; 2];
+
+    /// Alternates the lanes of `a` and `b`. The first result has the first half of each.
+    #[inline(always)]
+    fn zip(self, a: Self::Words, b: Self::Words) -> [Self::Words; 2] {
+        let (both, mut zipped) = ([a, b], [a, b]);
+        for (i, lane) in cast_slice_mut::<_, u32>(&mut zipped).iter_mut().enumerate() {
+            *lane = cast_slice(&both)[i % 2 * Self::LANES + i / 2];
+        }
+        zipped
+    }
 
     /// Adds to each lane the dot product of its two i16s in `codes` with the two i16s in `x`.
     fn dot_pairs(self, sums: Self::Words, codes: Self::Words, x: u32) -> Self::Words;

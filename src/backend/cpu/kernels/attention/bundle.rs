@@ -12,7 +12,10 @@ use super::{
     pairs::{round_pair, scale_for, squares, tile},
     softmax::{self, SOFTMAX_VECTORS, Weights},
 };
-use crate::backend::cpu::{kernels::values::Values, simd::Simd};
+use crate::backend::cpu::{
+    kernels::{lanes::transpose, values::Values},
+    simd::{MAX_LANES, Simd},
+};
 
 /// A bundle is `[key_words + 3]` vectors: the codes, a scale for each part, and each query's `end`.
 const EXTRA_VECTORS: usize = 3;
@@ -48,20 +51,26 @@ pub fn round<S: Simd>(
     let (codes, extra) = bundle.split_at_mut(layout.key_words * S::LANES);
     extra.fill(0);
     extra[ENDS * S::LANES..].fill(queries[0].end as u32);
-    for (lane, query) in queries.iter().enumerate() {
-        extra[ENDS * S::LANES + lane] = query.end as u32;
-        for (part, values) in
-            [&query.values[..split], &query.values[split..]].into_iter().enumerate()
-        {
-            let (scale, words) = (scale_for(squares(s, values)), layout.part(part));
+    for (end, query) in extra[ENDS * S::LANES..].iter_mut().zip(queries) {
+        *end = query.end as u32;
+    }
+    for part in 0..2 {
+        let (mut parts, mut inverses) = ([&[][..]; MAX_LANES], [0.0; MAX_LANES]);
+        for (lane, query) in queries.iter().enumerate() {
+            parts[lane] = if part == 0 { &query.values[..split] } else { &query.values[split..] };
+            let scale = scale_for(squares(s, parts[lane]));
             extra[part * S::LANES + lane] = (scale * factor).to_bits();
-            let codes = &mut codes[words.start * S::LANES..words.end * S::LANES];
-            for (index, square) in codes.chunks_exact_mut(S::LANES * S::LANES).enumerate() {
-                let vector = [round_pair(s, values.load_two(s, index), [s.splat(1.0 / scale); 2])];
-                for (row, &word) in square.chunks_exact_mut(S::LANES).zip(cast_slice(&vector)) {
-                    row[lane] = word;
-                }
+            inverses[lane] = 1.0 / scale;
+        }
+        let codes = &mut cast_slice_mut::<_, S::Words>(codes)[layout.part(part)];
+        for (index, out) in codes.chunks_exact_mut(S::LANES).enumerate() {
+            let mut square = [s.splat_word(0); MAX_LANES];
+            for (lane, vector) in square[..queries.len()].iter_mut().enumerate() {
+                *vector =
+                    round_pair(s, parts[lane].load_two(s, index), [s.splat(inverses[lane]); 2]);
             }
+            transpose(s, &mut square);
+            out.copy_from_slice(&square[..S::LANES]);
         }
     }
 }
@@ -99,18 +108,23 @@ pub fn scores<S: Simd, const BUNDLES: usize, const HEIGHT: usize>(
     }
 }
 
-/// Working memory for two bundles.
-pub struct Work<S: Simd> {
-    pub scores: [[S::Floats; CHUNK_TOKENS]; 2],
-    weights: [Weights<S>; 2],
+/// Working memory for two bundles. It is borrowed, since clearing it would take as long as
+/// attention over a short context.
+pub struct Work<'a, S: Simd> {
+    scores: &'a mut [[S::Floats; CHUNK_TOKENS]],
+    weights: [Weights<'a, S>; 2],
 }
 
-impl<S: Simd> Work<S> {
+impl<'a, S: Simd> Work<'a, S> {
+    pub const WORDS: usize = 3 * CHUNK_TOKENS * S::LANES;
+
     #[inline(always)]
-    pub fn new(s: S) -> Self {
+    pub fn new(s: S, words: &'a mut [u32]) -> Self {
+        let (scores, codes) = words.split_at_mut(2 * CHUNK_TOKENS * S::LANES);
+        let [first, second] = cast_slice_mut(codes) else { unreachable!("there are `WORDS`") };
         Self {
-            scores: [[s.splat(0.0); CHUNK_TOKENS]; 2],
-            weights: [Weights::new(s), Weights::new(s)],
+            scores: cast_slice_mut(scores),
+            weights: [Weights::new(s, first), Weights::new(s, second)],
         }
     }
 }

@@ -19,7 +19,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 pub use self::{
     bundle::Query,
     chunk::{CHUNK_TOKENS, Layout},
-    softmax::{SOFTMAX_VECTORS, clear, finish},
+    softmax::{SOFTMAX_VECTORS, clear},
     splits::splits,
 };
 use self::{
@@ -51,6 +51,9 @@ pub trait AttentionKernels {
     /// `result` then holds those.
     fn merge_split(&self, result: &mut [f32], softmax: &[f32], sums: &[f32]);
 
+    /// Divides the sums of one bundle's `result` by their totals. Each query has one of `outs`.
+    fn finish(&self, result: &[f32], outs: &mut [&mut [f32]]);
+
     /// Rounds `queries`, times `factor`, into as many bundles as they need.
     fn round_queries(&self, shape: HeadShape, queries: &[Query], factor: f32, bundles: &mut [u32]);
 
@@ -74,10 +77,11 @@ impl<S: Simd> AttentionKernels for S {
         let (s, layout) = (*self, Layout::new(head.shape(), S::LANES));
         let (count, visible) = (queries.len().div_ceil(S::LANES), &head.history.positions);
         let result_len = layout.result_values();
-        let lens = [count * layout.bundle_words(), layout.chunk_words(), count * result_len];
-        with_scratch(lens, |[bundles, chunk, later]| {
+        let (bundle_words, chunk_words) = (count * layout.bundle_words(), layout.chunk_words());
+        let lens = [Work::<S>::WORDS, bundle_words, chunk_words, count * result_len];
+        with_scratch(lens, |[work, bundles, chunk, later]| {
             s.round_queries(head.shape(), queries, head.scale * LOG2_E, bundles);
-            let mut work = Work::new(s);
+            let mut work = Work::new(s, work);
             let mut attend_to = |split: &Range<usize>, results: &mut [f32]| {
                 results.chunks_exact_mut(result_len).for_each(|result| clear(result, S::LANES));
                 for first in (split.start..split.end.min(visible.end)).step_by(CHUNK_TOKENS) {
@@ -127,6 +131,13 @@ impl<S: Simd> AttentionKernels for S {
         );
     }
 
+    fn finish(&self, result: &[f32], outs: &mut [&mut [f32]]) {
+        self.base().vectorize(
+            #[inline(always)]
+            || softmax::finish(self.base(), cast_slice(result), outs),
+        );
+    }
+
     fn round_queries(&self, shape: HeadShape, queries: &[Query], factor: f32, bundles: &mut [u32]) {
         let layout = Layout::new(shape, S::LANES);
         for (queries, out) in
@@ -154,15 +165,10 @@ impl<S: Simd> AttentionKernels for S {
         bundles: &[u32],
         results: &mut [f32],
     ) {
-        let layout = Layout::new(shape, S::LANES);
-        fold(
-            *self,
-            Fold { layout, chunk, positions },
-            bundles,
-            results,
-            &mut Work::new(*self),
-            None,
-        );
+        let chunk = Fold { layout: Layout::new(shape, S::LANES), chunk, positions };
+        with_scratch([Work::<S>::WORDS], |[work]| {
+            fold(*self, chunk, bundles, results, &mut Work::new(*self, work), None);
+        });
     }
 }
 

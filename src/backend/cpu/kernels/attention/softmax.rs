@@ -9,7 +9,13 @@ use super::{
     chunk::CHUNK_TOKENS,
     pairs::{CODE_NORM, round_pair},
 };
-use crate::backend::cpu::{kernels::elementwise::ROUNDER, simd::Simd};
+use crate::backend::cpu::{
+    kernels::{
+        elementwise::ROUNDER,
+        lanes::{store, transpose},
+    },
+    simd::{MAX_LANES, Simd},
+};
 
 /// The highest score and the total.
 pub const SOFTMAX_VECTORS: usize = 2;
@@ -20,11 +26,21 @@ pub fn clear(result: &mut [f32], lanes: usize) {
     result[..lanes].fill(f32::MIN);
 }
 
-/// Writes one query's output: the first `out.len()` sums of its lane, divided by its total.
-pub fn finish(result: &[f32], lanes: usize, lane: usize, out: &mut [f32]) {
-    let factor = 1.0 / result[lanes + lane];
-    for (out, sums) in out.iter_mut().zip(result[SOFTMAX_VECTORS * lanes..].chunks_exact(lanes)) {
-        *out = sums[lane] * factor;
+/// Writes the output of each query of a bundle: the first sums of its lane, divided by its total.
+#[inline(always)]
+pub fn finish<S: Simd>(s: S, result: &[S::Floats], outs: &mut [&mut [f32]]) {
+    let mut factors = [result[1]];
+    cast_slice_mut::<_, f32>(&mut factors).iter_mut().for_each(|total| *total = 1.0 / *total);
+    let squares = result[SOFTMAX_VECTORS..].chunks(S::LANES);
+    for (index, sums) in squares.take(outs[0].len().div_ceil(S::LANES)).enumerate() {
+        let mut square = [s.splat_word(0); MAX_LANES];
+        for (column, &sums) in square.iter_mut().zip(sums) {
+            *column = cast(s.mul(sums, factors[0]));
+        }
+        transpose(s, &mut square);
+        for (out, &vector) in outs.iter_mut().zip(&square) {
+            store(s, cast(vector), index, out);
+        }
     }
 }
 
@@ -57,18 +73,18 @@ pub fn merge<S: Simd>(
 }
 
 /// The weights of one chunk's values, for one bundle.
-pub struct Weights<S: Simd> {
+pub struct Weights<'a, S: Simd> {
     /// Each word has the codes of two tokens. They include the scales of those tokens' values.
-    pub codes: [S::Words; CHUNK_TOKENS / 2],
+    pub codes: &'a mut [S::Words; CHUNK_TOKENS / 2],
     pub scale: S::Floats,
     /// The highest score and the total, of this chunk alone.
     pub softmax: [S::Floats; 2],
 }
 
-impl<S: Simd> Weights<S> {
+impl<'a, S: Simd> Weights<'a, S> {
     #[inline(always)]
-    pub fn new(s: S) -> Self {
-        Self { codes: [s.splat_word(0); _], scale: s.splat(0.0), softmax: [s.splat(0.0); 2] }
+    pub fn new(s: S, codes: &'a mut [S::Words; CHUNK_TOKENS / 2]) -> Self {
+        Self { codes, scale: s.splat(0.0), softmax: [s.splat(0.0); 2] }
     }
 
     /// Each query sees as many of the first `scores` as its lane of `seen` says. The other tokens
