@@ -57,18 +57,35 @@ impl<M: Memory<Vector = Vec<f32>>> Rope<M> {
         2 * self.frequencies.len()
     }
 
+    /// The sine and the cosine of each pair's angle, times the magnitude.
+    pub(super) fn turns(&self, position: usize) -> impl Iterator<Item = [f32; 2]> {
+        self.frequencies.iter().map(move |frequency| {
+            <[f32; 2]>::from((position as f32 * frequency).sin_cos()).map(|x| x * self.magnitude)
+        })
+    }
+
     /// Applies RoPE to the last `self.width()` values of each head in `heads`.
     pub(super) fn rotate(&self, heads: &mut [f32], head_width: usize, position: usize) {
-        let start = head_width - self.width();
-        for (i, frequency) in self.frequencies.iter().enumerate() {
-            let (sin, cos) = (position as f32 * frequency).sin_cos();
-            let (sin, cos) = (sin * self.magnitude, cos * self.magnitude);
-            let (a, b) = match self.pairing {
-                Pairing::Adjacent => (start + 2 * i, start + 2 * i + 1),
-                Pairing::Halves => (start + i, start + i + self.frequencies.len()),
-            };
-            for head in heads.chunks_exact_mut(head_width) {
-                (head[a], head[b]) = (head[a] * cos - head[b] * sin, head[a] * sin + head[b] * cos);
+        self.turn(heads, head_width, &Vec::from_iter(self.turns(position)));
+    }
+
+    /// Like `rotate`, with the position's `turns` given.
+    pub(super) fn turn(&self, heads: &mut [f32], head_width: usize, turns: &[[f32; 2]]) {
+        let turn = |a: &mut f32, b: &mut f32, &[sin, cos]: &[f32; 2]| {
+            (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+        };
+        for head in heads.chunks_exact_mut(head_width) {
+            let rotated = &mut head[head_width - self.width()..];
+            match self.pairing {
+                Pairing::Adjacent => {
+                    let pairs = rotated.as_chunks_mut().0.iter_mut();
+                    pairs.zip(turns).for_each(|([a, b], by)| turn(a, b, by));
+                }
+                Pairing::Halves => {
+                    let (firsts, seconds) = rotated.split_at_mut(turns.len());
+                    let pairs = firsts.iter_mut().zip(seconds);
+                    pairs.zip(turns).for_each(|((a, b), by)| turn(a, b, by));
+                }
             }
         }
     }

@@ -54,7 +54,9 @@ impl KvCache {
         let histories = (0..parts[0].rows()).map(|row| batch.history(row));
         let cache_rows =
             Vec::from_iter(histories.map(|history| history.cache_row(history.position())));
-        assert_eq!(BTreeSet::from_iter(&cache_rows).len(), cache_rows.len());
+        assert!(
+            cache_rows.len() == 1 || BTreeSet::from_iter(&cache_rows).len() == cache_rows.len()
+        );
         let cache = MatrixView::new(&mut self.bytes, row_bytes);
         pool.run(cache_rows.len(), |row| {
             let cache_row = cache_rows[row];

@@ -27,6 +27,7 @@ mod matmul_input;
 mod matmul_plan;
 mod pool;
 mod profiler;
+mod rope;
 mod scaling;
 mod simd;
 mod sketch;
@@ -53,6 +54,7 @@ use self::{
     kv_cache::KvCache,
     latent::LatentAttention,
     machine::Machine,
+    rope::RopeTable,
     sketch::Sketch,
     view::MatrixView,
 };
@@ -74,6 +76,7 @@ pub struct Cpu {
     latent_attention: LatentAttention,
     /// `[rows, positions]`
     indexer_scores: Rows,
+    rope_table: RopeTable,
     feed_forward: FeedForward,
     /// `[rows, parts, pre | post | comb]`
     gate_logits: Rows,
@@ -96,6 +99,7 @@ impl Cpu {
             machine: Machine::new(threads, kernels)?,
             attention: AttentionScratch::default(),
             indexer_scores: Rows::default(),
+            rope_table: RopeTable::default(),
             feed_forward: FeedForward::default(),
             gate_logits: Rows::default(),
             latent_attention: LatentAttention::default(),
@@ -152,9 +156,9 @@ impl Cpu {
 
     fn rotate(&mut self, x: &mut Rows, head_width: usize, rope: &Rope<Self>, batch: &Batch<Self>) {
         let _lap = self.machine.profiler.lap("rope");
-        self.machine.pool.each_row([x.into()], |row, [heads]| {
-            rope.rotate(heads, head_width, batch.relative_position(row));
-        });
+        let (pool, table) = (&mut self.machine.pool, &mut self.rope_table);
+        table.update(pool, rope, batch, x.rows());
+        pool.each_row([x.into()], |row, [heads]| rope.turn(heads, head_width, table.row(row)));
     }
 }
 
@@ -301,9 +305,10 @@ impl Backend for Cpu {
         cache: &mut KvCache,
     ) {
         let _lap = self.machine.profiler.lap("store");
+        self.rope_table.update(&mut self.machine.pool, rope, batch, latent.rows());
         self.machine.pool.each_row([latent.into()], |row, [latent]| {
             norm.apply_in_place(&mut latent[..norm.weight.len()]);
-            rope.rotate(latent, latent.len(), batch.relative_position(row));
+            rope.turn(latent, latent.len(), self.rope_table.row(row));
         });
         cache.store(&mut self.machine.pool, &[latent], batch);
         if let Some((x, norm)) = beside {
