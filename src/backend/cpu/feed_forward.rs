@@ -46,7 +46,7 @@ struct SortedChoices {
     bounds: Vec<usize>,
 }
 
-/// Both are `[rows, width]`. `gate` is overwritten with `silu(gate) * up`.
+/// Both are `[rows, width]`.
 #[derive(Default)]
 struct GluBuffers {
     gate: Rows,
@@ -67,17 +67,13 @@ fn run_glus<const N: usize>(machine: &mut Machine, mut calls: [GluCall; N]) {
         let (input, GluBuffers { gate, up }) = (&*input, &mut **buffers);
         [(Matmul { input, stack: &glu.gate }, gate), (Matmul { input, stack: &glu.up }, up)]
     }));
-    let lap = machine.profiler.lap("swiglu");
-    let Machine { pool, kernels, .. } = machine;
     let mut calls = calls.map(|GluCall { input, glu, buffers: GluBuffers { gate, up }, out }| {
-        pool.each_row([gate.into()], |row, [gate]| kernels.swiglu(gate, up.row(row)));
         let grouping = match input.grouping {
             Grouping::Experts { bounds, .. } => Grouping::Experts { bounds, order: None },
             other => other,
         };
-        (Input { x: gate, grouping, ..input }, &glu.down, out)
+        (Input { x: gate, up: Some(up), grouping, ..input }, &glu.down, out)
     });
-    drop(lap);
     machine.multiply(
         calls.iter_mut().map(|(input, stack, out)| (Matmul { input, stack }, &mut **out)),
     );
@@ -92,7 +88,7 @@ impl FeedForward {
         glu: &Glu<Packed>,
         out: &mut Rows,
     ) {
-        let input = Input { x, grouping: Grouping::Whole, is_bulk };
+        let input = Input::new(x, Grouping::Whole, is_bulk);
         run_glus(machine, [GluCall { input, glu, buffers: &mut self.dense, out }]);
     }
 
@@ -127,7 +123,7 @@ impl FeedForward {
             buffers: &mut self.routed,
             out: &mut self.expert_outputs,
         };
-        let input = Input { x, grouping: Grouping::Whole, is_bulk };
+        let input = Input::new(x, Grouping::Whole, is_bulk);
         run_glus(
             machine,
             [routed, GluCall { input, glu: &moe.shared, buffers: &mut self.dense, out }],
@@ -174,7 +170,7 @@ impl FeedForward {
 impl SortedChoices {
     fn input<'a>(&'a self, x: &'a Rows) -> Input<'a> {
         let grouping = Grouping::Experts { bounds: &self.bounds, order: Some(&self.order) };
-        Input { x, grouping, is_bulk: &self.is_bulk }
+        Input::new(x, grouping, &self.is_bulk)
     }
 
     /// A counting sort. An expert's bulk rows come together, so that each kind reads its weights once.

@@ -1,11 +1,11 @@
 //! Matrix products, any number of them in two parallel regions. The first prepares the activations:
-//! it quantises or reorders them into the kernel's tiles. The second multiplies. `matmul_plan` cuts
-//! both into tasks.
+//! it applies any SwiGLU, and quantises or reorders them into the kernel's tiles. The second multiplies.
+//! `matmul_plan` cuts both into tasks.
 
-use std::array::from_fn;
+use std::{array::from_fn, cell::RefCell};
 
 use super::{
-    kernels::{MAX_TILE_ROWS, Packed},
+    kernels::{Kernels, MAX_TILE_ROWS, Packed},
     machine::Machine,
     matmul_input::{Grouping, Input},
     matmul_plan::{Band, Matmul, MatmulPlan, Product},
@@ -17,6 +17,11 @@ use crate::backend::host::Rows;
 /// take longer than the work.
 const SHARED_PREPARATION_VALUES: usize = 1 << 12;
 
+thread_local! {
+    /// A tile's rows after SwiGLU.
+    static GATED: RefCell<Vec<f32>> = RefCell::default();
+}
+
 impl Machine {
     /// `outs[i] = x · matrices[i]ᵀ`. `is_bulk` is as in `Input`.
     pub fn project<const N: usize>(
@@ -26,7 +31,7 @@ impl Machine {
         matrices: [&Packed; N],
         outs: [&mut Rows; N],
     ) {
-        let input = &Input { x, grouping: Grouping::Whole, is_bulk };
+        let input = &Input::new(x, Grouping::Whole, is_bulk);
         self.multiply(matrices.map(|stack| Matmul { input, stack }).into_iter().zip(outs));
     }
 
@@ -34,7 +39,7 @@ impl Machine {
     /// `x`, and gives the first columns of head `h` of `out`, `[rows, heads, output_width]`.
     pub fn project_heads(&mut self, x: &Rows, stack: &Packed, output_width: usize, out: &mut Rows) {
         let grouping = Grouping::Heads { input_width: x.width() / stack.count, output_width };
-        self.multiply([(Matmul { input: &Input { x, grouping, is_bulk: &[] }, stack }, out)]);
+        self.multiply([(Matmul { input: &Input::new(x, grouping, &[]), stack }, out)]);
     }
 
     /// Writes each product to the buffer beside it.
@@ -57,11 +62,9 @@ impl Machine {
         let (tiles, words) = (&plan.tiles, MatrixView::flat(&mut plan.prepared));
         let prepare = |tile: usize| {
             let tile = &tiles[tile];
-            let mut rows = tile.rows.clone().map(|row| tile.activations(matmuls, row));
-            let rows: [_; MAX_TILE_ROWS] = from_fn(|_| rows.next().unwrap_or_default());
             // SAFETY: each tile has its own words.
             let mut words = unsafe { words.part(0..1, tile.words.clone()) };
-            tile.gemm(matmuls, kernels).prepare(&rows[..tile.rows.len()], words.row_mut(0));
+            prepare_tile(tile, matmuls, kernels, words.row_mut(0));
         };
         let values = |tile: &Band| tile.rows.len() * matmuls[tile.matmul].stack.inputs;
         if tiles.iter().map(values).sum::<usize>() < SHARED_PREPARATION_VALUES {
@@ -100,4 +103,24 @@ impl Machine {
             }
         });
     }
+}
+
+fn prepare_tile(tile: &Band, matmuls: &[Matmul], kernels: &dyn Kernels, words: &mut [u32]) {
+    let Matmul { input, stack } = matmuls[tile.matmul];
+    let mut prepare = |rows: &mut dyn Iterator<Item = &[f32]>| {
+        let rows: [_; MAX_TILE_ROWS] = from_fn(|_| rows.next().unwrap_or_default());
+        tile.gemm(matmuls, kernels).prepare(&rows[..tile.rows.len()], words);
+    };
+    let Some(up) = input.up else {
+        return prepare(&mut tile.rows.clone().map(|row| tile.activations(matmuls, row)));
+    };
+    GATED.with_borrow_mut(|gated| {
+        gated.clear();
+        for row in tile.rows.clone() {
+            let start = gated.len();
+            gated.extend_from_slice(tile.activations(matmuls, row));
+            kernels.swiglu(&mut gated[start..], input.part_of(up, tile.matrix, row));
+        }
+        prepare(&mut gated.chunks_exact(stack.inputs));
+    });
 }

@@ -6,6 +6,8 @@ use crate::backend::host::Rows;
 
 pub struct Input<'a> {
     pub x: &'a Rows,
+    /// If set, the activations are SwiGLU's `silu(x) * up`.
+    pub up: Option<&'a Rows>,
     pub grouping: Grouping<'a>,
     /// For each row of the output, or else empty if no row is bulk.
     pub is_bulk: &'a [bool],
@@ -23,7 +25,11 @@ pub enum Grouping<'a> {
     Heads { input_width: usize, output_width: usize },
 }
 
-impl Input<'_> {
+impl<'a> Input<'a> {
+    pub fn new(x: &'a Rows, grouping: Grouping<'a>, is_bulk: &'a [bool]) -> Self {
+        Self { x, up: None, grouping, is_bulk }
+    }
+
     /// The shape of the output, for a stack of `count` matrices with so many `outputs` each.
     ///
     /// # Panics
@@ -59,12 +65,13 @@ impl Input<'_> {
         }
     }
 
-    /// A slice that starts with the activations that `matrix` multiplies for one row of the output.
-    pub fn activations(&self, matrix: usize, output_row: usize) -> &[f32] {
+    /// A slice that starts with the part of `x` or `up` that `matrix` multiplies for one row of the
+    /// output.
+    pub fn part_of(&self, x: &'a Rows, matrix: usize, output_row: usize) -> &'a [f32] {
         match self.grouping {
-            Grouping::Experts { order: Some(order), .. } => self.x.row(order[output_row] as usize),
-            Grouping::Heads { input_width, .. } => &self.x.row(output_row)[matrix * input_width..],
-            _ => self.x.row(output_row),
+            Grouping::Experts { order: Some(order), .. } => x.row(order[output_row] as usize),
+            Grouping::Heads { input_width, .. } => &x.row(output_row)[matrix * input_width..],
+            _ => x.row(output_row),
         }
     }
 }

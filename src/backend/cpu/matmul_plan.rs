@@ -58,9 +58,10 @@ pub struct Band {
 }
 
 impl Band {
+    /// One row of the input's `x`.
     pub fn activations<'a>(&self, matmuls: &[Matmul<'a>], row: usize) -> &'a [f32] {
         let Matmul { input, stack } = matmuls[self.matmul];
-        &input.activations(self.matrix, row)[..stack.inputs]
+        &input.part_of(input.x, self.matrix, row)[..stack.inputs]
     }
 
     pub fn gemm(&self, matmuls: &[Matmul], kernels: &dyn Kernels) -> Box<dyn Gemm> {
@@ -151,7 +152,8 @@ impl MatmulPlan {
             let Matmul { input, stack } = matmuls[matmul];
             let is_bulk =
                 if kernels.bulk_gemm(stack.packing).is_some() { input.is_bulk } else { &[] };
-            let reads_in_place = kernels.gemm(stack.packing).reads_lone_row_in_place();
+            let reads_in_place =
+                input.up.is_none() && kernels.gemm(stack.packing).reads_lone_row_in_place();
             for matrix in 0..stack.count {
                 let all_rows = input.output_rows(matrix);
                 for (rows, is_bulk) in runs_of_one_kind(all_rows.clone(), is_bulk) {
