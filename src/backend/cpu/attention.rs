@@ -68,12 +68,12 @@ struct QueryGroup {
 }
 
 impl AttentionScratch {
-    /// `queries` is `[rows, heads, key]`, and `out` becomes `[rows, heads, value]`. Row `i` of both
+    /// `query(row, head)` gives a query's two parts, and `out` becomes `[rows, heads, value]`. Row `i` of both
     /// is row `rows[i]` of the batch.
-    pub fn attend(
+    pub fn attend<'q>(
         &mut self,
         machine: &mut Machine,
-        queries: &Rows,
+        query: impl Fn(usize, usize) -> [&'q [f32]; 2] + Sync,
         sharing: KvSharing<impl Fn(usize) -> (Range<usize>, Range<usize>) + Sync>,
         (batch, rows): (&Batch<impl Memory<Index = Vec<u32>>>, &[usize]),
         cache: &KvCache,
@@ -82,7 +82,7 @@ impl AttentionScratch {
         let _lap = machine.profiler.lap("attention");
         let Machine { pool, kernels, .. } = machine;
         let KvSharing { kv_heads, group: heads, columns, shape, scale } = sharing;
-        let (layout, key_len) = (Layout::new(shape, kernels.lanes()), columns(0).0.len());
+        let layout = Layout::new(shape, kernels.lanes());
         let (lanes, result_len) = (layout.lanes, layout.result_values());
         self.cut_groups(batch, rows, [kv_heads, heads], group_bundles(layout) * lanes);
         // A short context has too few splits to keep the threads busy, so its queries are cut finer.
@@ -117,7 +117,7 @@ impl AttentionScratch {
         pool.run(tasks.len(), |task| {
             let (group, own_splits) = (&groups[tasks[task].0], tasks[task].1.clone());
             let query = |(row, head): (usize, usize)| Query {
-                values: &queries.row(row)[head * key_len..][..key_len],
+                parts: query(row, head),
                 end: batch.visible(rows[row]).positions.end,
             };
             let picked =
@@ -209,15 +209,13 @@ impl AttentionScratch {
         self.groups.sort_by_key(|group| std::cmp::Reverse(work(group)));
         let total: usize = self.groups.iter().map(work).sum();
         let most_work = if threads == 1 { total } else { total / (TASKS_PER_THREAD * threads) };
-        // A group of one split is shared only so that several threads can write out its columns.
-        let shares_columns = self.groups.len() < threads && layout.value_columns > MERGED_COLUMNS;
         self.tasks.clear();
         let mut used = 0;
         for (index, group) in self.groups.iter_mut().enumerate() {
             let bundles = group.bundles(layout.lanes);
             let partials_len = group.splits * bundles * layout.result_values();
             if work(group) <= most_work
-                || group.splits == 1 && !shares_columns
+                || group.splits == 1
                 || used + partials_len > MAX_PARTIAL_VALUES
             {
                 self.tasks.push((index, 0..group.splits));

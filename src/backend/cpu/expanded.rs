@@ -67,8 +67,9 @@ impl UpProjection {
                 let key_rows = (0..nope_dim)
                     .flat_map(|row| by_latent[row..].iter().step_by(nope_dim).copied());
                 let weights = Vec::from_iter(key_rows.chain(expand[head].to_f32()));
-                let rows =
-                    Vec::from_iter(weights.chunks(latent).map(|values| Query { values, end: 0 }));
+                let rows = Vec::from_iter(
+                    weights.chunks(latent).map(|values| Query::whole(values, shape, 0)),
+                );
                 kernels.round_queries(shape, &rows, 1.0, out);
             },
         );
@@ -150,9 +151,9 @@ impl ExpandedScratch {
                 };
                 let (bundles, results) = (bundles.row_mut(0), results.row_mut(0));
                 if index == 0 {
-                    let query = |&row: &usize| Query {
-                        values: &queries.row(row)[head * key_len..][..key_len],
-                        end: batch.history(row).positions.end,
+                    let query = |&row: &usize| {
+                        let values = &queries.row(row)[head * key_len..][..key_len];
+                        Query::whole(values, shape, batch.history(row).positions.end)
                     };
                     kernels.round_queries(
                         shape,

@@ -30,7 +30,7 @@ impl Machine {
 
     /// `parts` becomes `[rows, parts, outputs]`, for `sum_parts`.
     pub fn project_gate(&mut self, x: &Rows, gate: &Packed, parts: &mut Rows) {
-        self.project_heads(x, gate, gate.outputs, parts);
+        self.project_heads(x, gate, parts);
     }
 }
 

@@ -25,7 +25,7 @@ pub struct LatentAttention {
 #[derive(Default)]
 struct Absorbed {
     attention: AttentionScratch,
-    /// `[rows, heads, latent | rope_dim]`: the queries in the latent space.
+    /// `[rows, heads, latent]`: the queries in the latent space.
     queries: Rows,
     /// `[rows, heads, latent]`: the output, before the value's up-projection.
     attended: Rows,
@@ -80,13 +80,12 @@ impl Absorbed {
         out: &mut Rows,
     ) {
         let (latent, nope_dim, key_width) = (absorb.outputs, absorb.inputs, cache.width);
-        machine.project_heads(queries, absorb, key_width, &mut self.queries);
-        machine.pool.each_row([(&mut self.queries).into()], |row, [absorbed]| {
-            let queries = queries.row(row).chunks_exact(queries.width() / absorb.count);
-            for (absorbed, query) in absorbed.chunks_exact_mut(key_width).zip(queries) {
-                absorbed[latent..].copy_from_slice(&query[nope_dim..]);
-            }
-        });
+        machine.project_heads(queries, absorb, &mut self.queries);
+        let query_width = queries.width() / absorb.count;
+        let query = |row, head| {
+            let rotated = &queries.row(row)[head * query_width..][nope_dim..query_width];
+            [&self.queries.row(row)[head * latent..][..latent], rotated]
+        };
         let sharing = KvSharing {
             kv_heads: 1,
             group: absorb.count,
@@ -94,14 +93,7 @@ impl Absorbed {
             shape: HeadShape { key_parts: [latent, key_width - latent], value: latent },
             scale: *scale,
         };
-        self.attention.attend(
-            machine,
-            &self.queries,
-            sharing,
-            (batch, rows),
-            cache,
-            &mut self.attended,
-        );
-        machine.project_heads(&self.attended, expand, expand.outputs, out);
+        self.attention.attend(machine, query, sharing, (batch, rows), cache, &mut self.attended);
+        machine.project_heads(&self.attended, expand, out);
     }
 }

@@ -36,9 +36,9 @@ impl Machine {
     }
 
     /// A batched GEMM, for MLA. Matrix `h` of the stack multiplies the first columns of head `h` of
-    /// `x`, and gives the first columns of head `h` of `out`, `[rows, heads, output_width]`.
-    pub fn project_heads(&mut self, x: &Rows, stack: &Packed, output_width: usize, out: &mut Rows) {
-        let grouping = Grouping::Heads { input_width: x.width() / stack.count, output_width };
+    /// `x`, and gives head `h` of `out`.
+    pub fn project_heads(&mut self, x: &Rows, stack: &Packed, out: &mut Rows) {
+        let grouping = Grouping::Heads { input_width: x.width() / stack.count };
         self.multiply([(Matmul { input: &Input::new(x, grouping, &[]), stack }, out)]);
     }
 
@@ -89,7 +89,7 @@ impl Machine {
         pool.run_guided(products.units(), products.longest_run, |units| {
             for (&Product { matmul, band, .. }, outputs) in products.calls(units, matmuls) {
                 let (Matmul { input, stack }, band) = (matmuls[matmul], &bands[band]);
-                let column = input.first_output_column(band.matrix);
+                let column = input.first_output_column(band.matrix, stack.outputs);
                 let columns = column + outputs.start..column + outputs.end;
                 // SAFETY: units cover their matrix's rectangle once, and `Input::output_shape` has
                 // checked that those lie apart.

@@ -20,9 +20,9 @@ pub enum Grouping<'a> {
     /// Expert `i` gives the output's rows `bounds[i]..bounds[i + 1]`. Output row `r` comes from the
     /// input's row `order[r]`, or `r` if there is no order.
     Experts { bounds: &'a [usize], order: Option<&'a [u32]> },
-    /// Matrix `h` multiplies the first columns of head `h` of the input, and gives the first columns of
-    /// head `h` of the output.
-    Heads { input_width: usize, output_width: usize },
+    /// Matrix `h` multiplies the first columns of head `h` of the input, and gives head `h` of the
+    /// output.
+    Heads { input_width: usize },
 }
 
 impl<'a> Input<'a> {
@@ -44,10 +44,7 @@ impl<'a> Input<'a> {
                 assert!(bounds.is_sorted() && bounds.len() == count + 1);
                 [bounds[count], outputs]
             }
-            Grouping::Heads { output_width, .. } => {
-                assert!(outputs <= output_width);
-                [self.x.rows(), count * output_width]
-            }
+            Grouping::Heads { .. } => [self.x.rows(), count * outputs],
         }
     }
 
@@ -58,9 +55,9 @@ impl<'a> Input<'a> {
         }
     }
 
-    pub fn first_output_column(&self, matrix: usize) -> usize {
+    pub fn first_output_column(&self, matrix: usize, outputs: usize) -> usize {
         match self.grouping {
-            Grouping::Heads { output_width, .. } => matrix * output_width,
+            Grouping::Heads { .. } => matrix * outputs,
             _ => 0,
         }
     }
@@ -70,7 +67,7 @@ impl<'a> Input<'a> {
     pub fn part_of(&self, x: &'a Rows, matrix: usize, output_row: usize) -> &'a [f32] {
         match self.grouping {
             Grouping::Experts { order: Some(order), .. } => x.row(order[output_row] as usize),
-            Grouping::Heads { input_width, .. } => &x.row(output_row)[matrix * input_width..],
+            Grouping::Heads { input_width } => &x.row(output_row)[matrix * input_width..],
             _ => x.row(output_row),
         }
     }

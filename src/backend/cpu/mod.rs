@@ -402,7 +402,8 @@ impl Backend for Cpu {
         if cache.is_q8_0() {
             rotate_blocks(&mut self.machine.pool, queries);
         }
-        self.attention.attend(&mut self.machine, queries, sharing, (batch, &rows), cache, out);
+        let query = |row, head| [&queries.row(row)[head * heads.width..][..heads.width], &[]];
+        self.attention.attend(&mut self.machine, query, sharing, (batch, &rows), cache, out);
         if cache.is_q8_0() {
             rotate_blocks(&mut self.machine.pool, out);
         }

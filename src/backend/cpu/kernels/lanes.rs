@@ -1,5 +1,6 @@
-//! Loads and stores of vectors that may overhang the end of a row, and transposition.
+//! Loads and stores of vectors that may overhang the end of a row, prefetching and transposition.
 
+use super::panel::CACHE_LINE;
 use crate::backend::cpu::simd::{MAX_LANES, Simd};
 
 /// Loads vector number `panel` of `row`. Lanes beyond the row's end are zero.
@@ -28,6 +29,16 @@ pub fn store<S: Simd>(simd: S, sums: S::Floats, panel: usize, row: &mut [f32]) {
     // SAFETY: `lanes` holds a whole vector.
     unsafe { simd.store(lanes.as_mut_ptr(), sums) };
     out.copy_from_slice(&lanes[..out.len()]);
+}
+
+/// In decode, reading the weights pushes all else out of the caches. A short op then spends its time
+/// waiting for memory, unless it asks for all its data at once.
+#[inline(always)]
+pub fn prefetch_all<T>(simd: impl Simd, values: &[T]) {
+    let start = values.as_ptr().cast::<u8>();
+    (0..size_of_val(values))
+        .step_by(CACHE_LINE)
+        .for_each(|at| simd.prefetch(start.wrapping_add(at)));
 }
 
 /// Transposes the square that the first `LANES` vectors make up.

@@ -7,7 +7,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::{
     activations::{HEADROOM_SUM, Q8Block, Rounding},
-    attention::{Layout, Query, Results, finish, splits},
+    attention::{Layout, Query, Results, splits},
     *,
 };
 use crate::{
@@ -264,23 +264,25 @@ proptest! {
         }
         // The last position holds NaN, and only the extra query that is pushed below sees it.
         let values = random_values(rng, count * key.len());
-        let mut queries = Vec::from_iter(values.chunks(key.len()).map(|values| Query { values, end: first + rng.usize(1..=len) }));
+        let head = KvHead { cache: bytemuck::cast_slice(&cache), is_q8_0: false, row_bytes: 2 * width, key, value, history, scale };
+        let query = |values| Query::whole(values, head.shape(), first + rng.usize(1..=len));
+        let mut queries = Vec::from_iter(values.chunks(head.key.len()).map(query));
         let wide = Rows::new(cache.iter().map(|x| x.to_f32()).collect(), width);
         let twin = |query: &Query| {
             let history = KvSpan { pages: &pages, is_listed: false, positions: first..query.end };
-            reference::attend(query.values, scale, &wide, &history, key.clone(), value.clone())
+            reference::attend(&query.parts.concat(), scale, &wide, &history, head.key.clone(), head.value.clone())
         };
         let expected: Vec<f32> = queries.iter().flat_map(twin).collect();
-        queries.push(Query { values: queries[0].values, end: first + len + 1 });
-        let head = KvHead { cache: bytemuck::cast_slice(&cache), is_q8_0: false, row_bytes: 2 * width, key, value, history, scale };
+        queries.push(Query { end: first + len + 1, ..queries[0] });
         for kernels in all_kernels() {
             let (layout, value_len) = (Layout::new(head.shape(), kernels.lanes()), head.value.len());
             let (mut out, whole) = (vec![0.0; queries.len() * value_len], 0..first + len + 1);
             let mut results = Rows::default();
             results.reshape(queries.len().div_ceil(layout.lanes), layout.result_values());
             kernels.attend(&head, &queries, &[whole], Results::Merged(results.values_mut()));
-            for (i, out) in out.chunks_mut(value_len).enumerate() {
-                finish(results.row(i / layout.lanes), layout.lanes, i % layout.lanes, out);
+            let mut outs = Vec::from_iter(out.chunks_mut(value_len).take(queries.len()));
+            for (bundle, outs) in outs.chunks_mut(layout.lanes).enumerate() {
+                kernels.finish(results.row(bundle), outs);
             }
             // The reference reads the same f16 cache. Rounding to i16 may cost about what that cache does.
             assert_close(&out[..expected.len()], &expected, 5e-3, kernels.name());

@@ -13,7 +13,7 @@ use super::{
     softmax::{self, SOFTMAX_VECTORS, Weights},
 };
 use crate::backend::cpu::{
-    kernels::{lanes::transpose, values::Values},
+    kernels::{kv_head::HeadShape, lanes::transpose, values::Values},
     simd::{MAX_LANES, Simd},
 };
 
@@ -22,9 +22,17 @@ const EXTRA_VECTORS: usize = 3;
 const ENDS: usize = 2;
 
 pub struct Query<'a> {
-    pub values: &'a [f32],
+    /// For the key's two parts.
+    pub parts: [&'a [f32]; 2],
     /// The causal mask: the first position that the query does not see.
     pub end: usize,
+}
+
+impl<'a> Query<'a> {
+    /// A query whose parts lie side by side.
+    pub fn whole(values: &'a [f32], shape: HeadShape, end: usize) -> Self {
+        Self { parts: values.split_at(shape.key_parts[0]).into(), end }
+    }
 }
 
 impl Layout {
@@ -38,16 +46,9 @@ impl Layout {
     }
 }
 
-/// Makes a bundle of up to `LANES` queries, times `factor`. Their second parts begin at `split`.
+/// Makes a bundle of up to `LANES` queries, times `factor`.
 #[inline(always)]
-pub fn round<S: Simd>(
-    s: S,
-    layout: Layout,
-    split: usize,
-    queries: &[Query],
-    factor: f32,
-    bundle: &mut [u32],
-) {
+pub fn round<S: Simd>(s: S, layout: Layout, queries: &[Query], factor: f32, bundle: &mut [u32]) {
     let (codes, extra) = bundle.split_at_mut(layout.key_words * S::LANES);
     extra.fill(0);
     extra[ENDS * S::LANES..].fill(queries[0].end as u32);
@@ -57,7 +58,7 @@ pub fn round<S: Simd>(
     for part in 0..2 {
         let (mut parts, mut inverses) = ([&[][..]; MAX_LANES], [0.0; MAX_LANES]);
         for (lane, query) in queries.iter().enumerate() {
-            parts[lane] = if part == 0 { &query.values[..split] } else { &query.values[split..] };
+            parts[lane] = query.parts[part];
             let scale = scale_for(squares(s, parts[lane]));
             extra[part * S::LANES + lane] = (scale * factor).to_bits();
             inverses[lane] = 1.0 / scale;

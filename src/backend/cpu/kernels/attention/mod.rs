@@ -30,9 +30,10 @@ use self::{
 pub use super::kv_head::HeadShape;
 use super::{
     kv_head::KvHead,
+    lanes::prefetch_all,
     values::{CachedValues, F16Values, Q8Values},
 };
-use crate::backend::cpu::simd::Simd;
+use crate::backend::{cpu::simd::Simd, operands::PAGE_TOKENS};
 
 /// Where `attend` leaves the results of its bundles.
 pub enum Results<'a> {
@@ -80,6 +81,10 @@ impl<S: Simd> AttentionKernels for S {
         let (bundle_words, chunk_words) = (count * layout.bundle_words(), layout.chunk_words());
         let lens = [Work::<S>::WORDS, bundle_words, chunk_words, count * result_len];
         with_scratch(lens, |[work, bundles, chunk, later]| {
+            queries.iter().flat_map(|query| query.parts).for_each(|part| prefetch_all(s, part));
+            prefetch_all(s, bundles);
+            let first = visible.start.max(splits[0].start);
+            (first..visible.end.min(first + PAGE_TOKENS)).for_each(|at| head.prefetch(s, at));
             s.round_queries(head.shape(), queries, head.scale * LOG2_E, bundles);
             let mut work = Work::new(s, work);
             let mut attend_to = |split: &Range<usize>, results: &mut [f32]| {
@@ -145,7 +150,7 @@ impl<S: Simd> AttentionKernels for S {
         {
             self.vectorize(
                 #[inline(always)]
-                || bundle::round(*self, layout, shape.key_parts[0], queries, factor, out),
+                || bundle::round(*self, layout, queries, factor, out),
             );
         }
     }

@@ -12,7 +12,7 @@ use super::{
 use crate::backend::cpu::{
     kernels::{
         elementwise::ROUNDER,
-        lanes::{store, transpose},
+        lanes::{prefetch_all, store, transpose},
     },
     simd::{MAX_LANES, Simd},
 };
@@ -29,6 +29,7 @@ pub fn clear(result: &mut [f32], lanes: usize) {
 /// Writes the output of each query of a bundle: the first sums of its lane, divided by its total.
 #[inline(always)]
 pub fn finish<S: Simd>(s: S, result: &[S::Floats], outs: &mut [&mut [f32]]) {
+    outs.iter().for_each(|out| prefetch_all(s, out));
     let mut factors = [result[1]];
     cast_slice_mut::<_, f32>(&mut factors).iter_mut().for_each(|total| *total = 1.0 / *total);
     let squares = result[SOFTMAX_VECTORS..].chunks(S::LANES);
