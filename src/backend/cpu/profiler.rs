@@ -6,7 +6,7 @@ use std::{
     mem,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     time::Instant,
 };
@@ -22,6 +22,8 @@ pub struct Profiler(Arc<Shared>);
 #[derive(Default)]
 struct Shared {
     recording: Mutex<Option<Recording>>,
+    /// Spares each op the lock when nothing is being recorded.
+    is_recording: AtomicBool,
     /// 0 unless scaling is being predicted.
     imagined_threads: AtomicUsize,
 }
@@ -76,10 +78,12 @@ impl Profiler {
         work: impl FnOnce() -> Result<()>,
     ) -> Result<Profile> {
         *self.lock() = Some(Recording::default());
+        self.0.is_recording.store(true, Relaxed);
         self.0.imagined_threads.store(imagined_threads.unwrap_or(0), Relaxed);
         let (start, result) = (Instant::now(), work());
         let seconds = start.elapsed().as_secs_f64();
         self.0.imagined_threads.store(0, Relaxed);
+        self.0.is_recording.store(false, Relaxed);
         let recording = self.lock().take().unwrap_or_default();
         result.map(|()| recording.finish(seconds))
     }
@@ -104,8 +108,9 @@ impl Profiler {
 
     /// `describe` gives a label and the bytes of weights read, and is called only while profiling.
     pub(super) fn weighed_lap(&self, describe: impl FnOnce() -> (String, usize)) -> Option<Lap> {
+        let called = self.0.is_recording.load(Relaxed).then(Instant::now)?;
         let mut recording = self.lock();
-        let (recording, called) = (recording.as_mut()?, Instant::now());
+        let recording = recording.as_mut()?;
         let in_regions = recording.assign_recent(BETWEEN_OPS);
         let ((label, weight_bytes), start) = (describe(), Instant::now());
         recording.accounted_seconds += in_regions + (start - called).as_secs_f64();
