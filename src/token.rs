@@ -46,32 +46,46 @@ pub struct Tail {
 }
 
 impl Shortlist {
+    pub const RUNS: usize = 1024;
+
     /// `None` if there are no entries.
     pub fn new(mut entries: Vec<(TokenId, f32)>, floor: f32) -> Option<Self> {
         entries.sort_unstable_by_key(|&(token, _)| token);
         (!entries.is_empty()).then_some(Self { entries, floor, tail: None })
     }
 
-    /// Splits the row into up to 1024 runs and finds the maximum of each. The 101st largest maximum
+    /// Splits the row into up to `RUNS` runs and finds the maximum of each. The 101st largest maximum
     /// becomes the floor, so only the runs that peak above it are read a second time.
     pub fn of(logits: &[f32]) -> Option<Self> {
-        const RUNS: usize = 1024;
-        const PEAKS_KEPT: usize = 100;
+        let mut peaks = [0.0; Self::RUNS];
+        Self::find_peaks(logits, 0, &mut peaks);
+        Self::of_peaks(logits, &peaks)
+    }
+
+    /// The first half of `of`, which threads can share: the maxima of the runs from `first` on.
+    pub fn find_peaks(logits: &[f32], first: usize, peaks: &mut [f32]) {
         let higher = |a: f32, b: f32| if b > a { b } else { a };
-        let peak = |run: &[f32]| {
-            let mut peaks = [f32::NEG_INFINITY; 8];
+        for (peak, run) in
+            peaks.iter_mut().zip(logits.chunks(logits.len().div_ceil(Self::RUNS)).skip(first))
+        {
+            let mut lanes = [f32::NEG_INFINITY; 8];
             let (vectors, rest) = run.as_chunks::<8>();
             for vector in vectors {
-                peaks.iter_mut().zip(vector).for_each(|(peak, &x)| *peak = higher(*peak, x));
+                lanes.iter_mut().zip(vector).for_each(|(lane, &x)| *lane = higher(*lane, x));
             }
-            peaks.iter().chain(rest).copied().fold(f32::NEG_INFINITY, higher)
-        };
-        let run_len = logits.len().div_ceil(RUNS);
-        let peaks = Vec::from_iter(logits.chunks(run_len).map(peak));
+            *peak = lanes.iter().chain(rest).copied().fold(f32::NEG_INFINITY, higher);
+        }
+    }
+
+    /// The second half of `of`.
+    pub fn of_peaks(logits: &[f32], peaks: &[f32]) -> Option<Self> {
+        const PEAKS_KEPT: usize = 100;
+        let run_len = logits.len().div_ceil(Self::RUNS);
+        let peaks = &peaks[..logits.len().div_ceil(run_len)];
         let kept = PEAKS_KEPT.min(peaks.len() - 1);
-        let floor = *peaks.clone().select_nth_unstable_by(kept, |a, b| b.total_cmp(a)).1;
+        let floor = *peaks.to_vec().select_nth_unstable_by(kept, |a, b| b.total_cmp(a)).1;
         let runs = logits.chunks(run_len).zip((0..).step_by(run_len)).zip(peaks);
-        let entries = (runs.filter(|&(_, peak)| peak > floor))
+        let entries = (runs.filter(|&(_, &peak)| peak > floor))
             .flat_map(|((run, first), _)| (first..).map(TokenId).zip(run.iter().copied()))
             .filter(|&(_, logit)| logit > floor);
         Self::new(entries.collect(), floor)

@@ -102,7 +102,11 @@ impl<B: Backend<Buffer = Rows, Vector = Vec<f32>>> Residual<B> {
 }
 
 /// Marks a back end whose buffers are in host memory, and so gives it `Memory`.
-pub trait OnHost: Send + 'static {}
+pub trait OnHost: Send + 'static {
+    fn shortlist(&mut self, logits: &[f32]) -> Option<Shortlist> {
+        Shortlist::of(logits)
+    }
+}
 
 impl<T: OnHost> Memory for T {
     type Vector = Vec<f32>;
@@ -145,7 +149,7 @@ impl<T: OnHost> Memory for T {
         logits: &Rows,
         _: impl Fn(usize) -> Option<TailRequest>,
     ) -> Result<Vec<Option<Shortlist>>> {
-        Ok(logits.values().chunks_exact(logits.width()).map(Shortlist::of).collect())
+        Ok(logits.values().chunks_exact(logits.width()).map(|row| self.shortlist(row)).collect())
     }
 
     fn choose_best(&mut self, logits: &Rows, tokens: &mut Vec<u32>, first: usize) {

@@ -68,7 +68,7 @@ use super::{
     ops::{Backend, LatentHeads, Moe, ResidualEntry},
     scalar::{HyperGates, mean_of_streams},
 };
-use crate::{quant::Format, weights::HostMatrix};
+use crate::{quant::Format, token::Shortlist, weights::HostMatrix};
 
 pub struct Cpu {
     machine: Machine,
@@ -88,7 +88,16 @@ pub struct Cpu {
     uses_bulk_rows: AtomicBool,
 }
 
-impl OnHost for Cpu {}
+impl OnHost for Cpu {
+    fn shortlist(&mut self, logits: &[f32]) -> Option<Shortlist> {
+        const TASK_RUNS: usize = 32;
+        let (_lap, mut peaks) = (self.machine.profiler.lap("shortlist"), [0.0; Shortlist::RUNS]);
+        self.machine.pool.each_row([MatrixView::new(&mut peaks, TASK_RUNS)], |task, [peaks]| {
+            Shortlist::find_peaks(logits, task * TASK_RUNS, peaks);
+        });
+        Shortlist::of_peaks(logits, &peaks)
+    }
+}
 
 impl Cpu {
     /// Without `instructions`, uses the fastest instruction set that the processor has.
