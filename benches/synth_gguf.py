@@ -31,7 +31,7 @@ HEADS, Q_RANK, KV_RANK, NOPE, ROPE, V_DIM = 32, 768, 512, 128, 64, 128
 EXPERTS, ACTIVE_EXPERTS, DENSE_LAYERS, STREAMS = 64, 4, 2, 4
 TYPES = (
     "q8_0 q4_0 q4_1 q5_0 q5_1 iq4_nl mxfp4 q2_k q3_k q4_k q5_k q6_k iq4_xs "
-    "iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s f32 f16 bf16"
+    "iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s f32 f16 bf16"
 )
 QUANTS = {  # attention, everything else
     "published": (Type.BF16, Type.IQ4_NL),
@@ -66,6 +66,11 @@ def random_blocks(rng: np.random.Generator, type: Type, count: int, scale: float
     d = rng.uniform(0.75, 1.25, count) * scale
     if type == Type.MXFP4:
         blocks[:, 0] = np.log2(d).round() + 128
+        return blocks
+    if type == Type.IQ1_M:  # the scale lies in the top nibbles of the last four u16s
+        bits = (d * rng.choice([-1, 1], count)).astype(np.float16).view(np.uint16)
+        nibbles = bits[:, None] >> np.arange(0, 16, 4) & 15
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
         return blocks
     halves, place = blocks.view(np.float16), SCALE_PLACES.get(type, 0)
     if type in MINIMA:

@@ -40,6 +40,12 @@ struct ExpertTile {
     int count;
 };
 
+// What a format's codes stand for.
+struct Codebook {
+    const uint16_t* grid;  // for IQ1, IQ2 and IQ3
+    int levels[4];         // 16 signed bytes, for formats whose codes index a table
+};
+
 // One matrix product, `out = x · weightsᵀ`. A row of `x` and of `out` has `parts` parts: one for
 // each MLA head, one for each chosen expert, or just one for a dense matrix. An item is one part of
 // one row, numbered `row * parts + part`. So 3 tokens with 8 experts each are 24 items.
@@ -55,7 +61,7 @@ struct Product {
     const int* order;         // the items sorted by expert
     float* partials;          // for `splits`: [tiles, splits, tile_items, GEMM_OUTPUTS]
     int* counters;            // for `splits`: [tiles, 2], for `is_last_block`
-    int levels[4];            // 16 signed bytes, for formats whose codes index a table
+    Codebook codebook;
     int outputs;
     int inputs;
     int rows;
@@ -87,7 +93,7 @@ struct EmbedArguments {
     const int* tokens;
     const int* moves;  // pairs of a place in `tokens` and a row of `out`
     float* out;        // [rows, width]
-    int levels[4];
+    Codebook codebook;
     int vocabulary;
     int width;
 };

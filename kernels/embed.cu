@@ -11,7 +11,7 @@ DEVICE void embed(const EmbedArguments& a) {
     const int group = blockIdx.x * warps() + warp(), token = a.tokens[a.moves[2 * blockIdx.y]];
     if (group >= a.width / GROUP || lane_g() != token % (8 * ROWS) / ROWS) return;
     const Weights weights(a.weights, a.width, token - token % (8 * ROWS), a.vocabulary - 1);
-    const auto unpacked = Weights::unpack(weights.load(group, 0), a.levels);
+    const auto unpacked = Weights::unpack(weights.load(group, 0), a.codebook);
     float* out = a.out + size_t(a.moves[2 * blockIdx.y + 1]) * a.width + group * GROUP;
     Eight own = unpacked.values(0);
 #pragma unroll

@@ -144,7 +144,7 @@ struct Gemm {
                 for (int g = 0; g < STAGE_GROUPS; g++) {
                     const int due = g + ahead.DEPTH;
                     const int from = due < STAGE_GROUPS || next >= end ? first : next;
-                    add_group(sums, ahead.take(g, from, due % STAGE_GROUPS, p.levels),
+                    add_group(sums, ahead.take(g, from, due % STAGE_GROUPS, p.codebook),
                               after_header() + stage + g * PIECES * PIECE_STEP);
                 }
             }

@@ -68,7 +68,7 @@ struct Matvec {
                     return records(min(item, work.tile.count - 1)) + (first + i) * Record::BYTES +
                            piece * PIECE_BYTES;
                 });
-                ahead.take(i, next, i, p().levels).add(sums, x);
+                ahead.take(i, next, i, p().codebook).add(sums, x);
             }
         }
         float* out = reinterpret_cast<float*>(own_memory(warp())) + Weights::ROWS * lane_g();

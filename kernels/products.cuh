@@ -104,8 +104,8 @@ struct Prefetched {
 
     // Unpacks slot `i % DEPTH`, and refills it with group `first + ahead`. For the ring to stay in
     // registers, `i` must be a constant.
-    METHOD typename Weights::Group take(int i, int first, int ahead, const int (&levels)[4]) {
-        const auto group = Weights::unpack(ring[i % DEPTH], levels);
+    METHOD typename Weights::Group take(int i, int first, int ahead, const Codebook& codebook) {
+        const auto group = Weights::unpack(ring[i % DEPTH], codebook);
         ring[i % DEPTH] = weights.load(first, ahead);
         return group;
     }

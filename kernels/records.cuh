@@ -11,6 +11,8 @@
 #include "block.cuh"
 
 constexpr int PIECE_BYTES = 16;
+// What one prefetch of weights is taken to fetch.
+constexpr int PREFETCH_BYTES = 64;
 
 // Loads eight activations, through SwiGLU if `up` is set.
 DEVICE Eight load_input(const float* x, const float* up, size_t offset) {

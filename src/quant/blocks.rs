@@ -49,11 +49,15 @@ impl Format {
             Self::Iq2Xxs | Self::Iq2Xs | Self::Iq2S => mirrored(&[8, 25, 43, 0]),
             Self::Iq3Xxs => mirrored(&[4, 12, 20, 28, 36, 44, 52, 62]),
             Self::Iq3S => mirrored(&[1, 3, 5, 7, 9, 11, 13, 15]),
+            // In eighths: -1, 0 and 1 plus an eighth, and then the same minus an eighth.
+            Self::Iq1S | Self::Iq1M => {
+                Levels::Table([-7, 1, 9, 0, -9, -1, 7, 0, 0, 0, 0, 0, 0, 0, 0, 0])
+            }
             _ => Levels::Minus(0),
         }
     }
 
-    /// The byte offset of a block's f16 factor.
+    /// The byte offset of a block's f16 factor. MXFP4 and IQ1_M have no such field.
     pub(super) const fn factor_offset(self) -> usize {
         match self {
             Self::Q2K => 80,

@@ -8,7 +8,7 @@ use super::{
     blocks::{UnpackedBlock, field},
     floats,
     format::Format,
-    lattices,
+    lattices::LatticeBlock,
 };
 
 impl Format {
@@ -35,12 +35,14 @@ impl UnpackedBlock {
     /// Unpacks the bytes `b` of one block.
     #[inline]
     pub fn read(&mut self, format: Format, b: &[u8]) {
+        if let Some(lattice) = format.lattice() {
+            return self.set_points(lattice, &LatticeBlock::read(format, b));
+        }
         let half = |at: usize| f16::from_le_bytes([b[at], b[at + 1]]);
         if format != Format::Mxfp4 {
             self.factor = half(format.factor_offset());
         }
         match format {
-            Format::F32 | Format::F16 | Format::Bf16 | Format::Fp8 => unreachable!("not quantised"),
             Format::Q8_0 => self.codes[..32].copy_from_slice(&b[2..34]),
             Format::Q4_0 | Format::Iq4Nl => self.set_bits::<4, 16>(&b[2..18]),
             Format::Q4_1 => {
@@ -86,11 +88,7 @@ impl UnpackedBlock {
                 self.scales = from_fn(|i| scale(i / 2) as i8 - 32);
                 self.set_bits::<4, 16>(&b[8..136]);
             }
-            Format::Iq2Xxs => lattices::iq2_xxs(&b[2..], self),
-            Format::Iq2Xs => lattices::iq2_xs(&b[2..], self),
-            Format::Iq2S => lattices::iq2_s(&b[2..], self),
-            Format::Iq3Xxs => lattices::iq3_xxs(&b[2..], self),
-            Format::Iq3S => lattices::iq3_s(&b[2..], self),
+            _ => unreachable!("not quantised"),
         }
     }
 

@@ -28,6 +28,8 @@ pub enum Format {
     Iq2S,
     Iq3Xxs,
     Iq3S,
+    Iq1S,
+    Iq1M,
 }
 
 struct FormatInfo {
@@ -39,7 +41,7 @@ struct FormatInfo {
 }
 
 /// Indexed by `Format as usize`.
-const FORMATS: [FormatInfo; 22] = {
+const FORMATS: [FormatInfo; 24] = {
     const fn row(
         format: Format,
         name: &'static str,
@@ -72,6 +74,8 @@ const FORMATS: [FormatInfo; 22] = {
         row(Format::Iq2S, "IQ2_S", 22, 256, 82),
         row(Format::Iq3Xxs, "IQ3_XXS", 18, 256, 98),
         row(Format::Iq3S, "IQ3_S", 21, 256, 110),
+        row(Format::Iq1S, "IQ1_S", 19, 256, 50),
+        row(Format::Iq1M, "IQ1_M", 29, 256, 56),
     ]
 };
 
@@ -84,6 +88,11 @@ impl fmt::Display for Format {
 impl Format {
     pub fn all() -> impl Iterator<Item = Self> + Clone {
         FORMATS.iter().map(|info| info.format)
+    }
+
+    /// The reverse of `as usize`, for a const generic.
+    pub const fn numbered(number: usize) -> Self {
+        FORMATS[number].format
     }
 
     pub const fn gguf_type(self) -> Option<u32> {

@@ -21,5 +21,6 @@ pub use self::{
     blocks::{Levels, UnpackedBlock},
     floats::FP8_BITS_TO_VALUE,
     format::Format,
+    lattices::{Lattice, LatticeBlock, Signs},
     quantize::{largest_magnitude, to_q8_0},
 };

@@ -50,6 +50,13 @@ impl Format {
             Self::F32 | Self::Fp8 => return block[..4].copy_from_slice(&factor.to_le_bytes()),
             Self::Bf16 => return block.copy_from_slice(&bf16::from_f32(factor).to_le_bytes()),
             Self::Mxfp4 => return block[0] = (factor.abs().log2().round() + 128.0) as u8,
+            Self::Iq1M => {
+                let bits = f16::from_f32(factor).to_bits();
+                for (i, byte) in block[49..].iter_mut().step_by(2).enumerate() {
+                    *byte = *byte & 15 | ((bits >> (4 * i)) as u8) << 4;
+                }
+                return;
+            }
             Self::Q4_1 => Some(-7.5),
             Self::Q5_1 => Some(-15.5),
             Self::Q2K => Some(1.5),

@@ -58,6 +58,7 @@ T __ldcg(const T* pointer) {
     return *pointer;
 }
 inline int atomicAdd(int* counter, int n) { return (*counter += n) - n; }
+inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline void __threadfence() {}
 inline void __syncthreads() { sim::block_barrier(false); }
 inline void __syncwarp() {

@@ -310,12 +310,12 @@ def test_an_unsupported_config_is_all_that_is_downloaded(hub, change):
     assert hub.downloads() == [("config.json", 0)]
 
 
-@pytest.mark.parametrize("fault", ["architecture", "pre-tokenizer", "IQ1_S"])
+@pytest.mark.parametrize("fault", ["architecture", "pre-tokenizer", "TQ1_0"])
 def test_a_gguf_is_refused_by_its_header(hub, tmp_path, fault):
     path = shutil.copyfile(FIXTURES / "deepseek3-tiny/model-f16.gguf", tmp_path / "x.gguf")
     file = gguf.GGUFReader(path, "r+")
-    if fault == "IQ1_S":
-        file.tensors[-1].field.parts[4][0] = gguf.GGMLQuantizationType.IQ1_S
+    if fault == "TQ1_0":
+        file.tensors[-1].field.parts[4][0] = gguf.GGMLQuantizationType.TQ1_0
     else:
         key = "general.architecture" if fault == "architecture" else "tokenizer.ggml.pre"
         file.fields[key].parts[-1][:] = ord("z")

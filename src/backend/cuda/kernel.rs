@@ -16,34 +16,6 @@ pub const ATTEND_SHAPES: [AttendShape; 9] = [
     SHAPE_576_Q8_0,
 ];
 
-/// The variants of the kernels that read weights, with the formats that each serves. See
-/// `kernels/formats.cuh`.
-const WEIGHT_LAYOUTS: [(&str, &[Format]); 18] = [
-    ("f32", &[Format::F32]),
-    ("f16", &[Format::F16]),
-    ("bf16", &[Format::Bf16]),
-    ("fp8", &[Format::Fp8]),
-    ("q8_0", &[Format::Q8_0]),
-    ("q4_0", &[Format::Q4_0]),
-    ("q4_1", &[Format::Q4_1]),
-    ("q5_0", &[Format::Q5_0]),
-    ("q5_1", &[Format::Q5_1]),
-    ("iq4_nl", &[Format::Iq4Nl]),
-    ("mxfp4", &[Format::Mxfp4]),
-    ("q2_k", &[Format::Q2K]),
-    ("q3_k", &[Format::Q3K]),
-    ("q4_k", &[Format::Q4K]),
-    ("q5_k", &[Format::Q5K]),
-    ("q6_k", &[Format::Q6K]),
-    ("table_4", &[Format::Iq4Xs, Format::Iq3Xxs, Format::Iq3S]),
-    ("table_3", &[Format::Iq2Xxs, Format::Iq2Xs, Format::Iq2S]),
-];
-
-/// The variant of `Embed`, `Gemm` and `Matvec` for weights in this format.
-pub fn variant_for(format: Format) -> Option<usize> {
-    WEIGHT_LAYOUTS.iter().position(|(_, formats)| formats.contains(&format))
-}
-
 #[derive(Clone, Copy)]
 pub enum Kernel {
     Attend,
@@ -119,7 +91,8 @@ impl Kernel {
         }
     }
 
-    /// The names of its entry points, such as `gemm_q4_k`.
+    /// The names of its entry points, such as `gemm_q4_k`. A kernel that reads weights has one for
+    /// each `Format`.
     pub fn variants(self) -> Vec<String> {
         let (name, cache) = (self.name(), ["", "_q8_0"]);
         match self {
@@ -128,7 +101,7 @@ impl Kernel {
                 .into(),
             Self::Expand => cache.map(|cache| format!("{name}{cache}")).into(),
             Self::Embed | Self::Gemm | Self::Matvec => {
-                WEIGHT_LAYOUTS.map(|(layout, _)| format!("{name}_{layout}")).into()
+                Format::all().map(|format| format!("{name}_{format}").to_lowercase()).collect()
             }
             _ => vec![name.to_owned()],
         }

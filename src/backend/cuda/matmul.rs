@@ -1,5 +1,5 @@
 //! The launches of GEMV and GEMM. One launch runs up to `MAX_PRODUCTS` products whose weights have
-//! one layout. See `kernels/products.cuh`.
+//! one format. See `kernels/products.cuh`.
 
 use std::sync::Arc;
 
@@ -197,8 +197,8 @@ impl Matmul {
         products.iter().for_each(Product::check);
         let mut left =
             Vec::from_iter((0..products.len()).map(|i| self.prepared(method, products, i)));
-        while let Some(variant) = left.first().map(|product| product.matrix.variant) {
-            let alike = left.extract_if(.., |product| product.matrix.variant == variant);
+        while let Some(format) = left.first().map(|product| product.matrix.format) {
+            let alike = left.extract_if(.., |product| product.matrix.format == format);
             self.launch(method, &Vec::from_iter(alike));
         }
     }
@@ -268,7 +268,7 @@ impl Matmul {
                 order: routed.map_or(0, |routed| routed.order),
                 partials: partials + (blocks * partial_bytes(tile_items)) as u64,
                 counters,
-                levels: matrix.levels(),
+                codebook: matrix.codebook(),
                 outputs: matrix.outputs as u32,
                 inputs: matrix.inputs as u32,
                 rows: x.rows as u32,
@@ -287,7 +287,7 @@ impl Matmul {
         }
         let (first, bytes) = (products[0].matrix, products.iter().map(Product::weight_bytes).sum());
         let launch = Launch::new(plan.kernel, [blocks, 1, 1], plan.threads, plan.shared_bytes)
-            .variant(first.variant)
+            .variant(first.format as usize)
             .reading([first.outputs, first.inputs], bytes);
         // SAFETY: `check` asserted that each product fits its buffers, and `route` sized any expert
         // tiles for this `method`.

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
-use super::{allocation::Allocation, arguments::*, device::Device, kernel::variant_for};
+use super::{allocation::Allocation, arguments::*, device::Device};
 use crate::{
     backend::cpu::Packed,
-    quant::{Format, Levels},
+    quant::{Format, Lattice, Levels},
     weights::HostMatrix,
 };
 
@@ -16,8 +16,8 @@ use crate::{
 pub struct Matrix {
     pub memory: Allocation,
     pub format: Format,
-    /// Which variant of `matvec`, `gemm` and `embed` reads this format.
-    pub variant: usize,
+    /// Empty unless the format has one.
+    grid: Allocation,
     pub count: usize,
     pub outputs: usize,
     pub inputs: usize,
@@ -28,8 +28,6 @@ pub struct Matrix {
 impl Matrix {
     pub fn load(device: &Arc<Device>, stack: &[HostMatrix]) -> Result<Self> {
         let HostMatrix { format, rows: outputs, columns: inputs, .. } = stack[0];
-        let variant =
-            variant_for(format).with_context(|| format!("CUDA has no {format} kernel"))?;
         ensure!(
             inputs.is_multiple_of(GROUP),
             "a width of {inputs} is not a multiple of {GROUP}, as CUDA needs"
@@ -51,15 +49,16 @@ impl Matrix {
             offset += piece.len();
         }
         stack.iter().for_each(|matrix| matrix.bytes.release());
+        let grid = Allocation::with(device, format.lattice().map_or(&[], Lattice::grid));
         device.wait()?;
-        Ok(Self { memory, format, variant, count: stack.len(), outputs, inputs, bytes })
+        Ok(Self { memory, format, grid, count: stack.len(), outputs, inputs, bytes })
     }
 
-    /// The table that its codes index, or zeroes.
-    pub fn levels(&self) -> [u32; 4] {
-        match self.format.levels() {
+    pub fn codebook(&self) -> Codebook {
+        let levels = match self.format.levels() {
             Levels::Table(table) => bytemuck::cast(table),
             Levels::Minus(_) => [0; 4],
-        }
+        };
+        Codebook { grid: self.grid.address(), levels }
     }
 }

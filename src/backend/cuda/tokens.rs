@@ -75,12 +75,13 @@ impl Tokens {
             tokens: tokens.memory.address(),
             moves: moves.memory.address(),
             out: out.address(),
-            levels: embedding.levels(),
+            codebook: embedding.codebook(),
             vocabulary: embedding.outputs as u32,
             width: out.width as u32,
         };
         let grid = [out.width.div_ceil(ROW_THREADS), pairs.len(), 1];
-        let launch = Launch::new(Kernel::Embed, grid, ROW_THREADS, 0).variant(embedding.variant);
+        let launch =
+            Launch::new(Kernel::Embed, grid, ROW_THREADS, 0).variant(embedding.format as usize);
         // SAFETY: the moves were checked, and `choose_best` gives only tokens of the vocabulary.
         unsafe { self.device.queue().push(launch, &arguments) };
     }

@@ -64,8 +64,6 @@ fn format_of(kind: u32) -> Result<Format> {
         return Ok(format);
     }
     let name = match kind {
-        19 => "IQ1_S",
-        29 => "IQ1_M",
         34 => "TQ1_0",
         35 => "TQ2_0",
         40 => "NVFP4",

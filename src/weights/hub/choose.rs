@@ -22,7 +22,8 @@ const DEFAULT_BITS: u32 = 450;
 /// Prefixes of quantisations' names, with their rough size in hundredths of a bit per weight. The
 /// first match counts. `None` marks a type that cannot be loaded.
 const QUANTS: &[(&str, Option<u32>)] = &[
-    ("iq1", None),
+    ("iq1_s", Some(156)),
+    ("iq1", Some(175)),
     ("iq2_xxs", Some(206)),
     ("iq2_xs", Some(231)),
     ("iq2_s", Some(250)),
@@ -233,7 +234,7 @@ mod tests {
             ("x-iq4_xs.gguf x-Q4_0.gguf x-IQ4_NL.gguf x-q8_0.gguf", "x-IQ4_NL.gguf"),
             ("x-UD-Q2_K_XL.gguf x-UD-Q4_K_XL.gguf x-BF16.gguf", "x-UD-Q4_K_XL.gguf"),
             ("x-BF16-Q5_K_M.gguf x-Q8_0-f16.gguf", "x-BF16-Q5_K_M.gguf"),
-            ("x-IQ1_M.gguf x-Q4_0_4_8.gguf x-TQ2_0.gguf x-NVFP4.gguf x-f16.gguf", "x-f16.gguf"),
+            ("x-Q4_0_4_8.gguf x-TQ2_0.gguf x-NVFP4.gguf x-f16.gguf", "x-f16.gguf"),
             ("Q4_K_M/x-00001-of-00002.gguf x-Q8_0.gguf", "x-Q8_0.gguf"),
         ] {
             assert_eq!(check(files, None), expected);

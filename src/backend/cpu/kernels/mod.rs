@@ -15,6 +15,8 @@ mod gemm;
 mod index_scores;
 mod kv_head;
 mod lanes;
+mod lattice_layouts;
+mod layout_of;
 mod packed;
 mod panel;
 mod quantized_gemm;
@@ -32,16 +34,17 @@ use anyhow::{Result, anyhow};
 use self::{
     attention::AttentionKernels,
     float_gemm::FloatGemm,
+    layout_of::{LayoutVisitor, with_layout},
     panel::CACHE_LINE,
     quantized_gemm::QuantizedGemm,
-    quantized_layouts::{BlockLayout, LayoutVisitor, with_layout},
+    quantized_layouts::BlockLayout,
     read_order::ReadOrder,
 };
 pub use self::{
     gemm::{Gemm, MAX_TILE_ROWS, even_runs},
     kv_head::KvHead,
+    layout_of::packed_bytes,
     packed::{Packed, Packing},
-    quantized_layouts::packed_bytes,
 };
 use super::{
     simd::{self, Simd},

@@ -9,15 +9,16 @@ use rayon::prelude::*;
 
 use super::{
     float_layouts::{self, FileLayout},
+    layout_of::{LayoutVisitor, with_layout},
     panel::{LaneWriter, Palette, PanelLayout},
-    quantized_layouts::{BlockLayout, LayoutVisitor, with_layout},
+    quantized_layouts::BlockLayout,
     read_order::ReadOrder,
     sketch::SketchLayout,
     slim_bf16::{MAX_OUTLIER_SHARE, Outlier, SlimBf16, SlimEncoder},
 };
 use crate::{
     backend::{cpu::simd::Simd, scratch::huge_pages},
-    quant::{Format, Levels, UnpackedBlock},
+    quant::{Format, Levels},
     weights::HostMatrix,
 };
 
@@ -82,11 +83,7 @@ impl LayoutVisitor for Repacker<'_> {
         let format = self.stack[0].format;
         let packed =
             Packed::pack::<L>(self.stack, self.lanes, Packing::Plain(format), |mut lane, _| {
-                let mut block = UnpackedBlock::default();
-                for (source, mut out) in lane.blocks::<L>(format) {
-                    block.read(format, source);
-                    L::pack(&block, &mut out);
-                }
+                L::pack(format, lane.blocks::<L>(format));
             })?;
         Ok(match format.levels() {
             Levels::Table(palette) => Packed { palette, ..packed },

@@ -33,6 +33,7 @@ impl<S: Simd, L: QuantizedLayout> Gemm for QuantizedGemm<S, L> {
 
     fn panels_at_once(&self, rows: usize, read_order: ReadOrder) -> usize {
         match (read_order, rows) {
+            _ if L::IS_BOUND_BY_UNPACKING => 1,
             (ReadOrder::MultiStream, 1) => 8,
             (ReadOrder::MultiStream, _) => 4,
             (ReadOrder::Sequential { .. }, _) => 1,
@@ -46,7 +47,12 @@ impl<S: Simd, L: QuantizedLayout> Gemm for QuantizedGemm<S, L> {
             || {
                 for (group, blocks) in blocks.chunks_exact_mut(rows.len()).enumerate() {
                     for (block, row) in blocks.iter_mut().zip(rows) {
-                        *block = Q8Block::of(&row.as_chunks().0[group], Self::rounding());
+                        let x: &[f32; Q8Block::LEN] = &row.as_chunks().0[group];
+                        let mut ordered = *x;
+                        for (i, ordered) in ordered.iter_mut().enumerate() {
+                            *ordered = x[i / 16 * 16 + L::STEP_ORDER[i % 16]];
+                        }
+                        *block = Q8Block::of(&ordered, Self::rounding());
                     }
                 }
             },
@@ -63,8 +69,12 @@ impl<S: Simd, L: QuantizedLayout> Gemm for QuantizedGemm<S, L> {
                     self.sweep::<1, MAX_TILE_ROWS>(weights, x, out)
                 }
                 // One row is bound by memory alone, and gains from more streams.
-                (ReadOrder::MultiStream, 1, 5..) => self.sweep::<8, 1>(weights, x, out),
-                (ReadOrder::MultiStream, _, 3..) => self.sweep::<4, MAX_TILE_ROWS>(weights, x, out),
+                (ReadOrder::MultiStream, 1, 5..) if const { !L::IS_BOUND_BY_UNPACKING } => {
+                    self.sweep::<8, 1>(weights, x, out)
+                }
+                (ReadOrder::MultiStream, _, 3..) if const { !L::IS_BOUND_BY_UNPACKING } => {
+                    self.sweep::<4, MAX_TILE_ROWS>(weights, x, out)
+                }
                 (_, 1, _) => self.sweep::<1, 1>(weights, x, out),
                 _ => self.sweep::<1, MAX_TILE_ROWS>(weights, x, out),
             }
@@ -154,13 +164,12 @@ impl<S: Simd, L: QuantizedLayout> QuantizedGemm<S, L> {
     /// A group's eight quads, as the bytes that the instruction set multiplies.
     #[inline(always)]
     fn codes(&self, reader: BlockReader<S>, group: usize, levels: &Palette) -> [S::Words; 8] {
-        let (s, mut codes) = (self.0, [self.0.splat_word(0); 8]);
-        for (index, out) in codes.iter_mut().enumerate() {
-            let quad = L::quad(reader, group, index);
-            *out = match (L::CODES, S::PRODUCT) {
-                _ if L::HAS_TABLE => s.look_up(levels, quad),
-                (Codes::Bytes, ByteProduct::Unsigned) => s.xor(quad, s.splat_word(128 * LOW_BITS)),
-                _ => quad,
+        let (s, mut codes) = (self.0, L::quads(reader, group));
+        for quad in &mut codes {
+            *quad = match (L::CODES, S::PRODUCT) {
+                _ if L::HAS_TABLE => s.look_up(levels, *quad),
+                (Codes::Bytes, ByteProduct::Unsigned) => s.xor(*quad, s.splat_word(128 * LOW_BITS)),
+                _ => *quad,
             };
         }
         codes

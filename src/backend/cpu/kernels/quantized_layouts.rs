@@ -1,6 +1,6 @@
-//! The panel layout of quantised weights. All formats are repacked into [`PackedQuant`], under five
-//! parameters, so that one kernel serves them all. The CUDA kernels read the same layout
-//! (`kernels/formats.cuh`). `quant/blocks.rs` explains codes, levels, scales and factors.
+//! The panel layout of quantised weights. All formats but those of `lattice_layouts` are repacked into
+//! [`PackedQuant`], under five parameters. One kernel serves them all. The CUDA kernels read the same layout
+//! (`kernels/quantized.cuh`). `quant/blocks.rs` explains codes, levels, scales and factors.
 //!
 //! A *quad* is the codes of four consecutive weights, a byte each, in one u32: one lane's operand
 //! for `vpdpbusd` or `sdot`. A *group* is eight quads: the 32 weights that are multiplied with one
@@ -37,65 +37,15 @@ pub struct PackedQuant<
 /// that differ only in their levels share a kernel. `TABLE + n` also promises that the levels are
 /// smaller than `n` in magnitude, so the kernel can add `n` to get small unsigned bytes. MXFP4's
 /// levels are -12 to 12, so it has `TABLE + 16`, and the kernel multiplies bytes of 4 to 28.
-const TABLE: u8 = 128;
+pub const TABLE: u8 = 128;
 /// The type of a block's factor (ggml's `d`): an 8-bit exponent, an f16 or an f32. Each constant is
 /// also that type's size in bytes.
-const EXPONENT: usize = 1;
-const HALF: usize = 2;
-const SINGLE: usize = 4;
+pub const EXPONENT: usize = 1;
+pub const HALF: usize = 2;
+pub const SINGLE: usize = 4;
 
 /// The lowest bit of each byte of a word.
 pub const LOW_BITS: u32 = 0x0101_0101;
-
-/// A closure that is generic over the layout's type, for `with_layout`.
-pub trait LayoutVisitor {
-    type Output;
-    fn with<L: BlockLayout>(self, layout: L) -> Self::Output;
-}
-
-/// Calls `visitor` with the layout of a quantised `format`. The IQ2 and IQ3 formats grow, since
-/// each grid index is expanded into a code for every weight.
-pub fn with_layout<U: LayoutVisitor>(format: Format, visitor: U) -> U::Output {
-    match format {
-        Format::Q8_0 => visitor.with(PackedQuant::<8, 0, 0, false, HALF>),
-        Format::Q4_0 => visitor.with(PackedQuant::<4, 8, 0, false, HALF>),
-        Format::Q4_1 => visitor.with(PackedQuant::<4, 0, 0, true, HALF>),
-        Format::Q5_0 => visitor.with(PackedQuant::<5, 16, 0, false, HALF>),
-        Format::Q5_1 => visitor.with(PackedQuant::<5, 0, 0, true, HALF>),
-        Format::Iq4Nl => visitor.with(PackedQuant::<4, TABLE, 0, false, HALF>),
-        Format::Mxfp4 => visitor.with(PackedQuant::<4, { TABLE + 16 }, 0, false, EXPONENT>),
-        Format::Q2K => visitor.with(PackedQuant::<2, 0, 16, true, HALF>),
-        Format::Q3K => visitor.with(PackedQuant::<3, 4, 16, false, HALF>),
-        Format::Q4K => visitor.with(PackedQuant::<4, 0, 8, true, HALF>),
-        Format::Q5K => visitor.with(PackedQuant::<5, 0, 8, true, HALF>),
-        Format::Q6K => visitor.with(PackedQuant::<6, 32, 16, false, HALF>),
-        Format::Iq4Xs => visitor.with(PackedQuant::<4, TABLE, 8, false, SINGLE>),
-        Format::Iq3Xxs | Format::Iq3S => {
-            visitor.with(PackedQuant::<4, { TABLE + 64 }, 8, false, SINGLE>)
-        }
-        Format::Iq2Xxs | Format::Iq2Xs | Format::Iq2S => {
-            visitor.with(PackedQuant::<3, { TABLE + 64 }, 16, false, SINGLE>)
-        }
-        Format::F32 | Format::F16 | Format::Bf16 | Format::Fp8 => unreachable!("not quantised"),
-    }
-}
-
-/// The most memory that so many `weights` take once loaded, on the CPU or on a GPU.
-pub fn packed_bytes(format: Format, weights: usize) -> usize {
-    struct PackedSize(usize);
-    impl LayoutVisitor for PackedSize {
-        type Output = usize;
-
-        fn with<L: BlockLayout>(self, _: L) -> usize {
-            self.0 / L::COLUMNS * L::BYTES
-        }
-    }
-    if format.is_quantized() {
-        with_layout(format, PackedSize(weights))
-    } else {
-        format.bytes_for(weights)
-    }
-}
 
 /// The range of the bytes that the kernel multiplies, after any look-up in the palette. It decides
 /// how the kernel keeps 16-bit sums from overflowing.
@@ -136,15 +86,21 @@ impl<F> Factors<F> {
 /// What the kernel needs to read a layout.
 pub trait QuantizedLayout: PanelLayout {
     const CODES: Codes;
-    /// Whether `quad` gives indices into the palette, which the kernel must look up.
+    /// Whether `quads` gives indices into the palette, which the kernel must look up.
     const HAS_TABLE: bool = false;
-    fn quad<S: Simd>(block: BlockReader<S>, group: usize, index: usize) -> S::Words;
+    /// Whether unpacking is so slow that the order in which memory is read makes no difference.
+    const IS_BOUND_BY_UNPACKING: bool = false;
+    /// The columns of a step, in the order in which `quads` gives them. The activations are put in the
+    /// same order.
+    const STEP_ORDER: [usize; 16] = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15];
+    fn quads<S: Simd>(block: BlockReader<S>, group: usize) -> [S::Words; 8];
     fn factors<S: Simd>(block: BlockReader<S>, group: usize) -> Factors<S::Floats>;
 }
 
 /// A layout that a file's quantised blocks are repacked into.
 pub trait BlockLayout: QuantizedLayout {
-    fn pack(block: &UnpackedBlock, out: &mut LaneWriter);
+    /// Repacks each of a row's `blocks` in a file of `format`.
+    fn pack<'a>(format: Format, blocks: impl Iterator<Item = (&'a [u8], LaneWriter<'a>)>);
 }
 
 impl<const BITS: usize, const ZERO: u8, const SCALES: usize, const MINS: bool, const FACTOR: usize>
@@ -161,20 +117,9 @@ impl<const BITS: usize, const ZERO: u8, const SCALES: usize, const MINS: bool, c
     const fn word_and_shift(quad: usize) -> (usize, usize) {
         if BITS == 6 { (quad - quad / 4, 0) } else { (quad * Self::LOW / 8, quad * Self::LOW % 8) }
     }
-}
 
-impl<const BITS: usize, const ZERO: u8, const SCALES: usize, const MINS: bool, const FACTOR: usize>
-    PanelLayout for PackedQuant<BITS, ZERO, SCALES, MINS, FACTOR>
-{
-    const COLUMNS: usize = if SCALES == 0 { 32 } else { 256 };
-    const BYTES: usize = Self::CODES_AT + Self::COLUMNS * BITS / 8;
-}
-
-impl<const BITS: usize, const ZERO: u8, const SCALES: usize, const MINS: bool, const FACTOR: usize>
-    BlockLayout for PackedQuant<BITS, ZERO, SCALES, MINS, FACTOR>
-{
     #[inline(always)]
-    fn pack(block: &UnpackedBlock, out: &mut LaneWriter) {
+    fn pack_block(block: &UnpackedBlock, out: &mut LaneWriter) {
         for i in 0..SCALES {
             let step = if SCALES == 8 { 2 * i } else { i };
             let (scale, min) = (block.scales[step] as u8, block.mins[step]);
@@ -211,20 +156,6 @@ impl<const BITS: usize, const ZERO: u8, const SCALES: usize, const MINS: bool, c
             }
         }
     }
-}
-
-impl<const BITS: usize, const ZERO: u8, const SCALES: usize, const MINS: bool, const FACTOR: usize>
-    QuantizedLayout for PackedQuant<BITS, ZERO, SCALES, MINS, FACTOR>
-{
-    const HAS_TABLE: bool = ZERO >= TABLE;
-    const CODES: Codes = match (BITS, ZERO) {
-        (8, _) => Codes::Bytes,
-        (_, TABLE) => Codes::Levels,
-        _ if Self::HAS_TABLE => {
-            Codes::Small { largest: (2 * (ZERO % TABLE)).wrapping_sub(1), zero: ZERO % TABLE }
-        }
-        _ => Codes::Small { largest: ((1usize << BITS) - 1) as u8, zero: ZERO },
-    };
 
     #[inline(always)]
     fn quad<S: Simd>(block: BlockReader<S>, group: usize, index: usize) -> S::Words {
@@ -249,6 +180,49 @@ impl<const BITS: usize, const ZERO: u8, const SCALES: usize, const MINS: bool, c
             s.shift_right(top_bits, (index - Self::LOW) as u32)
         };
         s.xor(low, s.mask(moved, LOW_BITS << Self::LOW))
+    }
+}
+
+impl<const BITS: usize, const ZERO: u8, const SCALES: usize, const MINS: bool, const FACTOR: usize>
+    PanelLayout for PackedQuant<BITS, ZERO, SCALES, MINS, FACTOR>
+{
+    const COLUMNS: usize = if SCALES == 0 { 32 } else { 256 };
+    const BYTES: usize = Self::CODES_AT + Self::COLUMNS * BITS / 8;
+}
+
+impl<const BITS: usize, const ZERO: u8, const SCALES: usize, const MINS: bool, const FACTOR: usize>
+    BlockLayout for PackedQuant<BITS, ZERO, SCALES, MINS, FACTOR>
+{
+    #[inline(always)]
+    fn pack<'a>(format: Format, blocks: impl Iterator<Item = (&'a [u8], LaneWriter<'a>)>) {
+        let mut block = UnpackedBlock::default();
+        for (source, mut out) in blocks {
+            block.read(format, source);
+            Self::pack_block(&block, &mut out);
+        }
+    }
+}
+
+impl<const BITS: usize, const ZERO: u8, const SCALES: usize, const MINS: bool, const FACTOR: usize>
+    QuantizedLayout for PackedQuant<BITS, ZERO, SCALES, MINS, FACTOR>
+{
+    const HAS_TABLE: bool = ZERO >= TABLE;
+    const CODES: Codes = match (BITS, ZERO) {
+        (8, _) => Codes::Bytes,
+        (_, TABLE) => Codes::Levels,
+        _ if Self::HAS_TABLE => {
+            Codes::Small { largest: (2 * (ZERO % TABLE)).wrapping_sub(1), zero: ZERO % TABLE }
+        }
+        _ => Codes::Small { largest: ((1usize << BITS) - 1) as u8, zero: ZERO },
+    };
+
+    #[inline(always)]
+    fn quads<S: Simd>(block: BlockReader<S>, group: usize) -> [S::Words; 8] {
+        let mut quads = [block.simd.splat_word(0); 8];
+        for (index, quad) in quads.iter_mut().enumerate() {
+            *quad = Self::quad(block, group, index);
+        }
+        quads
     }
 
     #[inline(always)]

@@ -40,9 +40,13 @@ impl QuantizedLayout for SketchLayout {
     const CODES: Codes = Codes::Small { largest: 3, zero: 0 };
 
     #[inline(always)]
-    fn quad<S: Simd>(block: BlockReader<S>, group: usize, index: usize) -> S::Words {
-        let (s, step) = (block.simd, block.words(4 * (2 * group + index / 4)));
-        s.mask(s.shift_right(step, index as u32 % 4 * 2), 3 * LOW_BITS)
+    fn quads<S: Simd>(block: BlockReader<S>, group: usize) -> [S::Words; 8] {
+        let (s, mut quads) = (block.simd, [block.simd.splat_word(0); 8]);
+        for (index, quad) in quads.iter_mut().enumerate() {
+            let step = block.words(4 * (2 * group + index / 4));
+            *quad = s.mask(s.shift_right(step, index as u32 % 4 * 2), 3 * LOW_BITS);
+        }
+        quads
     }
 
     #[inline(always)]

@@ -34,9 +34,23 @@ fn codes(block: &Q8Block) -> [i8; 32] {
     bytemuck::cast(block.quads)
 }
 
+struct StepOrder;
+
+impl LayoutVisitor for StepOrder {
+    type Output = [usize; 16];
+
+    fn with<L: BlockLayout>(self, _: L) -> [usize; 16] {
+        L::STEP_ORDER
+    }
+}
+
 /// Returns the products, and the activations after any quantisation by the kernel.
 fn multiply(kernels: &dyn Kernels, packed: &Packed, x: &Rows) -> (Rows, Rows) {
     let (gemm, mut prepared, mut seen) = (kernels.gemm(packed.packing), vec![], vec![]);
+    let order = match packed.packing {
+        Packing::Plain(format) if format.is_quantized() => with_layout(format, StepOrder),
+        _ => std::array::from_fn(|i| i),
+    };
     for rows in even_runs(0..x.rows(), gemm.tile_rows(x.rows())) {
         let rows = Vec::from_iter(rows.map(|row| x.row(row)));
         let mut tile = vec![0; rows.len() * gemm.row_words(x.width())];
@@ -46,9 +60,13 @@ fn multiply(kernels: &dyn Kernels, packed: &Packed, x: &Rows) -> (Rows, Rows) {
         } else {
             let blocks: &[Q8Block] = bytemuck::cast_slice(&tile);
             let blocks = (0..rows.len()).flat_map(|row| blocks[row..].iter().step_by(rows.len()));
-            seen.extend(
-                blocks.flat_map(|block| codes(block).map(|code| block.scale * f32::from(code))),
-            );
+            seen.extend(blocks.flat_map(|block| {
+                let mut values = [0.0; 32];
+                for (i, code) in codes(block).into_iter().enumerate() {
+                    values[i / 16 * 16 + order[i % 16]] = block.scale * f32::from(code);
+                }
+                values
+            }));
         }
         prepared.extend(tile);
     }
@@ -86,6 +104,19 @@ fn check_multiply(matrix: &HostMatrix, x: &[f32]) {
                     assert_close(&[actual], &[sum as f32], 4e-6 * size as f32, context);
                 }
             }
+        }
+    }
+}
+
+#[test]
+fn the_smallest_formats_stay_within_a_twentieth_of_their_size_in_the_file() {
+    for format in Format::all().filter(|format| format.lattice().is_some()) {
+        let matrix = random_matrix(&mut Rng::with_seed(1), format, 32, 512);
+        let most = matrix.bytes.len() * 21 / 20;
+        assert!(packed_bytes(format, 32 * 512) <= most, "{format}");
+        for kernels in all_kernels() {
+            let packed = kernels.pack(std::slice::from_ref(&matrix)).unwrap();
+            assert_eq!(packed.bytes_for(32), packed_bytes(format, 32 * 512), "{format}");
         }
     }
 }

@@ -171,6 +171,21 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
+    fn look_up_halves(self, table: &[u16], bits: u32, mut x: [__m256i; 2]) -> [__m256i; 2] {
+        let (start, last) = (table[..=1 << bits].as_ptr().cast(), (1 << bits) - 1);
+        for x in &mut x {
+            // The masks keep the gathers within the table, whose length was just checked.
+            unsafe {
+                let low = _mm256_i32gather_epi32::<2>(start, self.mask(*x, last));
+                let high =
+                    _mm256_i32gather_epi32::<2>(start, self.mask(self.shift_right(*x, 16), last));
+                *x = _mm256_blend_epi16::<0b1010_1010>(low, self.shift_left(high, 16));
+            }
+        }
+        x
+    }
+
+    #[inline(always)]
     fn interleave(self, a: __m256i, b: __m256i) -> [__m256i; 2] {
         unsafe { [_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)] }
     }

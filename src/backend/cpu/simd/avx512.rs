@@ -164,6 +164,32 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         unsafe { _mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytemuck::cast(*table)), x) }
     }
 
+    /// A permutation picks from 64 entries for 32 halves at once, which is faster than a gather even
+    /// if it has to go through 2,048 entries.
+    #[inline(always)]
+    fn look_up_halves(self, table: &[u16], bits: u32, x: [__m512i; 2]) -> [__m512i; 2] {
+        let mut found = x;
+        for (part, entries) in table[..1 << bits].as_chunks::<256>().0.iter().enumerate() {
+            let t: [__m512i; 8] = bytemuck::cast(*entries);
+            for (found, x) in found.iter_mut().zip(x) {
+                unsafe {
+                    let has_64 = _mm512_test_epi16_mask(x, _mm512_set1_epi16(64));
+                    let has_128 = _mm512_test_epi16_mask(x, _mm512_set1_epi16(128));
+                    // A half that the first permutation skips keeps its index for the second.
+                    let mut halves = [x; 2];
+                    for (half, t) in halves.iter_mut().zip(t.as_chunks::<4>().0) {
+                        *half = _mm512_mask2_permutex2var_epi16(t[0], *half, !has_64, t[1]);
+                        *half = _mm512_mask2_permutex2var_epi16(t[2], *half, has_64, t[3]);
+                    }
+                    let own = _mm512_mask_blend_epi16(has_128, halves[0], halves[1]);
+                    let is_own = _mm512_cmpge_epu16_mask(x, _mm512_set1_epi16(256 * part as i16));
+                    *found = _mm512_mask_blend_epi16(is_own, *found, own);
+                }
+            }
+        }
+        found
+    }
+
     #[inline(always)]
     fn interleave(self, a: __m512i, b: __m512i) -> [__m512i; 2] {
         unsafe { [_mm512_unpacklo_epi8(a, b), _mm512_unpackhi_epi8(a, b)] }

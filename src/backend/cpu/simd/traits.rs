@@ -72,6 +72,15 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn convert(self, x: Self::Words) -> Self::Floats;
     /// Replaces each byte, which must be below 16, by its entry in `table`.
     fn look_up(self, table: &[i8; 16], x: Self::Words) -> Self::Words;
+    /// Replaces each 16-bit half of each lane by its entry in `table`. An index has so many `bits`, at
+    /// least 8, and the table has one entry to spare.
+    #[inline(always)]
+    fn look_up_halves(self, table: &[u16], bits: u32, mut x: [Self::Words; 2]) -> [Self::Words; 2] {
+        for half in cast_slice_mut::<_, u16>(&mut x) {
+            *half = table[usize::from(*half) % (1 << bits)];
+        }
+        x
+    }
     /// Alternates the bytes of `a` and `b` within each 16 bytes, as x86's `punpcklbw` and
     /// `punpckhbw` do. The first result has the first eight bytes of each, and the second the last
     /// eight.
