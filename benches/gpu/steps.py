@@ -19,7 +19,7 @@ class Event:
     longest: int = 0
 
 
-HOST_EVENTS = {"allocate", "download", "profile", "wait"}
+HOST_EVENTS = {"allocate", "download", "profile", "release", "wait"}
 
 
 @dataclass

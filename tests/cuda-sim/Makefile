@@ -7,7 +7,7 @@ SANITIZE := -fsanitize=alignment,bounds -fno-sanitize-recover=all
 OBJECTS := $(patsubst kernels/%.cu,$(OUT)/%.o,$(filter-out kernels/all.cu,$(wildcard kernels/*.cu)))
 HEADERS := $(wildcard kernels/*.cuh $(SIM)/*.h)
 
-$(OUT)/libcuda.so.1: $(OBJECTS) $(OUT)/driver.o $(OUT)/record.o $(OUT)/threads.o
+$(OUT)/libcuda.so.1: $(OBJECTS) $(OUT)/driver.o $(OUT)/record.o $(OUT)/streams.o $(OUT)/threads.o
 	$(CXX) -shared $(SANITIZE) $^ -o $@
 
 $(OUT)/%.o: kernels/%.cu $(HEADERS) | $(OUT)

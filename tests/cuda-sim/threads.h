@@ -17,7 +17,6 @@ struct Kernel {
     unsigned max_threads;
     size_t argument_bytes;
     void (*entry)(const void* arguments);
-    unsigned max_shared_bytes = 48 << 10;
 };
 
 // Runs blocks one after another. Within a block, each warp runs as far ahead as barriers let it,
