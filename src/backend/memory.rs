@@ -21,6 +21,9 @@ pub trait Memory: Sized + Send + 'static {
     /// The token embedding, where `embed_chosen` can read it.
     type Embedding: Send;
 
+    /// Whether `set_dry_run` has any effect.
+    const HAS_DRY_RUN: bool = false;
+
     fn load_vector(&self, values: Vec<f32>) -> Self::Vector;
     /// A buffer with unspecified values. It can later be reshaped to this size or less without
     /// allocating.

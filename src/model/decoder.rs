@@ -1,16 +1,15 @@
 //! A loaded model with its KV cache: a pipeline of stages, with the LM head and the MTP heads on the
 //! last.
 
-use std::ops::Range;
-
 use anyhow::Result;
 
 use super::{
     config::ModelConfig,
     host_batch::{HostBatch, KvPart, RingId},
+    kv_cache::KvTransfer,
     mtp::{Mtp, MtpHead},
     pass::Pass,
-    stage::Stage,
+    stage::{AnyStage, Stage},
     trunk::LmHead,
     workspace::Logits,
 };
@@ -19,7 +18,7 @@ use crate::{backend::Backend, weights::Embedding};
 pub struct Decoder<B: Backend> {
     pub config: ModelConfig,
     pub(super) embedding: Embedding,
-    pub(super) earlier_stages: Vec<Stage<B>>,
+    pub(super) earlier_stages: Vec<Box<dyn AnyStage>>,
     pub(super) last_stage: Stage<B>,
     pub(super) lm_head: LmHead<B>,
     pub(super) mtp_heads: Vec<MtpHead<B>>,
@@ -70,8 +69,8 @@ impl<B: Backend> Decoder<B> {
     }
 
     pub fn uses_bulk_rows(&self) -> bool {
-        let mut stages = self.earlier_stages.iter().chain([&self.last_stage]);
-        stages.any(|stage| stage.workspace.backend.uses_bulk_rows())
+        self.last_stage.uses_bulk_rows()
+            || self.earlier_stages.iter().any(|stage| stage.uses_bulk_rows())
     }
 
     /// The logits of some `rows` of `hidden`.
@@ -104,18 +103,13 @@ impl<B: Backend> Decoder<B> {
     }
 
     pub fn copy_ring(&mut self, from: RingId, to: RingId) -> Result<()> {
-        self.for_each_share(KvPart::Ring(from), |backend, cache, pages| {
-            backend.copy_pages(cache, pages.clone(), to.index() * pages.len());
-            Ok(())
-        })
+        self.transfer_kv(KvPart::Ring(from), &mut KvTransfer::CopyTo(to))
     }
 
     /// All that the KV cache holds of `part`. Only the same model, loaded in the same way, can use it.
     pub fn read_kv(&mut self, part: KvPart) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        self.for_each_share(part, |backend, cache, pages| {
-            backend.read_pages(cache, pages, &mut bytes)
-        })?;
+        self.transfer_kv(part, &mut KvTransfer::AppendTo(&mut bytes))?;
         if let KvPart::Page(page) = part {
             (0..self.mtp_heads())
                 .try_for_each(|head| self.mtp(head).read_page_state(page, &mut bytes))?;
@@ -124,12 +118,10 @@ impl<B: Backend> Decoder<B> {
     }
 
     /// `bytes` must be as long as what `read_kv` gives for this kind of part.
-    pub fn write_kv(&mut self, part: KvPart, mut bytes: &[u8]) -> Result<()> {
-        self.for_each_share(part, |backend, cache, pages| {
-            backend.write_pages(cache, pages, &mut bytes);
-            Ok(())
-        })?;
-        if let KvPart::Page(page) = part {
+    pub fn write_kv(&mut self, part: KvPart, bytes: &[u8]) -> Result<()> {
+        let mut transfer = KvTransfer::FillFrom(bytes);
+        self.transfer_kv(part, &mut transfer)?;
+        if let (KvPart::Page(page), KvTransfer::FillFrom(bytes)) = (part, transfer) {
             for (head, state) in
                 bytes.chunks_exact(size_of::<f32>() * self.config.hidden).enumerate()
             {
@@ -139,33 +131,25 @@ impl<B: Backend> Decoder<B> {
         Ok(())
     }
 
-    /// Visits each cache that has a share of `part`, in the trunk and then in the MTP heads.
-    fn for_each_share(
-        &mut self,
-        part: KvPart,
-        mut visit: impl FnMut(&mut B, &mut B::Cache, Range<usize>) -> Result<()>,
-    ) -> Result<()> {
-        for (backend, caches) in self.stages().map(Stage::caches) {
-            caches
-                .flat_map(|cache| cache.shares_of(part))
-                .try_for_each(|(cache, pages)| visit(backend, cache, pages))?;
-        }
+    /// Goes through the trunk's layers in order, whatever the stages, and then through the MTP heads.
+    fn transfer_kv(&mut self, part: KvPart, transfer: &mut KvTransfer) -> Result<()> {
+        self.stages().try_for_each(|stage| stage.transfer_kv(part, transfer))?;
         let backend = &mut self.last_stage.workspace.backend;
-        let mut shares = self.mtp_heads.iter_mut().flat_map(|head| head.cache.shares_of(part));
-        shares.try_for_each(|(cache, pages)| visit(backend, cache, pages))
+        self.mtp_heads.iter_mut().try_for_each(|head| head.cache.transfer(backend, part, transfer))
     }
 
     /// See `Memory::set_dry_run`.
     pub fn set_dry_run(&mut self, is_dry_run: bool) {
-        self.stages().for_each(|stage| stage.workspace.backend.set_dry_run(is_dry_run));
+        self.stages().for_each(|stage| stage.set_dry_run(is_dry_run));
     }
 
     /// Waits for the devices, and reports a failure of one.
     pub fn synchronize(&mut self) -> Result<()> {
-        self.stages().try_for_each(|stage| stage.workspace.backend.synchronize())
+        self.stages().try_for_each(AnyStage::synchronize)
     }
 
-    fn stages(&mut self) -> impl Iterator<Item = &mut Stage<B>> {
-        self.earlier_stages.iter_mut().chain([&mut self.last_stage])
+    fn stages(&mut self) -> impl Iterator<Item = &mut (dyn AnyStage + 'static)> {
+        let last: &mut dyn AnyStage = &mut self.last_stage;
+        self.earlier_stages.iter_mut().map(Box::as_mut).chain([last])
     }
 }

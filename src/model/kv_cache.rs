@@ -15,7 +15,7 @@ use anyhow::{Result, ensure};
 use super::{
     batches::{Addressing, BatchId, Batches},
     config::ModelConfig,
-    host_batch::KvPart,
+    host_batch::{KvPart, RingId},
     spec::{AttentionSpec, LayerSpec, Scope},
 };
 use crate::{
@@ -86,6 +86,14 @@ pub fn needs_rings(config: &ModelConfig) -> bool {
     })
 }
 
+/// What is to be done with a page or a ring, in one layer after another.
+pub enum KvTransfer<'a> {
+    CopyTo(RingId),
+    AppendTo(&'a mut Vec<u8>),
+    /// Each layer takes its bytes from the front.
+    FillFrom(&'a [u8]),
+}
+
 /// One layer's share of the KV cache.
 pub struct LayerCache<B: Backend> {
     /// A row of keys and values for each token, then the sinks.
@@ -148,8 +156,26 @@ impl<B: Backend> LayerCache<B> {
         })
     }
 
+    pub fn transfer(
+        &mut self,
+        backend: &mut B,
+        part: KvPart,
+        transfer: &mut KvTransfer,
+    ) -> Result<()> {
+        for (cache, pages) in self.shares_of(part) {
+            match transfer {
+                KvTransfer::CopyTo(to) => {
+                    backend.copy_pages(cache, pages.clone(), to.index() * pages.len())
+                }
+                KvTransfer::AppendTo(bytes) => backend.read_pages(cache, pages, bytes)?,
+                KvTransfer::FillFrom(bytes) => backend.write_pages(cache, pages, bytes),
+            }
+        }
+        Ok(())
+    }
+
     /// Each of the layer's caches that has a share of `part`, with the pages of that share.
-    pub fn shares_of(&mut self, part: KvPart) -> Vec<(&mut B::Cache, Range<usize>)> {
+    fn shares_of(&mut self, part: KvPart) -> Vec<(&mut B::Cache, Range<usize>)> {
         let (index, caches) = match part {
             KvPart::Page(page) => {
                 let paged = self

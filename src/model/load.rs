@@ -6,6 +6,7 @@
 use anyhow::{Result, ensure};
 
 use super::{
+    any_device::{AnyDevice, LayerSource, LoadedStage},
     config::ModelConfig,
     decoder::Decoder,
     kv_cache::{KvCacheBytes, KvCacheSize},
@@ -24,7 +25,7 @@ use crate::{
 /// Which device runs which layers.
 pub struct Placement<B> {
     /// A device for each stage but the last, with how many layers it takes.
-    pub earlier: Vec<(B, usize)>,
+    pub earlier: Vec<(Box<dyn AnyDevice>, usize)>,
     /// Takes the remaining layers, the LM head and the MTP heads.
     pub last: B,
     /// The layers below this one keep their routed experts in host memory.
@@ -36,6 +37,12 @@ impl<B> Placement<B> {
     pub fn on(backend: B) -> Self {
         Self { earlier: Vec::new(), last: backend, host_expert_layers: 0 }
     }
+
+    /// Adds a stage with so many `layers`, just before the last.
+    pub fn with_stage(mut self, backend: impl Backend, layers: usize) -> Self {
+        self.earlier.push((Box::new(backend), layers));
+        self
+    }
 }
 
 /// A model on its devices, with no KV cache yet.
@@ -43,7 +50,7 @@ pub struct Weights<B: Backend> {
     config: ModelConfig,
     host_expert_layers: usize,
     embedding: Embedding,
-    earlier: Vec<(B, Layers<B>)>,
+    earlier: Vec<Box<dyn LoadedStage>>,
     last: (B, Layers<B>),
     lm_head: LmHead<B>,
     mtp_heads: Vec<MtpWeights<B>>,
@@ -60,18 +67,18 @@ impl<B: Backend> Weights<B> {
         check_tensors(config, checkpoint)?;
         config.layers.iter().try_for_each(check_limits::<B>)?;
         let host_expert_layers = placement.host_expert_layers;
+        let source =
+            LayerSource { checkpoint, config, host_expert_layers, after_layer: &after_layer };
         let (mut earlier, mut first, layers) = (Vec::new(), 0, config.layers.len());
         for (backend, count) in placement.earlier {
             ensure!(count > 0 && first + count < layers, "each stage needs at least one layer");
-            let top = Loader { host_expert_layers, ..Loader::new(&backend, checkpoint, config) };
-            let weights = Layers::load(&top, first..first + count, &after_layer)?;
-            earlier.push((backend, weights));
+            earlier.push(backend.load(source, first..first + count)?);
             first += count;
         }
-        let top = Loader { host_expert_layers, ..Loader::new(&placement.last, checkpoint, config) };
+        let top = source.loader(&placement.last);
         let [embedding, _] = token_matrices(&top)?;
         let (last, lm_head) =
-            (Layers::load(&top, first..layers, after_layer)?, LmHead::load(&top)?);
+            (Layers::load(&top, first..layers, &after_layer)?, LmHead::load(&top)?);
         Ok(Self {
             config: config.clone(),
             embedding: Embedding::new(embedding)?,
@@ -117,9 +124,9 @@ impl<B: Backend> Weights<B> {
     pub fn with_kv_cache(self, size: KvCacheSize) -> Result<Decoder<B>> {
         let Self { config, embedding, earlier, last, lm_head, mtp_heads, draft_embedding, .. } =
             self;
-        let stage = |(backend, layers)| Stage::new(backend, layers, &config, size);
-        let earlier_stages = earlier.into_iter().map(stage).collect::<Result<_>>()?;
-        let mut last_stage = stage(last)?;
+        let earlier = earlier.into_iter().map(|stage| stage.with_kv_cache(&config, size));
+        let earlier_stages = earlier.collect::<Result<_>>()?;
+        let mut last_stage = Stage::new(last.0, last.1, &config, size)?;
         let head = |weights| MtpHead::new(weights, &mut last_stage.workspace, size);
         let mtp_heads = mtp_heads.into_iter().map(head).collect::<Result<_>>()?;
         let mut decoder = Decoder {

@@ -5,6 +5,7 @@
 //! become a [`Decoder`], which runs a [`Pass`]. Nothing here knows a file format, a kind of device,
 //! or why a row is in the batch.
 
+mod any_device;
 mod batches;
 mod config;
 mod decoder;

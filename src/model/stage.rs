@@ -7,7 +7,8 @@ use anyhow::Result;
 use super::{
     batches::Batches,
     config::ModelConfig,
-    kv_cache::{KvCacheSize, LayerCache},
+    host_batch::KvPart,
+    kv_cache::{KvCacheSize, KvTransfer, LayerCache},
     layers::layer::Layer,
     pass::Pass,
     trunk::Layers,
@@ -25,6 +26,8 @@ pub struct Stage<B: Backend> {
     /// A dummy entry for stopping a pass. Only the boundary op adds a layer's output to the residual,
     /// so `advance` runs that op with this entry, and discards its normed output.
     stop: ResidualEntry<B>,
+    /// Set during a dry run, if the back end would compute it in full.
+    is_skipped: bool,
 }
 
 impl<B: Backend> Stage<B> {
@@ -48,24 +51,8 @@ impl<B: Backend> Stage<B> {
             streams: config.residual_streams(),
             stop: ResidualEntry::plain(Norm { weight, epsilon: config.norm_epsilon }),
             workspace,
+            is_skipped: false,
         })
-    }
-
-    /// The numbers of its layers.
-    pub fn layers(&self) -> Range<usize> {
-        self.first_layer..self.first_layer + self.layers.len()
-    }
-
-    /// Runs the pass's next layers, and stops before layer `end`.
-    pub fn advance(&mut self, pass: &mut Pass, end: usize) -> Result<()> {
-        let last = end - 1 - self.first_layer;
-        self.run_into(pass, last);
-        self.run_layer(last);
-        self.workspace.cross(&mut self.residual, &self.stop);
-        self.unmark_rows();
-        pass.residual = Some(self.workspace.backend.move_to_host(&mut self.residual.streams)?);
-        pass.next_layer = end;
-        Ok(())
     }
 
     /// Runs the rest of the stage. `out` gets the hidden states of the `wanted` rows, or else of all.
@@ -134,9 +121,55 @@ impl<B: Backend> Stage<B> {
         self.batches.upload(backend, &kept, 0);
         backend.mark_bulk_rows(kept.bulk_rows());
     }
+}
 
-    /// The stage's device, and its layers' KV caches.
-    pub fn caches(&mut self) -> (&mut B, impl Iterator<Item = &mut LayerCache<B>>) {
-        (&mut self.workspace.backend, self.layers.iter_mut().map(|(_, cache)| cache))
+/// What the decoder needs of a stage, on whatever kind of device.
+pub trait AnyStage: Send {
+    /// The numbers of its layers.
+    fn layers(&self) -> Range<usize>;
+    /// Runs the pass's next layers, and stops before layer `end`.
+    fn advance(&mut self, pass: &mut Pass, end: usize) -> Result<()>;
+    /// Applies `transfer` to each of its layers' shares of `part`.
+    fn transfer_kv(&mut self, part: KvPart, transfer: &mut KvTransfer) -> Result<()>;
+    fn uses_bulk_rows(&self) -> bool;
+    /// See `Memory::set_dry_run`.
+    fn set_dry_run(&mut self, is_dry_run: bool);
+    fn synchronize(&mut self) -> Result<()>;
+}
+
+impl<B: Backend> AnyStage for Stage<B> {
+    fn layers(&self) -> Range<usize> {
+        self.first_layer..self.first_layer + self.layers.len()
+    }
+
+    fn advance(&mut self, pass: &mut Pass, end: usize) -> Result<()> {
+        if !self.is_skipped {
+            let last = end - 1 - self.first_layer;
+            self.run_into(pass, last);
+            self.run_layer(last);
+            self.workspace.cross(&mut self.residual, &self.stop);
+            self.unmark_rows();
+            pass.residual = Some(self.workspace.backend.move_to_host(&mut self.residual.streams)?);
+        }
+        pass.next_layer = end;
+        Ok(())
+    }
+
+    fn transfer_kv(&mut self, part: KvPart, transfer: &mut KvTransfer) -> Result<()> {
+        let backend = &mut self.workspace.backend;
+        self.layers.iter_mut().try_for_each(|(_, cache)| cache.transfer(backend, part, transfer))
+    }
+
+    fn uses_bulk_rows(&self) -> bool {
+        self.workspace.backend.uses_bulk_rows()
+    }
+
+    fn set_dry_run(&mut self, is_dry_run: bool) {
+        self.is_skipped = is_dry_run && !B::HAS_DRY_RUN;
+        self.workspace.backend.set_dry_run(is_dry_run);
+    }
+
+    fn synchronize(&mut self) -> Result<()> {
+        self.workspace.backend.synchronize()
     }
 }

@@ -26,6 +26,7 @@ impl Memory for Cuda {
     type Buffer = Buffer;
     type Index = Index;
     type Embedding = Matrix;
+    const HAS_DRY_RUN: bool = true;
 
     fn load_vector(&self, values: Vec<f32>) -> Vector {
         Vector { memory: Allocation::with(&self.device, &values), len: values.len() }

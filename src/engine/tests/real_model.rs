@@ -208,7 +208,7 @@ fn so_it_does_on_openpangu() {
 
 #[test]
 fn so_it_does_in_two_stages() {
-    let staged = || Placement { earlier: vec![(cpu().last, 2)], ..cpu() };
+    let staged = || cpu().with_stage(cpu().last, 2);
     let cases = SITUATIONS.map(|situation| (situation, 2));
     assert!(check_same_output(staged, XING, &samplers()[..1], &cases) > 10);
     check_chained_drafts(staged, &[17]);

@@ -23,8 +23,8 @@ fn tokens(count: usize) -> Vec<TokenId> {
 
 pub fn check_a_stage_for_each_layer<B: Backend>(backend: fn() -> B, file: &str) {
     let (tokens, mut whole) = (tokens(24), load(backend(), &[file], PAGES).unwrap());
-    let earlier = (1..whole.config.layers.len()).map(|_| (backend(), 1)).collect();
-    let placement = Placement { earlier, ..Placement::on(backend()) };
+    let placement = (1..whole.config.layers.len())
+        .fold(Placement::on(backend()), |placement, _| placement.with_stage(backend(), 1));
     let staged =
         load_sized(placement, &[file], cache_size(PAGES)).unwrap().run_sequence(&tokens, 20);
     let expected = whole.run_sequence(&tokens, 20);
@@ -39,7 +39,7 @@ fn a_model_in_stages_gives_the_logits_of_one_stage() {
 #[test]
 fn a_stage_with_no_layer_is_refused() {
     for count in [0, 3] {
-        let placement = Placement { earlier: vec![(cpu(), count)], ..Placement::on(cpu()) };
+        let placement = Placement::on(cpu()).with_stage(cpu(), count);
         let error = load_sized(placement, &[XING], cache_size(PAGES)).err().unwrap();
         assert_eq!(error.to_string(), "each stage needs at least one layer");
     }
