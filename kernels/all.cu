@@ -4,6 +4,7 @@
 #include "embed.cu"
 #include "expand.cu"
 #include "gemm.cu"
+#include "host_experts.cu"
 #include "indexer.cu"
 #include "kv_cache.cu"
 #include "matvec.cu"

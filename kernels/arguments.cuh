@@ -106,6 +106,36 @@ struct CopyRowsArguments {
     int copies;  // of each row, side by side in the target
 };
 
+// Experts in host memory. See host_experts.cu.
+constexpr int REGROUP_BLOCK_BYTES = 16 << 10;  // what one thread block writes
+
+// A field of one row's block. See src/backend/cpu/kernels/panel.rs.
+struct FieldPlace {
+    int start;
+    int bytes;
+};
+
+struct RegroupArguments {
+    const char* from;          // [matrices, panels, blocks, fields, lanes]
+    char* to;                  // [matrices, to_bytes]
+    const FieldPlace* fields;  // [block_bytes]: the field that each byte belongs to
+    int from_bytes;            // of one matrix
+    int to_bytes;
+    int lanes;  // the rows in one of the CPU's panels
+    int block_bytes;
+    int blocks;  // in a row
+    int is_quantized;
+    float first_word_factor;  // the CPU keeps FP8's scales multiplied by a constant
+    int unused;
+};
+
+struct PlaceSumsArguments {
+    const float* sums;  // [rows, hidden]
+    float* out;         // [rows, parts, hidden]
+    int hidden;
+    int parts;
+};
+
 // An RMSNorm of the first `width` values of each row.
 struct NormPart {
     const float* x;

@@ -48,7 +48,7 @@ impl Gpu {
 
     /// `cpu` runs the experts that are kept in host memory.
     pub fn backend(&self, cpu: Cpu) -> Cuda {
-        Cuda::new(&self.0, cpu)
+        Cuda::new(&self.0, Arc::new(cpu.into()))
     }
 
     /// The GPU's nominal memory bandwidth, in bytes per second.

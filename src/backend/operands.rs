@@ -154,6 +154,15 @@ pub struct Glu<M> {
 }
 
 impl<M> Glu<M> {
+    #[cfg(feature = "cuda")]
+    pub fn all(&self) -> [&M; 3] {
+        [&self.gate, &self.up, &self.down]
+    }
+
+    pub fn map_ref<'a, N>(&'a self, view: impl Fn(&'a M) -> N) -> Glu<N> {
+        Glu { gate: view(&self.gate), up: view(&self.up), down: view(&self.down) }
+    }
+
     pub fn try_map<N>(self, load: impl Fn(M) -> Result<N>) -> Result<Glu<N>> {
         Ok(Glu { gate: load(self.gate)?, up: load(self.up)?, down: load(self.down)? })
     }

@@ -56,8 +56,12 @@ pub trait Backend: Memory {
         Ok(None)
     }
 
-    /// With `on_host`, a GPU leaves the experts in host memory and runs them on the CPU.
-    fn load_experts(&self, stacks: Glu<Vec<HostMatrix>>, on_host: bool) -> Result<Self::Experts>;
+    /// Layers must be loaded in the order in which they run.
+    fn load_experts(
+        &self,
+        stacks: Glu<Vec<HostMatrix>>,
+        place: ExpertsPlace,
+    ) -> Result<Self::Experts>;
     /// `format` is `CACHE_FORMAT` or Q8_0 for attention, and F32 for `convolve`.
     fn cache(&self, pages: usize, width: usize, format: Format) -> Result<Self::Cache>;
     /// Copies the pages `from` to the pages that start at `to`. The two runs must not overlap.
@@ -244,6 +248,16 @@ pub struct LatentHeads<B: Backend> {
     /// Only for a layer that attends to its whole context.
     pub up_projection: Option<B::UpProjection>,
     pub scale: f32,
+}
+
+/// Where a GPU keeps a layer's routed experts. Other back ends have only one place.
+#[derive(Clone, Copy)]
+pub enum ExpertsPlace {
+    Device,
+    /// In host memory, where the CPU runs them.
+    Host,
+    /// Like `Host`, but for bulk rows they are copied to the GPU and run there.
+    Streamed,
 }
 
 pub struct Moe<B: Backend> {

@@ -11,7 +11,7 @@ use super::{
     host::{KvSpan, OnHost, Rows},
     memory::Memory,
     operands::{Batch, Glu, GroupedHeads, Norm, PAGE_TOKENS, Residual, Rope},
-    ops::{Backend, LatentHeads, Moe, ResidualEntry},
+    ops::{Backend, ExpertsPlace, LatentHeads, Moe, ResidualEntry},
     scalar::{HyperGates, add_scaled, convolve, mean_of_streams, route, sigmoid},
 };
 use crate::{
@@ -114,7 +114,7 @@ impl Backend for Reference {
         Ok(stack.iter().map(|matrix| Rows::new(matrix.to_f32(), matrix.columns)).collect())
     }
 
-    fn load_experts(&self, stacks: Glu<Vec<HostMatrix>>, _on_host: bool) -> Result<Self::Experts> {
+    fn load_experts(&self, stacks: Glu<Vec<HostMatrix>>, _: ExpertsPlace) -> Result<Self::Experts> {
         stacks.try_map(|stack| self.load_matrix(&stack))
     }
 

@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 
 use super::config::ModelConfig;
 use crate::{
-    backend::{Backend, Norm},
+    backend::{Backend, ExpertsPlace, Norm},
     weights::{Checkpoint, HostMatrix},
 };
 
@@ -29,8 +29,13 @@ impl<'a, B: Backend> Loader<'a, B> {
         Self { layer: Some(layer), ..*self }
     }
 
-    pub fn has_experts_on_host(&self) -> bool {
-        self.layer.is_some_and(|layer| layer < self.host_expert_layers)
+    pub fn experts_place(&self) -> ExpertsPlace {
+        match self.layer.filter(|&layer| layer < self.host_expert_layers) {
+            None => ExpertsPlace::Device,
+            Some(layer) if layer < self.config.layers.len() => ExpertsPlace::Streamed,
+            // An MTP head has no bulk rows.
+            Some(_) => ExpertsPlace::Host,
+        }
     }
 
     fn full_name(&self, role: &str) -> String {

@@ -4,6 +4,8 @@
 //! rows that chose an expert share the reading of its weights, and all experts share one parallel
 //! region, the shared expert included.
 
+use std::convert::identity;
+
 use super::{
     gate::sum_parts,
     kernels::Packed,
@@ -56,7 +58,7 @@ struct GluBuffers {
 /// One SwiGLU block's operands.
 struct GluCall<'a> {
     input: Input<'a>,
-    glu: &'a Glu<Packed>,
+    glu: Glu<&'a Packed>,
     buffers: &'a mut GluBuffers,
     out: &'a mut Rows,
 }
@@ -65,14 +67,14 @@ struct GluCall<'a> {
 fn run_glus<const N: usize>(machine: &mut Machine, mut calls: [GluCall; N]) {
     machine.multiply(calls.iter_mut().flat_map(|GluCall { input, glu, buffers, .. }| {
         let (input, GluBuffers { gate, up }) = (&*input, &mut **buffers);
-        [(Matmul { input, stack: &glu.gate }, gate), (Matmul { input, stack: &glu.up }, up)]
+        [(Matmul { input, stack: glu.gate }, gate), (Matmul { input, stack: glu.up }, up)]
     }));
     let mut calls = calls.map(|GluCall { input, glu, buffers: GluBuffers { gate, up }, out }| {
         let grouping = match input.grouping {
             Grouping::Experts { bounds, .. } => Grouping::Experts { bounds, order: None },
             other => other,
         };
-        (Input { x: gate, up: Some(up), grouping, ..input }, &glu.down, out)
+        (Input { x: gate, up: Some(up), grouping, ..input }, glu.down, out)
     });
     machine.multiply(
         calls.iter_mut().map(|(input, stack, out)| (Matmul { input, stack }, &mut **out)),
@@ -89,7 +91,10 @@ impl FeedForward {
         out: &mut Rows,
     ) {
         let input = Input::new(x, Grouping::Whole, is_bulk);
-        run_glus(machine, [GluCall { input, glu, buffers: &mut self.dense, out }]);
+        run_glus(
+            machine,
+            [GluCall { input, glu: glu.map_ref(identity), buffers: &mut self.dense, out }],
+        );
     }
 
     pub(super) fn routed(
@@ -119,26 +124,28 @@ impl FeedForward {
         drop(lap);
         let routed = GluCall {
             input: self.sorted.input(x),
-            glu: &moe.experts,
+            glu: moe.experts.map_ref(identity),
             buffers: &mut self.routed,
             out: &mut self.expert_outputs,
         };
         let input = Input::new(x, Grouping::Whole, is_bulk);
         run_glus(
             machine,
-            [routed, GluCall { input, glu: &moe.shared, buffers: &mut self.dense, out }],
+            [
+                routed,
+                GluCall { input, glu: moe.shared.map_ref(identity), buffers: &mut self.dense, out },
+            ],
         );
         self.add_expert_outputs(machine, out);
     }
 
-    /// Runs the experts in `choices`, and adds their weighted outputs to the last `x.width()`
-    /// columns of `out`.
+    /// Runs the experts in `choices`, and adds their weighted outputs to `out`.
     #[cfg(feature = "cuda")]
     pub(super) fn add_chosen(
         &mut self,
         machine: &mut Machine,
         x: &Rows,
-        experts: &Glu<Packed>,
+        experts: Glu<&Packed>,
         out: &mut Rows,
     ) {
         self.sorted.sort(&self.choices, experts.gate.count, self.choices.len() / x.rows(), &[]);
@@ -153,17 +160,12 @@ impl FeedForward {
     fn add_expert_outputs(&self, machine: &mut Machine, out: &mut Rows) {
         let _lap = machine.profiler.lap("sum experts");
         let chosen = self.choices.len() / out.rows();
-        let start = out.width() - self.expert_outputs.width();
-        machine.pool.each_piece(
-            MatrixView::from(out).columns_from(start),
-            1,
-            |row, columns, mut out| {
-                for i in row * chosen..(row + 1) * chosen {
-                    let output = &self.expert_outputs.row(self.sorted.places[i])[columns.clone()];
-                    add_scaled(out.row_mut(0), self.choices[i].weight, output);
-                }
-            },
-        );
+        machine.pool.each_piece(MatrixView::from(out), 1, |row, columns, mut out| {
+            for i in row * chosen..(row + 1) * chosen {
+                let output = &self.expert_outputs.row(self.sorted.places[i])[columns.clone()];
+                add_scaled(out.row_mut(0), self.choices[i].weight, output);
+            }
+        });
     }
 }
 

@@ -65,7 +65,7 @@ pub use self::{
 use super::{
     host::{OnHost, Rows},
     operands::{Batch, Glu, GroupedHeads, Norm, Residual, Rope},
-    ops::{Backend, LatentHeads, Moe, ResidualEntry},
+    ops::{Backend, ExpertsPlace, LatentHeads, Moe, ResidualEntry},
     scalar::{HyperGates, mean_of_streams},
 };
 use crate::{quant::Format, token::Shortlist, weights::HostMatrix};
@@ -148,13 +148,19 @@ impl Cpu {
         self.machine.profiler.clone()
     }
 
+    /// Repacks weights in a way that a GPU can undo, by moving bytes.
+    #[cfg(feature = "cuda")]
+    pub(super) fn pack_plainly(&self, stack: &[HostMatrix]) -> Result<Packed> {
+        Packed::plain(stack, self.machine.kernels.lanes())
+    }
+
     /// Runs the routed experts that a GPU leaves in host memory. `choices` is `[rows, chosen]`. The
-    /// weighted outputs are added to the last `x.width()` columns of `out`.
+    /// weighted outputs are added to `out`.
     #[cfg(feature = "cuda")]
     pub(super) fn add_experts(
         &mut self,
         x: &Rows,
-        experts: &Glu<Packed>,
+        experts: Glu<&Packed>,
         choices: impl Iterator<Item = super::scalar::ExpertChoice>,
         out: &mut Rows,
     ) {
@@ -203,7 +209,7 @@ impl Backend for Cpu {
         UpProjection::new(&*self.machine.kernels, absorb, expand).map(Some)
     }
 
-    fn load_experts(&self, stacks: Glu<Vec<HostMatrix>>, _on_host: bool) -> Result<Self::Experts> {
+    fn load_experts(&self, stacks: Glu<Vec<HostMatrix>>, _: ExpertsPlace) -> Result<Self::Experts> {
         stacks.try_map(|stack| self.load_matrix(&stack))
     }
 

@@ -43,12 +43,6 @@ impl<'a, T> MatrixView<'a, T> {
         unsafe { self.part(rows, 0..self.width) }
     }
 
-    /// The columns from `first` on.
-    pub fn columns_from(&mut self, first: usize) -> MatrixView<'_, T> {
-        // SAFETY: the part borrows the whole view exclusively.
-        unsafe { self.part(0..self.rows, first..self.width) }
-    }
-
     #[inline]
     pub fn row_mut(&mut self, row: usize) -> &mut [T] {
         assert!(row < self.rows);

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use anyhow::Result;
 use bytemuck::Pod;
 
-use super::{device::Device, libcuda::*};
+use super::{
+    device::{Device, Download},
+    libcuda::*,
+};
 
 /// GPU memory that can grow. Growing moves it, and loses the contents. A server's allocations all
 /// reach their full size in a dry run at start.
@@ -72,11 +75,15 @@ impl Allocation {
 
     /// Waits for the GPU, and fills `out` from element `first` on.
     pub fn read<T: Pod>(&self, first: usize, out: &mut [T]) -> Result<()> {
+        self.device.read([self.download(first, out)?])
+    }
+
+    /// Like `read`, but only once it is given to `Device::read`.
+    pub fn download<'a, T: Pod>(&'a self, first: usize, out: &'a mut [T]) -> Result<Download<'a>> {
         self.device.check()?;
         let offset = first * size_of::<T>();
         assert!(offset + size_of_val(out) <= self.bytes);
-        // SAFETY: the range was checked.
-        unsafe { self.device.download(self.address + offset as u64, bytemuck::cast_slice_mut(out)) }
+        Ok(Download { address: self.address + offset as u64, out: bytemuck::cast_slice_mut(out) })
     }
 }
 

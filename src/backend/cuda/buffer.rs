@@ -54,6 +54,10 @@ impl Buffer {
         self.memory.address()
     }
 
+    pub fn memory(&self) -> &Allocation {
+        &self.memory
+    }
+
     pub fn view(&self) -> View {
         let records = self.has_records.then(|| self.records.address());
         View { address: self.address(), rows: self.rows, width: self.width, records }

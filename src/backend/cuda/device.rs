@@ -5,7 +5,7 @@
 //! need not return errors, and none is lost.
 
 use std::{
-    hint, ptr, slice,
+    hint, mem, ptr, slice,
     sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
     time::{Duration, Instant},
 };
@@ -44,6 +44,12 @@ struct Staging {
     memory: *mut u8,
     /// The GPU may still be reading this many bytes.
     used: usize,
+}
+
+/// A copy from the GPU, for `Device::read`. `Allocation::download` has checked its range.
+pub struct Download<'a> {
+    pub(super) address: u64,
+    pub(super) out: &'a mut [u8],
 }
 
 // SAFETY: the driver's handles may be used from any thread that has made the context current, as
@@ -113,11 +119,16 @@ impl Device {
         self.check()
     }
 
+    /// Has the GPU start on the queued launches.
+    pub fn send(&self) {
+        self.call(|_| Ok(()));
+    }
+
     /// Sends a piece of a long pass, and waits if the driver's queue could fill. A later wait reports
     /// any failure.
     pub fn pace(&self) {
         if self.queue().unsent >= PIECE_LAUNCHES {
-            self.call(|_| Ok(()));
+            self.send();
         }
         if self.queue().in_flight > MAX_IN_FLIGHT {
             let _ = self.wait();
@@ -151,28 +162,44 @@ impl Device {
         }
     }
 
-    /// Waits for the work so far, and fills `out`. In a dry run, it fills it with zeroes.
-    ///
-    /// # Safety
-    /// As for `upload`.
-    pub(super) unsafe fn download(&self, address: u64, out: &mut [u8]) -> Result<()> {
+    /// Waits for the work so far and for the `downloads`: just once, if the staging memory holds them
+    /// all. A dry run reads zeroes.
+    pub fn read<'a>(&self, downloads: impl IntoIterator<Item = Download<'a>>) -> Result<()> {
         if self.queue().is_dry_run {
-            out.fill(0);
+            downloads.into_iter().for_each(|download| download.out.fill(0));
             return Ok(());
         }
-        self.queue().counts.bytes_read_back += out.len();
         let mut staging = self.staging.lock().unwrap_or_else(PoisonError::into_inner);
-        for (piece, from) in out.chunks_mut(STAGING_BYTES).zip((address..).step_by(STAGING_BYTES)) {
-            // SAFETY: the stream has done all earlier uploads before it overwrites their bytes.
-            self.call(|handles| unsafe {
-                cuMemcpyDtoHAsync_v2(staging.memory.cast(), from, piece.len(), handles.stream)
-            });
+        let (memory, mut pending, mut used) = (staging.memory, Vec::new(), 0);
+        let mut deliver = |pending: Vec<(usize, &mut [u8])>| {
             self.wait()?;
-            // SAFETY: the copy is over.
-            piece.copy_from_slice(unsafe { slice::from_raw_parts(staging.memory, piece.len()) });
+            for (at, out) in pending {
+                // SAFETY: the copy to these bytes is over.
+                out.copy_from_slice(unsafe { slice::from_raw_parts(memory.add(at), out.len()) });
+            }
             staging.used = 0;
+            Ok(())
+        };
+        for Download { address, out } in downloads {
+            self.queue().counts.bytes_read_back += out.len();
+            for (piece, from) in
+                out.chunks_mut(STAGING_BYTES).zip((address..).step_by(STAGING_BYTES))
+            {
+                if used + piece.len() > STAGING_BYTES {
+                    deliver(mem::take(&mut pending))?;
+                    used = 0;
+                }
+                // SAFETY: there is room, and the stream has done all earlier uploads before it
+                // overwrites their bytes.
+                self.call(|handles| unsafe {
+                    cuMemcpyDtoHAsync_v2(memory.add(used).cast(), from, piece.len(), handles.stream)
+                });
+                let len = piece.len();
+                pending.push((used, piece));
+                used += len;
+            }
         }
-        Ok(())
+        deliver(pending)
     }
 }
 

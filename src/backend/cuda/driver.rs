@@ -78,6 +78,14 @@ fn check_version() -> Result<String> {
     Ok(versions)
 }
 
+/// # Safety
+/// A context must be current.
+pub unsafe fn new_stream() -> Result<CUstream, DriverError> {
+    let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+    // SAFETY: the caller's promise.
+    unsafe { output(|stream| cuStreamCreate(stream, flags)) }
+}
+
 /// Each `Device` has its own stream, and destroys it. The context and the functions are shared, and
 /// last as long as the process, since a context takes up to a second to create.
 #[derive(Clone)]
@@ -97,11 +105,10 @@ impl Handles {
         let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
         let shared = loaded.get(&device).cloned().map_or_else(|| Self::load(device), Ok)?;
         loaded.insert(device, shared.clone());
-        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the context is never released.
         unsafe {
             cuCtxSetCurrent(shared.context)?;
-            Ok(Self { stream: output(|stream| cuStreamCreate(stream, flags))?, ..shared })
+            Ok(Self { stream: new_stream()?, ..shared })
         }
     }
 

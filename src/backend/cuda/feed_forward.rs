@@ -5,10 +5,11 @@
 //! type. SwiGLU is applied as the down projection's input is converted. The experts' weighted outputs
 //! are left apart, as `[rows, shared | chosen, hidden]`, and the next `boundary` sums them.
 //!
-//! For experts in host memory, the input and the routing are read back, the CPU back end runs the
-//! experts, and their sum is uploaded.
+//! If the experts are in host memory, bulk rows' run on the GPU (`streamed_experts`), and all other
+//! rows' on the CPU (`host_experts`). The two round differently, so nothing but a row's own kind may
+//! choose between them.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use anyhow::Result;
 
@@ -17,26 +18,29 @@ use super::{
     arguments::*,
     buffer::{Buffer, Vector},
     device::Device,
+    host_experts::{HostExperts, SharedCpu},
     kernel::Kernel,
     matmul::{Matmul, Method, Product, Routed},
-    matrix::Matrix,
+    matrix::{Matrix, check_width},
     queue::Launch,
+    streamed_experts::{HostStack, StreamedExperts},
 };
 use crate::{
     backend::{
-        cpu::{Cpu, Packed},
-        host::Rows,
+        cpu::Packed,
         operands::Glu,
-        ops::{Backend, Moe},
-        scalar::ExpertChoice,
+        ops::{Backend, ExpertsPlace, Moe},
     },
     quant::Format,
+    weights::HostMatrix,
 };
 
-/// A layer's routed experts, on the GPU or in host memory.
+/// A layer's routed experts. See `ExpertsPlace`.
 pub enum Experts {
     Device(Glu<Matrix>),
     Host(Glu<Packed>),
+    /// With their number in `StreamedExperts`.
+    Streamed(Arc<Glu<HostStack>>, usize),
 }
 
 /// Both are `[rows, chosen experts or 1, width]`.
@@ -76,8 +80,8 @@ pub struct FeedForward {
     dense: GluBuffers,
     routed: GluBuffers,
     routes: Routes,
-    /// The input and the output of experts that run on the host.
-    on_host: [Rows; 2],
+    on_host: HostExperts,
+    pub streamed: StreamedExperts,
 }
 
 /// The buffers of the `route` kernel. `RouteArguments` in `kernels/arguments.cuh` has their shapes.
@@ -91,7 +95,7 @@ struct Routes {
 }
 
 impl FeedForward {
-    pub fn new(device: &Arc<Device>) -> Self {
+    pub fn new(device: &Arc<Device>, cpu: SharedCpu) -> Self {
         let buffers = || GluBuffers { gate: Buffer::empty(device), up: Buffer::empty(device) };
         let [logits, experts, factors, order, tiles, counters] =
             [(); 6].map(|()| Allocation::empty(device));
@@ -101,7 +105,31 @@ impl FeedForward {
             dense: buffers(),
             routed: buffers(),
             routes,
-            on_host: Default::default(),
+            on_host: HostExperts::new(device, cpu),
+            streamed: StreamedExperts::new(device),
+        }
+    }
+
+    pub fn load_experts(
+        &self,
+        stacks: Glu<Vec<HostMatrix>>,
+        place: ExpertsPlace,
+    ) -> Result<Experts> {
+        match place {
+            ExpertsPlace::Device => {
+                stacks.try_map(|stack| Matrix::load(&self.device, &stack)).map(Experts::Device)
+            }
+            ExpertsPlace::Host => {
+                stacks.try_map(|stack| self.on_host.pack(&stack)).map(Experts::Host)
+            }
+            ExpertsPlace::Streamed => {
+                let experts = Arc::new(stacks.try_map(|stack| {
+                    check_width(&stack)?;
+                    Ok(HostStack::new(&self.device, self.on_host.pack(&stack)?, stack[0].format))
+                })?);
+                let number = self.streamed.add(&experts);
+                Ok(Experts::Streamed(experts, number))
+            }
         }
     }
 
@@ -115,8 +143,8 @@ impl FeedForward {
     pub fn moe(
         &mut self,
         matmul: &mut Matmul,
-        cpu: &mut Cpu,
         x: &Buffer,
+        is_bulk: &[bool],
         moe: &Moe<impl Backend<Matrix = Matrix, Vector = Vector, Experts = Experts>>,
         out: &mut Buffer,
     ) {
@@ -125,25 +153,42 @@ impl FeedForward {
         let rows_each = (x.rows * moe.routing.chosen).div_ceil(moe.router.outputs);
         let method = Method::for_rows(rows_each, &self.device.tuning);
         let routed = self.route(x, moe, method);
-        match &moe.experts {
-            Experts::Device(experts) => {
-                out.reshape(x.rows, (1 + routed.chosen) * x.width);
-                let ([gate, up], down) = self.routed.products(experts, Some(routed), x, out);
-                let ([shared_gate, shared_up], shared_down) =
-                    self.dense.products(&moe.shared, None, x, out);
-                let down =
-                    Product { out_column: x.width, factors: self.routes.factors.address(), ..down };
-                matmul.run_as(method, &[gate, up, shared_gate, shared_up]);
-                matmul.run_as(method, &[down, shared_down]);
+        let (on_host, is_bulk) = match &moe.experts {
+            Experts::Device(_) => (None, &[][..]),
+            Experts::Host(experts) => (Some(experts.map_ref(|stack| stack)), &[][..]),
+            Experts::Streamed(experts, _) => {
+                (Some(experts.map_ref(|stack| &**stack.weights)), is_bulk)
             }
-            Experts::Host(experts) => {
-                out.reshape(x.rows, 2 * x.width);
-                if !self.device.queue().is_dry_run {
-                    // The device keeps any error, and the step's next wait reports it.
-                    let _ = self.run_on_host(cpu, x, experts, routed.chosen, out);
-                }
-                self.dense(matmul, x, &moe.shared, out);
+        };
+        let on_host = on_host.filter(|_| is_bulk.is_empty() || is_bulk.contains(&false));
+        if on_host.is_some() {
+            let choices = [&self.routes.experts, &self.routes.factors];
+            // The device keeps any error, and the step's next wait reports it.
+            let _ = self.on_host.fetch(other_rows(is_bulk, x.rows), x, choices, routed.chosen);
+        }
+        // Beside bulk rows, the GPU computes the other rows too, and the CPU's results replace those.
+        let on_device = match &moe.experts {
+            Experts::Device(experts) => Some(experts),
+            &Experts::Streamed(_, number) if is_bulk.contains(&true) => {
+                Some(self.streamed.take(number))
             }
+            _ => None,
+        };
+        if let Some(experts) = on_device {
+            out.reshape(x.rows, (1 + routed.chosen) * x.width);
+            let ([gate, up], down) = self.routed.products(experts, Some(routed), x, out);
+            let ([shared_gate, shared_up], shared_down) =
+                self.dense.products(&moe.shared, None, x, out);
+            let down =
+                Product { out_column: x.width, factors: self.routes.factors.address(), ..down };
+            matmul.run_as(method, &[gate, up, shared_gate, shared_up]);
+            matmul.run_as(method, &[down, shared_down]);
+        } else {
+            out.reshape(x.rows, 2 * x.width);
+            self.dense(matmul, x, &moe.shared, out);
+        }
+        if let Some(experts) = on_host {
+            self.on_host.compute(experts, out);
         }
     }
 
@@ -197,30 +242,16 @@ impl FeedForward {
         };
         Routed { chosen: routing.chosen, tiles: a.tiles, tile_count, order: a.order }
     }
+}
 
-    /// Runs the routed experts on the CPU. `out` is `[rows, 2, hidden]`: their sum becomes the
-    /// second part, and the first is zeroed.
-    fn run_on_host(
-        &mut self,
-        cpu: &mut Cpu,
-        x: &Buffer,
-        experts: &Glu<Packed>,
-        chosen: usize,
-        out: &mut Buffer,
-    ) -> Result<()> {
-        let [input, sums] = &mut self.on_host;
-        let (mut numbers, mut factors) = (vec![0u32; x.rows * chosen], vec![0.0; x.rows * chosen]);
-        x.download(0..x.rows, input)?;
-        self.routes.experts.read(0, &mut numbers)?;
-        self.routes.factors.read(0, &mut factors)?;
-        let choices = numbers
-            .into_iter()
-            .zip(factors)
-            .map(|(expert, weight)| ExpertChoice { expert: expert as usize, weight });
-        sums.reshape(x.rows, out.width);
-        sums.values_mut().fill(0.0);
-        cpu.add_experts(input, experts, choices, sums);
-        out.upload(sums);
-        Ok(())
+/// The runs of rows that are not bulk. `is_bulk` has an entry for each row, or none.
+fn other_rows(is_bulk: &[bool], rows: usize) -> Vec<Range<usize>> {
+    let mut runs: Vec<Range<usize>> = Vec::new();
+    for row in (0..rows).filter(|&row| is_bulk.get(row) != Some(&true)) {
+        match runs.last_mut() {
+            Some(run) if run.end == row => run.end += 1,
+            _ => runs.push(row..row + 1),
+        }
     }
+    runs
 }

@@ -34,7 +34,9 @@ pub enum Kernel {
     MixStreams,
     NormRows,
     PackQueries,
+    PlaceSums,
     Prepare,
+    Regroup,
     Route,
     SelectBest,
     Shortlist,
@@ -43,7 +45,7 @@ pub enum Kernel {
 
 impl Kernel {
     /// In the enum's order.
-    pub const ALL: [Self; 20] = [
+    pub const ALL: [Self; 22] = [
         Self::Attend,
         Self::BestTokens,
         Self::CollapseStreams,
@@ -59,7 +61,9 @@ impl Kernel {
         Self::MixStreams,
         Self::NormRows,
         Self::PackQueries,
+        Self::PlaceSums,
         Self::Prepare,
+        Self::Regroup,
         Self::Route,
         Self::SelectBest,
         Self::Shortlist,
@@ -83,7 +87,9 @@ impl Kernel {
             Self::MixStreams => "mix_streams",
             Self::NormRows => "norm_rows",
             Self::PackQueries => "pack_queries",
+            Self::PlaceSums => "place_sums",
             Self::Prepare => "prepare",
+            Self::Regroup => "regroup",
             Self::Route => "route",
             Self::SelectBest => "select_best",
             Self::Shortlist => "shortlist",

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::{allocation::Allocation, arguments::*, device::Device};
 use crate::{
-    backend::cpu::Packed,
+    backend::cpu::{Packed, packed_bytes},
     quant::{Format, Lattice, Levels},
     weights::HostMatrix,
 };
@@ -17,7 +17,7 @@ pub struct Matrix {
     pub memory: Allocation,
     pub format: Format,
     /// Empty unless the format has one.
-    grid: Allocation,
+    grid: Arc<Allocation>,
     pub count: usize,
     pub outputs: usize,
     pub inputs: usize,
@@ -25,33 +25,51 @@ pub struct Matrix {
     pub bytes: usize,
 }
 
+pub fn load_grid(device: &Arc<Device>, format: Format) -> Arc<Allocation> {
+    Arc::new(Allocation::with(device, format.lattice().map_or(&[], Lattice::grid)))
+}
+
+pub fn check_width(stack: &[HostMatrix]) -> Result<()> {
+    let inputs = stack[0].columns;
+    ensure!(
+        inputs.is_multiple_of(GROUP),
+        "a width of {inputs} is not a multiple of {GROUP}, as CUDA needs"
+    );
+    Ok(())
+}
+
 impl Matrix {
+    pub fn empty(device: &Arc<Device>) -> Self {
+        let (memory, format) = (Allocation::empty(device), Format::F32);
+        let grid = load_grid(device, format);
+        Self { memory, format, grid, count: 0, outputs: 0, inputs: 0, bytes: 0 }
+    }
+
     pub fn load(device: &Arc<Device>, stack: &[HostMatrix]) -> Result<Self> {
-        let HostMatrix { format, rows: outputs, columns: inputs, .. } = stack[0];
-        ensure!(
-            inputs.is_multiple_of(GROUP),
-            "a width of {inputs} is not a multiple of {GROUP}, as CUDA needs"
-        );
-        let packed = format.is_quantized().then(|| Packed::plain(stack, PANEL)).transpose()?;
-        let mut pieces = match &packed {
-            Some(packed) => vec![packed.bytes()],
-            None => Vec::from_iter(stack.iter().map(|matrix| &*matrix.bytes)),
-        };
-        let total = |pieces: &[&[u8]]| pieces.iter().map(|piece| piece.len()).sum::<usize>();
-        let bytes = total(&pieces) / stack.len();
-        if !inputs.is_multiple_of(4 * GROUP) {
-            pieces.push(&[0; MATRIX_PADDING]);
+        check_width(stack)?;
+        let (HostMatrix { format, rows, columns, .. }, mut loaded) =
+            (&stack[0], Self::empty(device));
+        loaded.reshape(*format, [stack.len(), *rows, *columns], load_grid(device, *format));
+        if format.is_quantized() {
+            loaded.memory.write_at(0, Packed::plain(stack, PANEL)?.bytes());
+        } else {
+            for (index, matrix) in stack.iter().enumerate() {
+                loaded.memory.write_at(index * loaded.bytes, &matrix.bytes);
+                matrix.bytes.release();
+            }
         }
-        let (mut memory, mut offset) = (Allocation::empty(device), 0);
-        memory.reserve(total(&pieces));
-        for piece in pieces {
-            memory.write_at(offset, piece);
-            offset += piece.len();
-        }
-        stack.iter().for_each(|matrix| matrix.bytes.release());
-        let grid = Allocation::with(device, format.lattice().map_or(&[], Lattice::grid));
-        device.wait()?;
-        Ok(Self { memory, format, grid, count: stack.len(), outputs, inputs, bytes })
+        device.wait().map(|()| loaded)
+    }
+
+    /// Makes room for other weights, which the caller must then write.
+    pub fn reshape(&mut self, format: Format, shape: [usize; 3], grid: Arc<Allocation>) {
+        [self.count, self.outputs, self.inputs] = shape;
+        let rows = self.outputs.next_multiple_of(if format.is_quantized() { PANEL } else { 1 });
+        (self.format, self.grid, self.bytes) =
+            (format, grid, packed_bytes(format, rows * self.inputs));
+        let padding = if self.inputs.is_multiple_of(4 * GROUP) { 0 } else { MATRIX_PADDING };
+        self.memory.reserve(self.count * self.bytes + padding);
+        self.memory.write_at(self.count * self.bytes, &[0u8; MATRIX_PADDING][..padding]);
     }
 
     pub fn codebook(&self) -> Codebook {

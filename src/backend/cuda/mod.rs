@@ -6,6 +6,7 @@
 //! - `allocation`, `buffer` and `matrix` hold data.
 //! - `matmul`, `feed_forward`, `attention`, `expanded` and `tokens` launch the kernels that need
 //!   scratch memory of their own.
+//! - `host_experts`, `streamed_experts` and `copy_stream` serve experts that stay in host memory.
 //! - `state` is the back end itself, to which `memory`, `kv_cache`, `residual`, `latent` and `indexer`
 //!   add ops.
 //! - This file implements [`Backend`] with those.
@@ -17,10 +18,12 @@ mod allocation;
 mod arguments;
 mod attention;
 mod buffer;
+mod copy_stream;
 mod device;
 mod driver;
 mod expanded;
 mod feed_forward;
+mod host_experts;
 mod indexer;
 mod kernel;
 mod kv_cache;
@@ -33,6 +36,7 @@ mod positions;
 mod queue;
 mod residual;
 mod state;
+mod streamed_experts;
 #[cfg(test)]
 mod tests;
 mod tokens;
@@ -55,7 +59,7 @@ use self::{
 pub use self::{device::Device, libcuda::is_installed, state::Cuda, tuning::Tuning};
 use super::{
     operands::{Batch, Glu, GroupedHeads, KernelNeeds, Norm, Residual, Rope},
-    ops::{Backend, HyperConnection, LatentHeads, Moe, ResidualEntry},
+    ops::{Backend, ExpertsPlace, HyperConnection, LatentHeads, Moe, ResidualEntry},
 };
 use crate::{quant::Format, weights::HostMatrix};
 
@@ -115,11 +119,8 @@ impl Backend for Cuda {
         UpProjection::load(&self.device, absorb, expand)
     }
 
-    fn load_experts(&self, stacks: Glu<Vec<HostMatrix>>, on_host: bool) -> Result<Experts> {
-        if on_host {
-            return self.cpu.load_experts(stacks, true).map(Experts::Host);
-        }
-        stacks.try_map(|stack| self.load_matrix(&stack)).map(Experts::Device)
+    fn load_experts(&self, stacks: Glu<Vec<HostMatrix>>, place: ExpertsPlace) -> Result<Experts> {
+        self.feed_forward.load_experts(stacks, place)
     }
 
     fn cache(&self, pages: usize, width: usize, format: Format) -> Result<KvCache> {
@@ -145,9 +146,12 @@ impl Backend for Cuda {
 
     fn mark_bulk_rows(&mut self, is_bulk: &[bool]) {
         is_bulk.clone_into(&mut self.is_bulk);
+        if is_bulk.contains(&true) {
+            self.feed_forward.streamed.fetch_first();
+        }
     }
 
-    /// Bulk rows skip split-KV, and use MLA's expanded form.
+    /// Bulk rows skip split-KV, use MLA's expanded form, and have their experts run on the GPU.
     fn uses_bulk_rows(&self) -> bool {
         true
     }
@@ -295,6 +299,6 @@ impl Backend for Cuda {
     }
 
     fn moe(&mut self, x: &Buffer, moe: &Moe<Self>, out: &mut Buffer) {
-        self.feed_forward.moe(&mut self.matmul, &mut self.cpu, x, moe, out);
+        self.feed_forward.moe(&mut self.matmul, x, &self.is_bulk, moe, out);
     }
 }

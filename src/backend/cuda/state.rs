@@ -4,14 +4,13 @@ use std::sync::Arc;
 
 use super::{
     allocation::Allocation, attention::Attention, buffer::Buffer, device::Device,
-    expanded::Expanded, feed_forward::FeedForward, matmul::Matmul, tokens::Tokens,
+    expanded::Expanded, feed_forward::FeedForward, host_experts::SharedCpu, matmul::Matmul,
+    tokens::Tokens,
 };
-use crate::backend::{cpu::Cpu, host::Rows};
+use crate::backend::host::Rows;
 
 pub struct Cuda {
     pub(super) device: Arc<Device>,
-    /// Runs the routed experts that stay in host memory.
-    pub(super) cpu: Cpu,
     pub(super) matmul: Matmul,
     pub(super) attention: Attention,
     pub(super) expanded: Expanded,
@@ -32,16 +31,16 @@ pub struct Cuda {
 }
 
 impl Cuda {
-    pub fn new(device: &Arc<Device>, cpu: Cpu) -> Self {
+    /// `cpu` runs the routed experts that stay in host memory.
+    pub fn new(device: &Arc<Device>, cpu: SharedCpu) -> Self {
         Self {
             device: Arc::clone(device),
-            cpu,
             matmul: Matmul::new(device),
             attention: Attention::new(device),
             expanded: Expanded::new(device),
             tokens: Tokens::new(device),
             is_bulk: Vec::new(),
-            feed_forward: FeedForward::new(device),
+            feed_forward: FeedForward::new(device, cpu),
             staging: Rows::default(),
             embedded: Buffer::empty(device),
             absorbed: Buffer::empty(device),

@@ -8,7 +8,9 @@ use fastrand::Rng;
 use super::*;
 use crate::{
     backend::{
-        Groups, HyperRule, Memory, PAGE_TOKENS, Pairing, Routing, cpu::Cpu, reference::Reference,
+        Groups, HyperRule, Memory, PAGE_TOKENS, Pairing, Routing,
+        cpu::{Cpu, InstructionSet},
+        reference::Reference,
     },
     fixtures::assert_close,
     quant::testing::{random_matrix, random_values},
@@ -19,7 +21,7 @@ impl Cuda {
     pub fn for_test(tuning: &str) -> Self {
         let device = Device::open(0, tuning.parse().unwrap());
         let device = device.expect("without a GPU, run this through tests/cuda-sim/run");
-        Self::new(&device, Cpu::new(1, None).unwrap())
+        Self::new(&device, Arc::new(Cpu::new(1, None).unwrap().into()))
     }
 
     pub fn device(&self) -> Arc<Device> {
@@ -29,7 +31,7 @@ impl Cuda {
 
 /// Makes the same random operands on any back end.
 struct Harness<B> {
-    experts_on_host: bool,
+    experts_place: ExpertsPlace,
     /// The positions whose rows are bulk rows, in either sequence.
     bulk: Range<usize>,
     /// A row whose value in the KV cache gets a NaN.
@@ -43,7 +45,7 @@ impl<B: Backend> Harness<B> {
         Self {
             backend,
             rng: Rng::with_seed(1),
-            experts_on_host: false,
+            experts_place: ExpertsPlace::Device,
             bulk: 0..0,
             spoilt_row: None,
         }
@@ -347,9 +349,11 @@ impl<B: Backend> Harness<B> {
                     normalize: chosen > 1,
                     scale: 2.0,
                 },
-                experts: self.backend.load_experts(stacks, self.experts_on_host).unwrap(),
+                experts: self.backend.load_experts(stacks, self.experts_place).unwrap(),
                 shared,
             };
+            self.backend
+                .mark_bulk_rows(&Vec::from_iter((0..rows).map(|row| self.bulk.contains(&row))));
             self.backend.moe(&x, &moe, &mut out);
         }
         let values = self.read(&out, rows);
@@ -609,7 +613,7 @@ fn check_repeated_rows(
                 normalize: true,
                 scale: 2.0,
             },
-            experts: h.backend.load_experts(stacks, false).unwrap(),
+            experts: h.backend.load_experts(stacks, ExpertsPlace::Device).unwrap(),
             shared: shared.try_map(|stack| h.backend.load_matrix(&stack)).unwrap(),
         };
         let stacks = [[heads, latent, 128], [heads, 128, latent]]
@@ -679,7 +683,7 @@ fn feed_forward_blocks_match_at_real_sizes() {
 
 #[test]
 fn experts_on_the_host_match() {
-    let on_host = Harness { experts_on_host: true, ..cuda("") };
+    let on_host = Harness { experts_place: ExpertsPlace::Host, ..cuda("") };
     let shape = [96, 64, 7, 3];
     assert_near(
         &on_host.feed_forward(Format::Bf16, 9, shape),
@@ -687,6 +691,26 @@ fn experts_on_the_host_match() {
         SPLIT,
         "host",
     );
+}
+
+#[test]
+fn bulk_rows_get_the_gpus_bits_from_experts_in_host_memory_and_other_rows_the_cpus() {
+    let cpus = [InstructionSet::available().next(), Some(InstructionSet::Portable)];
+    for (format, instructions) in Format::all().flat_map(|format| cpus.map(|cpu| (format, cpu))) {
+        // Rows of 96 need padding after them.
+        let hidden = format.block_len().max(96);
+        let run = |experts_place, bulk| {
+            let cpu = Arc::new(Cpu::new(1, instructions).unwrap().into());
+            let harness = Harness::new(Cuda::new(&Cuda::for_test("").device(), cpu));
+            let shape = [hidden, format.block_len().max(32), 3, 2];
+            Harness { experts_place, bulk, ..harness }.feed_forward(format, 5, shape)
+        };
+        let (mut expected, bulk) = (run(ExpertsPlace::Host, 0..0), hidden..3 * hidden);
+        let on_device = run(ExpertsPlace::Device, 0..0);
+        assert!(expected[bulk.clone()] != on_device[bulk.clone()], "{format}");
+        expected[bulk.clone()].copy_from_slice(&on_device[bulk]);
+        assert!(run(ExpertsPlace::Streamed, 1..3) == expected, "{format}");
+    }
 }
 
 #[test]

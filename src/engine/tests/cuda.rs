@@ -57,6 +57,18 @@ fn so_it_does_on_deepseek_and_openpangu() {
 #[test]
 fn so_it_does_with_bulk_rows_in_any_chunks_and_after_a_prefix_hit() {
     let cuda = || Placement::on(Cuda::for_test("attention_stretch=128,attention_chunk=64"));
+    check_bulk_rows(cuda);
+}
+
+#[test]
+fn so_it_does_with_experts_on_the_host_which_run_on_the_gpu_for_bulk_rows() {
+    check_bulk_rows(|| Placement {
+        host_expert_layers: usize::MAX,
+        ..Placement::on(Cuda::for_test(""))
+    });
+}
+
+fn check_bulk_rows(cuda: fn() -> Placement<Cuda>) {
     let mut whole = rig_with(cuda(), XING, config(20, 512));
     let expected = whole.add(salted(270, ""));
     whole.run(0);

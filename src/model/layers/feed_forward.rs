@@ -63,7 +63,7 @@ fn load_moe<B: Backend>(loader: &Loader<B>, spec: MoeSpec) -> Result<Moe<B>> {
             loader.backend.load_vector(vec![0.0; count])
         },
         routing,
-        experts: loader.backend.load_experts(experts, loader.has_experts_on_host())?,
+        experts: loader.backend.load_experts(experts, loader.experts_place())?,
         shared: load_glu(loader, "_shexp", shared_width)?,
     })
 }

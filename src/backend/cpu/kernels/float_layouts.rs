@@ -6,6 +6,12 @@ use crate::{backend::cpu::simd::Simd, quant::FP8_BITS_TO_VALUE};
 
 /// A layout that is repacked straight from a block of the file's bytes.
 pub trait FileLayout: PanelLayout {
+    /// The size of each of a block's fields, in order. By default they are words.
+    #[cfg(feature = "cuda")]
+    fn field_sizes() -> Vec<usize> {
+        vec![4; Self::BYTES / 4]
+    }
+
     fn pack(source: &[u8], out: &mut LaneWriter);
 }
 
@@ -55,6 +61,11 @@ impl PanelLayout for F16 {
 }
 
 impl FileLayout for F16 {
+    #[cfg(feature = "cuda")]
+    fn field_sizes() -> Vec<usize> {
+        vec![2; Self::COLUMNS]
+    }
+
     fn pack(source: &[u8], out: &mut LaneWriter) {
         (0..Self::BYTES).step_by(2).for_each(|at| out.field(at, bytes::<2>(source, at)));
     }
@@ -103,6 +114,11 @@ impl PanelLayout for Fp8 {
 }
 
 impl FileLayout for Fp8 {
+    #[cfg(feature = "cuda")]
+    fn field_sizes() -> Vec<usize> {
+        [vec![4], vec![1; Self::COLUMNS]].concat()
+    }
+
     fn pack(source: &[u8], out: &mut LaneWriter) {
         out.word(0, (f32::from_le_bytes(bytes(source, 0)) * FP8_BITS_TO_VALUE).to_bits());
         (4..Self::BYTES).for_each(|at| out.field(at, [source[at]]));

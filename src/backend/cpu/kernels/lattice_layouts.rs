@@ -174,6 +174,12 @@ impl<const FORMAT: usize> PanelLayout for PackedLattice<FORMAT> {
 }
 
 impl<const FORMAT: usize> BlockLayout for PackedLattice<FORMAT> {
+    #[cfg(feature = "cuda")]
+    fn field_sizes() -> Vec<usize> {
+        let group = [vec![4; Self::WORDS], vec![1; Self::EXTRA_BYTES]].concat();
+        [vec![FACTOR_BYTES], group.repeat(GROUPS)].concat()
+    }
+
     #[inline(always)]
     fn pack<'a>(_: Format, blocks: impl Iterator<Item = (&'a [u8], LaneWriter<'a>)>) {
         for (source, mut out) in blocks {

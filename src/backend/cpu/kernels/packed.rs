@@ -205,6 +205,27 @@ impl Packed {
         &self.bytes
     }
 
+    /// The size of each field of a block, in order. Only for what `plain` gives.
+    #[cfg(feature = "cuda")]
+    pub fn field_sizes(&self) -> Vec<usize> {
+        struct FieldSizes;
+        impl LayoutVisitor for FieldSizes {
+            type Output = Vec<usize>;
+
+            fn with<L: BlockLayout>(self, _: L) -> Vec<usize> {
+                L::field_sizes()
+            }
+        }
+        match self.packing {
+            Packing::Plain(Format::F32) => float_layouts::F32::field_sizes(),
+            Packing::Plain(Format::F16) => float_layouts::F16::field_sizes(),
+            Packing::Plain(Format::Bf16) => float_layouts::Bf16::field_sizes(),
+            Packing::Plain(Format::Fp8) => float_layouts::Fp8::field_sizes(),
+            Packing::Plain(format) => with_layout(format, FieldSizes),
+            Packing::SlimBf16 | Packing::Sketch => unreachable!("not packed plainly"),
+        }
+    }
+
     pub fn is_quantized(&self) -> bool {
         match self.packing {
             Packing::Plain(format) => format.is_quantized(),

@@ -99,6 +99,9 @@ pub trait QuantizedLayout: PanelLayout {
 
 /// A layout that a file's quantised blocks are repacked into.
 pub trait BlockLayout: QuantizedLayout {
+    /// The size of each of a block's fields, in order.
+    #[cfg(feature = "cuda")]
+    fn field_sizes() -> Vec<usize>;
     /// Repacks each of a row's `blocks` in a file of `format`.
     fn pack<'a>(format: Format, blocks: impl Iterator<Item = (&'a [u8], LaneWriter<'a>)>);
 }
@@ -193,6 +196,17 @@ impl<const BITS: usize, const ZERO: u8, const SCALES: usize, const MINS: bool, c
 impl<const BITS: usize, const ZERO: u8, const SCALES: usize, const MINS: bool, const FACTOR: usize>
     BlockLayout for PackedQuant<BITS, ZERO, SCALES, MINS, FACTOR>
 {
+    #[cfg(feature = "cuda")]
+    fn field_sizes() -> Vec<usize> {
+        let runs = [
+            (1, Self::FACTOR_AT),
+            (FACTOR, 1),
+            (HALF, MINS.into()),
+            (4, Self::COLUMNS * BITS / 32),
+        ];
+        runs.into_iter().flat_map(|(size, count)| vec![size; count]).collect()
+    }
+
     #[inline(always)]
     fn pack<'a>(format: Format, blocks: impl Iterator<Item = (&'a [u8], LaneWriter<'a>)>) {
         let mut block = UnpackedBlock::default();
