@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 pub use crate::text::fuzz_calls as tool_calls;
 use crate::{
     backend::reference::Reference,
-    model::{Footprint, KvCacheSize, Placement, Weights, open_checkpoint, read_config},
+    model::{Footprint, Placement, Weights, open_checkpoint, read_config},
     text::{Encoding, Tokenizer},
     weights::vocabulary::{SpacePrefix, TextAssets, Vocabulary, read_sentencepiece},
 };
@@ -23,8 +23,7 @@ pub fn gguf(header: &[u8], scratch: &Path) -> Result<()> {
     file.set_len(GGUF_BYTES)?;
     let checkpoint = open_checkpoint(scratch, &[])?;
     let config = read_config(&checkpoint)?;
-    let size = KvCacheSize { pages: 0, rings: 1, step_rows: 512, is_q8_0: false };
-    Footprint::of(&config, &checkpoint, None, size);
+    Footprint::of(&config, &checkpoint, None);
     let mut weights = Weights::load(Placement::on(Reference), &config, &checkpoint, || ())?;
     if config.has_mtp(&checkpoint) {
         weights.load_mtp(&checkpoint, &checkpoint)?;

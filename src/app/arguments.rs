@@ -6,9 +6,10 @@ use anyhow::{Result, bail};
 use clap::CommandFactory;
 
 use super::{
-    flags::{Flags, switch_or_auto},
+    flags::Flags,
     hints,
     llama_server::{Fate, Setting},
+    switch::switch_or_auto,
 };
 
 #[derive(Debug, Default)]
@@ -100,7 +101,7 @@ mod tests {
 
     #[test]
     fn an_ignored_flag_takes_exactly_its_values() {
-        for ignored in ["--mlock", "-fa", "-fa auto", "-mg 0", "-mg=0", "--spec-replace a b"] {
+        for ignored in ["--mlock", "-fa", "-fa auto", "-tb 0", "-tb=0", "--spec-replace a b"] {
             let arguments = check(&format!("x --api-key k {ignored} word -t 1")).unwrap();
             assert_eq!(
                 arguments.kept,

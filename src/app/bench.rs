@@ -15,7 +15,10 @@ use serde_json::json;
 use super::{
     bench_report::{Scaling, ops, table},
     defaults,
+    devices::Devices,
+    find_model::find_model,
     flags::{Flags, Speculation},
+    gpu::Gpu,
     machine::gigabytes,
     model::Model,
     output::print,
@@ -108,13 +111,14 @@ pub fn run(mut bench: BenchFlags) -> Result<()> {
     let (streams, tokens) = (usize::from(bench.streams.get()), usize::from(bench.tokens));
     // The mixed step has a stream and a prompt.
     bench.flags.parallel = bench.streams.get().max(2).into();
+    let devices = Devices::open(&bench.flags)?;
     let model = match bench.synthetic {
         Some(layers) => Model::new(
             synthetic::checkpoint(layers.get().into()),
             format!("synthetic Xing4.0 of {layers} layers"),
             &bench.flags,
         )?,
-        None => Model::open(&bench.flags)?,
+        None => find_model(&bench.flags, &devices)?,
     };
     // Random prompts make a model repeat itself, which would flatter prompt lookup.
     if bench.flags.spec_type.is_empty() {
@@ -123,13 +127,13 @@ pub fn run(mut bench: BenchFlags) -> Result<()> {
         bench.flags.spec_type =
             vec![if has_mtp { Speculation::DraftMtp } else { Speculation::None }];
     }
-    let started = start(&bench.flags, &model)?;
+    let started = start(&bench.flags, &model, devices)?;
     let has_mtp = started.engine.config.speculation.uses_mtp();
     // The text comes line by line, because each measurement can take minutes.
     let say = |line: String| if bench.json { Ok(()) } else { print(line) };
     say(format!("{}: {}\n", model.typed, started.summary))?;
     let bandwidth = match &started.meter {
-        Some(Meter::Gpu(gpu)) => gpu.bandwidth(),
+        Some(Meter::Gpus(gpus)) => gpus[0].bandwidth(),
         _ => cpu(&bench.flags)?.measure_bandwidth()?,
     };
     let prompts = RefCell::new(Prompts::new(model.config.vocabulary, bench.depth as usize));
@@ -145,7 +149,7 @@ pub fn run(mut bench: BenchFlags) -> Result<()> {
     let profile = |workload| {
         let work = || time(workload).map(drop);
         match &started.meter {
-            Some(Meter::Gpu(gpu)) => gpu.profile(work),
+            Some(Meter::Gpus(gpus)) => Gpu::profile(gpus, work),
             Some(Meter::Host(profiler)) => profiler.profile(None, work),
             None => Ok(Profile::default()),
         }

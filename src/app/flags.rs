@@ -10,7 +10,8 @@ use super::{
     byte_size,
     logs::LogFormat,
     overrides::OverrideFlags,
-    tensor_patterns::{self, TensorPattern},
+    placement_flags::PlacementFlags,
+    switch::{switch, switch_or_auto},
 };
 use crate::{
     api::ReasoningFormat,
@@ -180,7 +181,7 @@ pub struct Flags {
     #[arg(short, long, env = "LLAMA_ARG_BATCH", default_value = "2048", help_heading = "Engine")]
     pub batch_size: NonZeroU32,
     /// (-ub) Most tokens in a step, like --batch-size. More makes prefill a little faster, and takes more
-    /// memory [default: 1024 on the CPU; 2048 on a GPU, or down to 512 if memory is short]
+    /// memory [default: 1024 on the CPU and 2048 on a GPU, or less if memory is short]
     #[arg(long, env = "LLAMA_ARG_UBATCH", help_heading = "Engine")]
     pub ubatch_size: Option<NonZeroU32>,
     /// Most prefill work in a step, as that of so many tokens through all layers. A smaller number shortens
@@ -199,27 +200,8 @@ pub struct Flags {
     #[arg(long, env = "XINGSERVE_PROMPT_CACHE_SIZE", default_value = "20GB", value_parser = byte_size::parse, value_name = "SIZE", help_heading = "Engine")]
     pub prompt_cache_size: u64,
 
-    /// (-dev) Where the model runs; auto uses a CUDA GPU if there is a usable one, and else the CPU
-    #[arg(long, env = "LLAMA_ARG_DEVICE", default_value = "auto", value_parser = device, value_name = "auto|cpu|cuda[:N]", help_heading = "Device")]
-    pub device: DeviceChoice,
-    /// (-ngl) 0 keeps the model on the CPU; any other value puts all layers on the GPU
-    #[arg(long, alias = "gpu-layers", env = "LLAMA_ARG_N_GPU_LAYERS", help_heading = "Device")]
-    pub n_gpu_layers: Option<String>,
-    /// (-cmoe) Keep all routed experts in host memory, and run them on the CPU
-    #[arg(long, env = "LLAMA_ARG_CPU_MOE", value_parser = switch, help_heading = "Device")]
-    pub cpu_moe: bool,
-    /// (-ncmoe) Like --cpu-moe, for the first N layers only
-    #[arg(
-        long,
-        env = "LLAMA_ARG_N_CPU_MOE",
-        default_value_t = 0,
-        value_name = "N",
-        help_heading = "Device"
-    )]
-    pub n_cpu_moe: usize,
-    /// (-ot) Like --n-cpu-moe, for as many layers as have experts that match, as in exps=CPU
-    #[arg(long, env = "LLAMA_ARG_OVERRIDE_TENSOR", value_name = "PATTERN=BUFFER,...", value_delimiter = ',', value_parser = tensor_patterns::parse, help_heading = "Device")]
-    pub override_tensor: Vec<TensorPattern>,
+    #[command(flatten, next_help_heading = "Device")]
+    pub placement: PlacementFlags,
     /// Launch each kernel by itself, without CUDA graphs
     #[arg(long, help_heading = "Device")]
     pub no_cuda_graphs: bool,
@@ -325,6 +307,7 @@ impl Flags {
     /// Finds the mistakes that show without the model, so that they cost no download.
     pub fn check(&self) -> anyhow::Result<()> {
         self.sampler.check_as_flags().map_err(|error| anyhow!("the sampler flags: {error}"))?;
+        self.placement.check()?;
         // In llama-server, -2 means until the context is full, which is where -1 ends here.
         ensure!(self.n_predict >= -2, "--n-predict must be at least 0, or -1 for no limit");
         if let (Some(tokens), Some(longest)) = (positive(self.ctx_size), self.max_model_len)
@@ -409,26 +392,6 @@ pub enum CacheType {
     Q8_0,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum DeviceChoice {
-    Auto,
-    Cpu,
-    Cuda(u16),
-}
-
-/// Also in llama-server's spelling: `none` and `CUDA0`.
-fn device(text: &str) -> Result<DeviceChoice, String> {
-    match text.to_lowercase().as_str() {
-        "auto" => Ok(DeviceChoice::Auto),
-        "cpu" | "none" => Ok(DeviceChoice::Cpu),
-        "cuda" => Ok(DeviceChoice::Cuda(0)),
-        other => (other.strip_prefix("cuda"))
-            .and_then(|number| number.trim_start_matches(':').parse().ok())
-            .map(DeviceChoice::Cuda)
-            .ok_or_else(|| "expected auto, cpu, cuda or cuda:N".to_owned()),
-    }
-}
-
 /// llama-server's way to ask for a default is 0 or -1.
 pub fn positive(number: impl TryInto<usize>) -> Option<usize> {
     number.try_into().ok().filter(|&number| number > 0)
@@ -445,18 +408,6 @@ fn prefix(text: &str) -> Result<String, String> {
         return Err("expected a path of letters, digits and - _ . ~".to_owned());
     }
     Ok(text.split('/').filter(|part| !part.is_empty()).flat_map(|part| ["/", part]).collect())
-}
-
-pub fn switch(text: &str) -> Result<bool, String> {
-    match text.trim().to_lowercase().as_str() {
-        "1" | "true" | "on" | "enabled" | "yes" => Ok(true),
-        "0" | "false" | "off" | "disabled" | "no" | "" => Ok(false),
-        _ => Err("expected on or off".to_owned()),
-    }
-}
-
-pub fn switch_or_auto(text: &str) -> Result<Option<bool>, String> {
-    (text != "auto" && text != "-1").then(|| switch(text)).transpose()
 }
 
 fn logit_bias(text: &str) -> Result<(TokenId, f32), &'static str> {

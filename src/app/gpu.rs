@@ -1,6 +1,6 @@
 //! A CUDA GPU, as start-up and the benchmark see it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 
@@ -8,7 +8,7 @@ use super::flags::Flags;
 use crate::backend::{
     Profile,
     cpu::Cpu,
-    cuda::{Cuda, Device, OVERHEAD_BYTES, Tuning, is_installed},
+    cuda::{Cuda, Device, OVERHEAD_BYTES, Tuning, count_gpus, is_installed},
 };
 
 pub struct Gpu(Arc<Device>);
@@ -18,6 +18,15 @@ impl Gpu {
         let tuning = flags.cuda_tuning.unwrap_or_default();
         let graph_rows = if flags.no_cuda_graphs { 0 } else { tuning.graph_rows };
         Device::open(index, Tuning { graph_rows, ..tuning }).map(Self)
+    }
+
+    /// How many the driver sees.
+    pub fn count() -> u16 {
+        count_gpus().unwrap_or(0)
+    }
+
+    pub fn number(&self) -> u16 {
+        self.0.number
     }
 
     pub fn has_driver() -> bool {
@@ -47,8 +56,9 @@ impl Gpu {
     }
 
     /// `cpu` runs the experts that are kept in host memory.
-    pub fn backend(&self, cpu: Cpu) -> Cuda {
-        Cuda::new(&self.0, Arc::new(cpu.into()))
+    /// `handover` is the size of a step's residual, if another GPU follows this one.
+    pub fn backend(&self, cpu: &Arc<Mutex<Cpu>>, handover: Option<usize>) -> Cuda {
+        handover.into_iter().fold(Cuda::new(&self.0, Arc::clone(cpu)), Cuda::handing_over)
     }
 
     /// The GPU's nominal memory bandwidth, in bytes per second.
@@ -56,10 +66,17 @@ impl Gpu {
         self.0.bandwidth
     }
 
-    /// Times each kernel that runs during `work`.
-    pub fn profile(&self, work: impl FnOnce() -> Result<()>) -> Result<Profile> {
-        self.0.queue().profile = Some(Profile::default());
+    /// Times each kernel that runs on one of `gpus` during `work`.
+    pub fn profile(gpus: &[Self], work: impl FnOnce() -> Result<()>) -> Result<Profile> {
+        gpus.iter().for_each(|gpu| gpu.0.queue().profile = Some(Profile::default()));
         work()?;
-        Ok(self.0.queue().profile.take().unwrap_or_default())
+        let mut profile = Profile::default();
+        for (label, spent) in gpus.iter().flat_map(|gpu| gpu.0.queue().profile.take()).flatten() {
+            let total = profile.entry(label).or_default();
+            total.calls += spent.calls;
+            total.seconds += spent.seconds;
+            total.weight_bytes += spent.weight_bytes;
+        }
+        Ok(profile)
     }
 }

@@ -1,4 +1,4 @@
-//! `xingserve inspect`: what a model is, and the memory that it needs, without loading it.
+//! `xingserve inspect`: what a model is, the memory that it needs and where it would run, without loading it.
 
 use std::{cmp::Reverse, collections::BTreeMap, path::PathBuf};
 
@@ -7,13 +7,19 @@ use clap::Parser;
 use serde::Serialize;
 
 use super::{
-    engine_options::EngineOptions, flags::Flags, machine::gigabytes, model::Model, output::print,
+    devices::Devices,
+    find_model::find_model,
+    fit::{Plan, Wishes, usage_on_cpu},
+    flags::Flags,
+    machine::gigabytes,
+    model::Model,
+    output::print,
 };
-use crate::{model::Footprint, weights::Checkpoint};
+use crate::{backend::PAGE_TOKENS, weights::Checkpoint};
 
 const DEFAULT_TOKENS: usize = 32_768;
 
-/// Describes a model, and the memory that it needs with -c tokens of KV cache [default: 32768]. Takes the server's flags too.
+/// Describes a model, the memory that it needs with -c tokens of KV cache [default: 32768], and where the server would place it now. Takes the server's flags too.
 #[derive(Parser)]
 #[command(
     name = "xingserve inspect",
@@ -44,6 +50,9 @@ struct Description {
     kv_cache_tokens: usize,
     kv_cache_bytes_per_token: usize,
     memory_bytes: Memory,
+    /// One of these two is there.
+    plan: Option<Plan>,
+    refusal: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -65,21 +74,19 @@ pub fn run(InspectFlags { path, json, mut flags }: InspectFlags) -> Result<()> {
     if path.is_some() {
         (flags.model, flags.hf_repo) = (path, None);
     }
-    let model = Model::open(&flags)?;
+    let devices = Devices::open(&flags)?;
+    let model = find_model(&flags, &devices)?;
     let Model { checkpoint, config, .. } = &model;
     let separate = Model::open_mtp_file(&flags)?;
-    let options = EngineOptions::of(&flags).for_cpu(&flags);
-    let (mtp, size) = (model.mtp_source(separate.as_ref(), &flags), options.kv_cache_size(config));
-    let footprint = Footprint::of(config, checkpoint, mtp.map(|mtp| &mtp.checkpoint), size);
+    let mtp = model.mtp_source(separate.as_ref(), &flags);
+    let plan = devices.plan(&flags, &model, mtp)?;
+    let wishes = Wishes::of(&flags, &model.sizes(mtp).footprint());
+    let (usage, step_rows) = usage_on_cpu(model.sizes(mtp), &wishes);
 
     let has_mtp = config.has_mtp(&separate.as_ref().unwrap_or(&model).checkpoint);
-    let tokens = options.kv_tokens.unwrap_or(DEFAULT_TOKENS.min(config.context));
-    let parts = [
-        footprint.weights() + footprint.up_projections,
-        tokens * footprint.kv_per_token,
-        footprint.rings,
-        size.step_rows * footprint.per_row,
-    ];
+    let tokens = wishes.kv_tokens.unwrap_or(DEFAULT_TOKENS.min(config.context));
+    let per_token = usage.per_page.div_ceil(PAGE_TOKENS);
+    let parts = [usage.weights, tokens * per_token, usage.rings, usage.working];
     let [weights, kv_cache, rings, steps] = parts;
     let description = Description {
         family: model.family.name,
@@ -92,13 +99,15 @@ pub fn run(InspectFlags { path, json, mut flags }: InspectFlags) -> Result<()> {
         },
         context: config.context,
         kv_cache_tokens: tokens,
-        kv_cache_bytes_per_token: footprint.kv_per_token,
+        kv_cache_bytes_per_token: per_token,
         memory_bytes: Memory { total: parts.iter().sum(), weights, kv_cache, rings, steps },
+        refusal: plan.as_ref().err().map(ToString::to_string),
+        plan: plan.ok(),
     };
     if json {
         return print(serde_json::to_string_pretty(&description)?);
     }
-    description.print(size.rings, size.step_rows)
+    description.print(wishes.options.kv_cache_size(config, step_rows).rings, step_rows)
 }
 
 impl Description {
@@ -134,7 +143,11 @@ impl Description {
             (memory.steps, format!("steps of {step_rows} tokens")),
         ];
         let mut used = parts.into_iter().filter(|(bytes, _)| *bytes > 0);
-        used.try_for_each(|(bytes, what)| print(format!("  {:>10}  {what}", gigabytes(bytes))))
+        used.try_for_each(|(bytes, what)| print(format!("  {:>10}  {what}", gigabytes(bytes))))?;
+        let placement = self.plan.iter().map(Plan::to_string).chain(self.refusal.clone());
+        print(format!("placement     {}", String::from_iter(placement)))?;
+        let warning = self.plan.as_ref().and_then(|plan| plan.warning.as_ref());
+        warning.map_or(Ok(()), |warning| print(format!("warning       {warning}")))
     }
 }
 

@@ -26,6 +26,12 @@ const SETTINGS: &[(Fate, &str)] = &[
     (Means("--spec-draft-model"), "-md <value>"),
     (Means("--device"), "-dev <value>"),
     (Means("--n-gpu-layers"), "-ngl <value>"),
+    (Means("--tensor-split"), "-ts <value>"),
+    (Means("--split-mode"), "-sm <value>"),
+    (Means("--main-gpu"), "-mg <value>"),
+    (Means("--fit"), "-fit [switch]"),
+    (Means("--fit-target"), "-fitt <value>"),
+    (Means("--fit-ctx"), "-fitc <value>"),
     (Means("--cpu-moe"), "-cmoe"),
     (Means("--n-cpu-moe"), "-ncmoe <value>"),
     (Means("--override-tensor"), "-ot <value>"),
@@ -78,12 +84,6 @@ const SETTINGS: &[(Fate, &str)] = &[
          -kvo --kv-offload -nkvo --no-kv-offload LLAMA_ARG_KV_OFFLOAD
          --op-offload --no-op-offload
          -bs --backend-sampling LLAMA_ARG_BACKEND_SAMPLING
-         -sm --split-mode <value> LLAMA_ARG_SPLIT_MODE
-         -ts --tensor-split <value> LLAMA_ARG_TENSOR_SPLIT
-         -mg --main-gpu <value> LLAMA_ARG_MAIN_GPU
-         -fit --fit [switch] LLAMA_ARG_FIT
-         -fitt --fit-target <value> LLAMA_ARG_FIT_TARGET
-         -fitc --fit-ctx <value> LLAMA_ARG_FIT_CTX
          -ncffn --n-cpu-ffn <value> LLAMA_ARG_N_CPU_FFN
          --moe-cache-mib <value> LLAMA_ARG_MOE_CACHE_MIB
          --moe-cache-cpu-share <value> LLAMA_ARG_MOE_CACHE_CPU_SHARE

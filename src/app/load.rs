@@ -7,6 +7,8 @@ use anyhow::{Context, Result, ensure};
 
 use super::{
     defaults,
+    devices::Devices,
+    find_model::find_model,
     flags::{Flags, seconds},
     model::Model,
     start::{Started, start},
@@ -20,7 +22,8 @@ use crate::{
 };
 
 pub fn load(flags: &Flags) -> Result<Service> {
-    let model = Model::open(flags)?;
+    let devices = Devices::open(flags)?;
+    let model = find_model(flags, &devices)?;
     let Model { typed, checkpoint, family, config } = &model;
     let assets = checkpoint.text().context(typed.clone())?;
     let template = match template_override(flags)? {
@@ -33,7 +36,7 @@ pub fn load(flags: &Flags) -> Result<Service> {
     let defaults = defaults::for_requests(flags, &model)?;
     let tokenizer = Arc::new(model.tokenizer()?);
 
-    let Started { engine, summary, .. } = start_engine(flags, &model)?;
+    let Started { engine, summary, .. } = start_engine(flags, &model, devices)?;
     let SchedulerConfig { slots, context, .. } = engine.config.scheduler;
     tracing::info!("loaded {typed}: {summary}");
     if assets.chat_template.is_none()
@@ -69,12 +72,12 @@ pub fn load(flags: &Flags) -> Result<Service> {
     })
 }
 
-fn start_engine(flags: &Flags, model: &Model) -> Result<Started> {
+fn start_engine(flags: &Flags, model: &Model, devices: Devices) -> Result<Started> {
     #[cfg(feature = "scripted")]
     if let Some(script) = flags.script.clone() {
         return super::scripted::start(script, flags, model);
     }
-    start(flags, model)
+    start(flags, model, devices)
 }
 
 /// A template from the flags, and what to call it.

@@ -41,9 +41,11 @@ pub fn gigabytes(bytes: usize) -> String {
 pub struct MemoryBudget {
     /// The most that the process could get, swap included.
     pub total: usize,
+    /// The same without swap.
+    pub resident: usize,
     pub free: usize,
-    /// What the KV cache may take of the free memory, if its size is not given.
-    pub spare: usize,
+    /// The address space that is left, if a limit on that is what bounds `total`.
+    pub mappable: Option<usize>,
 }
 
 impl MemoryBudget {
@@ -75,43 +77,34 @@ impl MemoryBudget {
     fn of_host(host: Host, group: Option<Group>) -> Self {
         // On macOS, what programs have in use counts as available too, since it could be compressed.
         let mut free = host.available.min(host.total.saturating_sub(host.used));
-        let mut total = host.total + host.swap;
+        let (mut total, mut resident) = (host.total + host.swap, host.total);
         if let Some(group) = group {
             // The group's own figure for free memory counts the page cache as used, though the kernel
             // can reclaim it.
             let left = group.limit.saturating_sub(group.used);
             total = total.min(left + group.swap.min(host.swap));
-            free = free.min(left);
+            (resident, free) = (resident.min(left), free.min(left));
         }
-        Self::with_reserve(total as usize, free as usize)
+        let [total, resident, free] = [total, resident, free].map(|bytes| bytes as usize);
+        Self { total, resident, free, mappable: None }
     }
 
-    /// What is left of this measurement, now that `weights` have been loaded.
-    pub fn after_loading(self, weights: usize) -> Result<Self> {
-        // Windows counts the pages of the model's file as in use, though it can reclaim them.
-        if cfg!(windows) {
-            return Ok(Self::with_reserve(self.total, self.free.saturating_sub(weights)));
-        }
-        Self::measure()
-    }
-
-    fn with_reserve(total: usize, free: usize) -> Self {
-        Self { total, free, spare: (free - free / RESERVED_SHARE).saturating_sub(RESERVED_BYTES) }
-    }
-
-    /// The KV cache takes all of its address space at once, so half is left for threads and buffers.
     fn within(self, mappable: usize) -> Self {
-        if mappable >= self.total {
-            return self;
-        }
-        let spare = self.spare.min(mappable.saturating_sub(RESERVED_BYTES) / 2);
-        Self { total: mappable, free: self.free.min(mappable), spare }
+        let [total, resident, free] =
+            [self.total, self.resident, self.free].map(|n| n.min(mappable));
+        Self { total, resident, free, mappable: (mappable < self.total).then_some(mappable) }
     }
 
-    pub fn without(self, bytes: usize) -> Self {
-        let [total, free, spare] =
-            [self.total, self.free, self.spare].map(|n| n.saturating_sub(bytes));
-        Self { total, free, spare }
+    /// What a KV cache whose size is not given may take, beside `weights`. Up to the `wanted` bytes, it
+    /// leaves only the `working` memory of a step. Beyond those, it leaves the reserve.
+    pub fn for_kv_cache(self, weights: usize, working: usize, wanted: usize) -> usize {
+        let left = self.free.saturating_sub(weights);
+        let spare = (left - left / RESERVED_SHARE).saturating_sub(RESERVED_BYTES.max(working));
+        // The KV cache takes all of its address space at once, so half is left for threads and buffers.
+        let most = self
+            .mappable
+            .map_or(usize::MAX, |all| all.saturating_sub(weights + RESERVED_BYTES) / 2);
+        spare.max(wanted.min(left.saturating_sub(working))).min(most)
     }
 }
 
@@ -171,8 +164,11 @@ mod tests {
     const HOST: Host = Host { total: 16 * GIB, available: 5 * GIB, used: 11 * GIB, swap: 0 };
 
     #[test]
-    fn a_fifth_of_the_free_memory_and_a_little_more_is_not_spare() {
-        assert_eq!(MemoryBudget::of_host(HOST, None).spare, (4096 - 256) << 20);
+    fn a_fifth_of_the_free_memory_and_a_little_more_is_spared_unless_the_wanted_context_needs_it() {
+        let with = |wanted: usize| {
+            MemoryBudget::of_host(HOST, None).for_kv_cache(0, 100 << 20, wanted << 20) >> 20
+        };
+        assert_eq!([0, 4000, 9000].map(with), [4096 - 256, 4000, 5120 - 100]);
     }
 
     #[test]
@@ -198,13 +194,19 @@ mod tests {
             let swap = group_swap(root.path(), membership, 4 * GIB);
             let group = Group { limit: 4 * GIB, used: GIB, swap };
             let memory = MemoryBudget::of_host(Host { swap: 8 * GIB, ..HOST }, Some(group));
-            assert_eq!((memory.total, memory.free), (total << 30, 3 << 30));
+            assert_eq!(
+                (memory.total, memory.resident, memory.free),
+                (total << 30, 3 << 30, 3 << 30)
+            );
         }
     }
 
     #[test]
     fn a_limit_on_address_space_is_a_limit_on_memory() {
         let memory = MemoryBudget::of_host(HOST, None).within(20 << 20);
-        assert_eq!((memory.total, memory.free, memory.spare), (20 << 20, 20 << 20, 0));
+        assert_eq!(
+            (memory.total, memory.free, memory.for_kv_cache(0, 0, 1)),
+            (20 << 20, 20 << 20, 0)
+        );
     }
 }

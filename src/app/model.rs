@@ -1,17 +1,17 @@
-//! From flags to an opened model: its files found or downloaded, and its settings read.
+//! A model whose files are open, and whose settings have been read.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
 use super::{
+    fit::ModelSizes,
     flags::{Flags, Speculation},
-    hints,
 };
 use crate::{
     model::{Family, ModelConfig, check_tensors, family_of, open_checkpoint, read_config},
     text::Tokenizer,
-    weights::{Checkpoint, hub},
+    weights::Checkpoint,
 };
 
 pub struct Model {
@@ -23,29 +23,7 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn open(flags: &Flags) -> Result<Self> {
-        flags.check()?;
-        let open = |path: &Path, typed| Self::at(path, typed, flags)?.check_context(flags);
-        match (&flags.model, &flags.hf_repo) {
-            (Some(path), None) if hints::is_like_repository(path) => {
-                bail!("{0}: no such file or folder; to download it, give -hf {0}", path.display())
-            }
-            (Some(path), None) => open(path, path.display().to_string()),
-            (None, Some(name)) if name.ends_with(".gguf") && Path::new(name).is_file() => {
-                bail!("-hf takes OWNER/REPO; for a file, give -m {name}")
-            }
-            (None, Some(name)) => {
-                let (file, token) = (flags.hf_file.as_deref(), flags.hf_token.as_deref());
-                let wanted = hub::Wanted { name, file, token, offline: flags.offline };
-                let check = |path: &Path| open(path, name.clone())?.tokenizer().map(drop);
-                open(&hub::fetch(wanted, &check)?, name.clone())
-            }
-            (Some(_), Some(_)) => bail!("give either -m or -hf, not both"),
-            (None, None) => bail!("no model: give -m PATH or -hf OWNER/REPO (see --help)"),
-        }
-    }
-
-    fn at(path: &Path, typed: String, flags: &Flags) -> Result<Self> {
+    pub fn at(path: &Path, typed: String, flags: &Flags) -> Result<Self> {
         Self::new(
             open_checkpoint(path, &flags.overrides.keys()).context(typed.clone())?,
             typed,
@@ -60,7 +38,7 @@ impl Model {
         Ok(Self { family: family_of(&checkpoint)?, config, typed, checkpoint })
     }
 
-    fn check_context(self, flags: &Flags) -> Result<Self> {
+    pub fn check_context(self, flags: &Flags) -> Result<Self> {
         let (typed, context) = (&self.typed, self.config.context);
         if let Some(longest) = flags.max_model_len.filter(|len| len.get() as usize > context) {
             bail!(
@@ -78,6 +56,14 @@ impl Model {
         check_tensors(config, checkpoint)
             .and_then(|_| Tokenizer::new(checkpoint.text()?, config.vocabulary))
             .context(typed.clone())
+    }
+
+    pub fn sizes<'a>(&'a self, mtp: Option<&'a Self>) -> ModelSizes<'a> {
+        ModelSizes {
+            config: &self.config,
+            trunk: &self.checkpoint,
+            mtp: mtp.map(|mtp| &mtp.checkpoint),
+        }
     }
 
     /// The file of -md, if it is to be used.

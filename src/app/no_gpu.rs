@@ -1,5 +1,7 @@
 //! Takes the place of `gpu.rs` in a build without the `cuda` feature.
 
+use std::sync::{Arc, Mutex};
+
 use anyhow::{Result, bail};
 
 use super::flags::Flags;
@@ -11,6 +13,14 @@ pub enum Gpu {}
 impl Gpu {
     pub fn open(_index: u16, _flags: &Flags) -> Result<Self> {
         bail!("this build has no CUDA support (build with --features cuda)")
+    }
+
+    pub fn count() -> u16 {
+        0
+    }
+
+    pub fn number(&self) -> u16 {
+        match *self {}
     }
 
     pub fn has_driver() -> bool {
@@ -33,7 +43,7 @@ impl Gpu {
         match *self {}
     }
 
-    pub fn backend(&self, _cpu: Cpu) -> Cpu {
+    pub fn backend(&self, _cpu: &Arc<Mutex<Cpu>>, _handover: Option<usize>) -> Cpu {
         match *self {}
     }
 
@@ -41,7 +51,7 @@ impl Gpu {
         match *self {}
     }
 
-    pub fn profile(&self, _work: impl FnOnce() -> Result<()>) -> Result<Profile> {
-        match *self {}
+    pub fn profile(_gpus: &[Self], work: impl FnOnce() -> Result<()>) -> Result<Profile> {
+        work().map(|()| Profile::default())
     }
 }

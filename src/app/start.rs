@@ -1,45 +1,40 @@
-//! Starts the engine: chooses a device, loads the weights, and sizes the KV cache to what is left.
+//! Starts the engine: plans the placement, loads the weights as planned, and allocates the KV cache.
 
-use anyhow::{Context, Result, bail, ensure};
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result};
 
 use super::{
+    devices::Devices,
     engine_options::EngineOptions,
-    flags::{DeviceChoice, Flags, Kernels, Speculation, positive},
+    fit::Plan,
+    flags::{Flags, Kernels, Speculation, positive},
     gpu::Gpu,
-    machine::{MemoryBudget, default_threads, gigabytes},
-    memory_plan::{KvCachePlan, plan_gpu, plan_kv_cache},
+    machine::{default_threads, gigabytes},
     model::Model,
     prompt_cache, tensor_patterns,
 };
 use crate::{
     backend::{
-        Backend,
+        Backend, PAGE_TOKENS,
         cpu::{Cpu, InstructionSet, Profiler},
         reference::Reference,
     },
     engine::{Engine, EngineConfig, KvCacheCapacity, SchedulerConfig, SpeculationConfig},
-    model::{Footprint, Placement, RowCost, Weights},
+    model::{KvCacheSize, Placement, RowCost, Weights},
     progress,
-    prompt_cache::DiskCache,
     worker::{ModelWorker, StepLimits},
 };
 
 /// The CPU's default for `SchedulerConfig::shared_prompt_rows`. A full chunk through all layers takes
 /// seconds there, and would stall every other request for as long.
 const CPU_SHARED_PROMPT_ROWS: usize = 128;
+/// An estimate of how many rows a GPU computes in the time that the CPU takes for one row's experts.
+const HOST_EXPERTS_COST: usize = 8;
 
-/// How steps are run on a device. `SchedulerConfig` explains the first three fields.
-struct Pacing {
-    shared_prompt_rows: usize,
-    layers: usize,
-    row_cost: RowCost,
-    /// Whether the largest step's memory is allocated at start.
-    allocates_early: bool,
-}
-
-/// The profiler of the device in use, for `xingserve bench`.
+/// The profiler of the devices in use, for `xingserve bench`.
 pub enum Meter {
-    Gpu(Gpu),
+    Gpus(Vec<Gpu>),
     Host(Profiler),
 }
 
@@ -50,78 +45,33 @@ pub struct Started {
     pub summary: String,
 }
 
-/// What is to be started, on whichever device.
+/// What is to be started, on whichever devices.
 struct Startup<'a> {
+    flags: &'a Flags,
     model: &'a Model,
     /// The file that the MTP heads come from, if MTP is on.
     mtp: Option<&'a Model>,
     options: EngineOptions,
-    footprint: Footprint,
+    plan: Plan,
 }
 
-pub fn start(flags: &Flags, model: &Model) -> Result<Started> {
-    let (mut options, separate) = (EngineOptions::of(flags), Model::open_mtp_file(flags)?);
-    let wants_cpu =
-        flags.n_gpu_layers.as_deref() == Some("0") || flags.cpu_kernels == Kernels::Reference;
-    let gpu = match flags.device {
-        DeviceChoice::Cuda(_) if wants_cpu => {
-            bail!("--device cuda cannot go with -ngl 0 or the reference kernels")
-        }
-        DeviceChoice::Cuda(index) => Some(Ok(Gpu::open(index, flags).context("--device cuda")?)),
-        DeviceChoice::Auto if !wants_cpu => Some(Gpu::open(0, flags)),
-        DeviceChoice::Auto | DeviceChoice::Cpu => None,
-    };
-    if !matches!(gpu, Some(Ok(_))) {
-        options = options.for_cpu(flags);
-    }
-    if let Some(Err(reason)) = gpu.as_ref().filter(|_| Gpu::has_driver()) {
-        // This cannot wait until the model has loaded: the user expects the GPU to be used.
-        tracing::warn!("running on the CPU: {reason:#}");
-    }
+pub fn start(flags: &Flags, model: &Model, devices: Devices) -> Result<Started> {
+    let separate = Model::open_mtp_file(flags)?;
     let mtp = model.mtp_source(separate.as_ref(), flags);
-    let measure = |options: EngineOptions| {
-        let (mtp, size) = (mtp.map(|mtp| &mtp.checkpoint), options.kv_cache_size(&model.config));
-        Footprint::of(&model.config, &model.checkpoint, mtp, size)
-    };
-    let by_pattern =
-        tensor_patterns::host_expert_layers(&flags.override_tensor, &measure(options).experts);
-    options.host_expert_layers = options.host_expert_layers.max(by_pattern);
-    while let Some(Ok(gpu)) = &gpu
-        && let Some(smaller) = options.with_smaller_steps(flags)
-        && !plan_gpu(options, &measure(options), gpu.overhead_bytes(), gpu.free_bytes()?)
-            .is_ok_and(|plan| !plan.wants_smaller_steps)
-    {
-        options = smaller;
+    let plan = devices.plan(flags, model, mtp)?.context(model.typed.clone())?;
+    let Devices { mut gpus, notice } = devices;
+    gpus.retain(|gpu| plan.gpus.iter().any(|share| share.number == gpu.number()));
+    let startup = Startup { flags, model, mtp, options: EngineOptions::of(flags), plan };
+    let started = if gpus.is_empty() { startup.on_host() } else { startup.on_gpus(gpus) }?;
+    // Notices are logged only after loading, so that a failed load prints just its error.
+    if let Some(reason) = notice {
+        tracing::info!("running on the CPU: {reason:#}");
     }
-    let footprint = measure(options);
-    let has_all_by_pattern = footprint.experts[by_pattern..].iter().all(|&bytes| bytes == 0);
-    let startup = Startup { model, mtp, options, footprint };
-    // Other notices are logged only after loading, so that a failed load prints just its error.
-    let started = match gpu {
-        Some(Ok(gpu)) => startup.on_gpu(gpu, flags),
-        Some(Err(reason)) if !Gpu::has_driver() => {
-            startup.on_host(flags).inspect(|_| tracing::info!("running on the CPU: {reason:#}"))
-        }
-        _ => startup.on_host(flags),
-    }?;
-    if flags.spec_draft_model.is_some() && options.most_mtp_drafts == 0 {
-        tracing::warn!("MTP is off, so -md is not used");
+    tracing::info!("placed {}", startup.plan);
+    if let Some(warning) = &startup.plan.warning {
+        tracing::warn!("{warning}");
     }
-    if options.most_mtp_drafts > 0 && !flags.spec_type.is_empty() && mtp.is_none() {
-        tracing::warn!("{} has no MTP head, so MTP is off", model.typed);
-    }
-    if flags.spec_type.contains(&Speculation::Unsupported) {
-        tracing::warn!("--spec-type: only draft-mtp and the ngram types are supported and used");
-    }
-    match by_pattern {
-        _ if flags.override_tensor.is_empty() => {}
-        0 => tracing::warn!("-ot has no effect: it can only keep routed experts on the CPU"),
-        _ if has_all_by_pattern => tracing::info!("-ot is read as --cpu-moe"),
-        layers => tracing::info!("-ot is read as --n-cpu-moe {layers}"),
-    }
-    if flags.slot_save_path.is_some() {
-        tracing::warn!("--slot-save-path has no effect: slots cannot be saved or restored");
-    }
+    startup.log_unused_flags();
     Ok(started)
 }
 
@@ -139,84 +89,78 @@ pub fn cpu(flags: &Flags) -> Result<Cpu> {
 }
 
 impl Startup<'_> {
-    fn on_host(&self, flags: &Flags) -> Result<Started> {
-        let (bytes, before) =
-            (self.footprint.weights() + self.footprint.up_projections, MemoryBudget::measure()?);
-        self.check_host_memory(bytes)?;
-        let pacing = Pacing {
-            shared_prompt_rows: CPU_SHARED_PROMPT_ROWS,
-            layers: self.model.config.layers.len(),
-            row_cost: RowCost::of(&self.model.config),
-            allocates_early: false,
-        };
-        if flags.cpu_kernels == Kernels::Reference {
-            let disk = self.open_disk(flags, "reference")?;
-            let weights = self.load(Placement::on(Reference))?;
-            return self.run(
-                weights,
-                before.after_loading(bytes)?,
-                "reference kernels",
-                pacing,
-                disk,
-            );
+    fn on_host(&self) -> Result<Started> {
+        if self.flags.cpu_kernels == Kernels::Reference {
+            return self.run(Placement::on(Reference), "reference kernels", "reference");
         }
-        let cpu = cpu(flags)?;
-        let (device, meter) = (cpu.describe(), Some(Meter::Host(cpu.profiler())));
-        let disk = self.open_disk(flags, &cpu.arithmetic())?;
-        let weights = self.load(Placement::on(cpu))?;
-        Ok(Started {
-            meter,
-            ..self.run(weights, before.after_loading(bytes)?, &device, pacing, disk)?
-        })
+        let cpu = cpu(self.flags)?;
+        let (device, arithmetic) = (cpu.describe(), cpu.arithmetic());
+        let meter = Some(Meter::Host(cpu.profiler()));
+        Ok(Started { meter, ..self.run(Placement::on(cpu), &device, &arithmetic)? })
     }
 
-    fn on_gpu(&self, gpu: Gpu, flags: &Flags) -> Result<Started> {
-        let plan = plan_gpu(self.options, &self.footprint, gpu.overhead_bytes(), gpu.free_bytes()?)
-            .with_context(|| format!("{} does not fit on {}", self.model.typed, gpu.name()))?;
-        self.check_host_memory(plan.on_host)?;
-        let (cpu, mut device) = (cpu(flags)?, format!("CUDA on {}", gpu.name()));
-        if plan.on_host > 0 {
-            device += &format!(
-                " with {} of experts on the CPU ({})",
-                gigabytes(plan.on_host),
-                cpu.describe()
-            );
-        }
-        let host_expert_layers = self.options.host_expert_layers;
-        let host = (plan.on_host > 0).then(|| (plan.on_host, cpu.arithmetic()));
-        let disk = self.open_disk(flags, &format!("{}, {host:?}", gpu.arithmetic()))?;
-        let weights =
-            self.load(Placement { host_expert_layers, ..Placement::on(gpu.backend(cpu)) })?;
-        let spare = gpu.free_bytes()?.saturating_sub(plan.working);
-        let memory = MemoryBudget { total: spare, free: spare, spare };
-        // A whole chunk is quick on a GPU, and suspending it would copy its residual to the host.
-        let pacing = Pacing {
-            shared_prompt_rows: self.options.step_rows,
-            layers: 1,
-            row_cost: RowCost::FLAT,
-            allocates_early: true,
-        };
-        let started = self.run(weights, memory, &device, pacing, disk)?;
-        Ok(Started { meter: Some(Meter::Gpu(gpu)), ..started })
-    }
-
-    /// `arithmetic` names all that determines how the device rounds.
-    fn open_disk(&self, flags: &Flags, arithmetic: &str) -> Result<Option<DiskCache>> {
-        let size = self.options.kv_cache_size(&self.model.config);
-        let ring_bytes = self.footprint.rings / size.rings.max(1);
-        let device = format!("{arithmetic}, Q8_0 {}, rings of {ring_bytes}", size.is_q8_0);
-        prompt_cache::open(flags, self.model, self.mtp, &device)
-    }
-
-    fn check_host_memory(&self, weights: usize) -> Result<()> {
-        let (typed, memory) = (&self.model.typed, MemoryBudget::measure()?.total);
-        ensure!(
-            weights <= memory,
-            "{typed}: the weights need {}, but this process can have only {} of memory",
-            gigabytes(weights),
-            gigabytes(memory)
+    /// `gpus` are those of the plan.
+    fn on_gpus(&self, gpus: Vec<Gpu>) -> Result<Started> {
+        let (plan, for_experts) = (&self.plan, cpu(self.flags)?);
+        let names = Vec::from_iter(gpus.iter().map(Gpu::name));
+        let mut device = format!("CUDA on {}", names.join(" and "));
+        // Like GPUs give the bits of one, so only a change of kind is noted.
+        let mut arithmetic = Vec::from_iter(
+            gpus.iter().zip(&plan.gpus).map(|(gpu, share)| (share.layers.start, gpu.arithmetic())),
         );
-        Ok(())
+        arithmetic.dedup_by(|a, b| a.1 == b.1);
+        if plan.host_bytes > 0 {
+            let parts = if plan.cpu_layers > 0 { "layers" } else { "experts" };
+            device += &format!(" with some {parts} on the CPU ({})", for_experts.describe());
+            arithmetic.push((plan.split_layers().end, for_experts.arithmetic()));
+        }
+
+        let (for_experts, host_expert_layers) =
+            (Arc::new(Mutex::new(for_experts)), plan.host_expert_layers);
+        let (last, earlier) = gpus.split_last().context("the plan has no GPU")?;
+        let mut placement =
+            Placement { host_expert_layers, ..Placement::on(last.backend(&for_experts, None)) };
+        if plan.cpu_layers > 0 {
+            placement = placement.with_stage(cpu(self.flags)?, plan.cpu_layers);
+        }
+        let model = &self.model.config;
+        let residual_bytes =
+            size_of::<f32>() * plan.step_rows * model.residual_streams() * model.hidden;
+        for (gpu, share) in earlier.iter().zip(&plan.gpus) {
+            placement = placement
+                .with_stage(gpu.backend(&for_experts, Some(residual_bytes)), share.layers.len());
+        }
+        let started = self.run(placement, &device, &format!("{arithmetic:?}"))?;
+        Ok(Started { meter: Some(Meter::Gpus(gpus)), ..started })
+    }
+
+    /// `arithmetic` names all that determines how the devices round.
+    fn run<B: Backend>(
+        &self,
+        placement: Placement<B>,
+        device: &str,
+        arithmetic: &str,
+    ) -> Result<Started> {
+        let (plan, options, model) = (&self.plan, self.options, &self.model.config);
+        let pages = plan.kv_cache_tokens.div_ceil(PAGE_TOKENS);
+        let size = KvCacheSize { pages, ..options.kv_cache_size(model, plan.step_rows) };
+        let ring_bytes = size.bytes(model, 0..model.layers.len(), B::CACHE_FORMAT).ring;
+        let kind = format!("{arithmetic}, Q8_0 {}, rings of {ring_bytes}", size.is_q8_0);
+        let disk = prompt_cache::open(self.flags, self.model, self.mtp, &kind)?;
+        let mut worker = ModelWorker::new(self.load(placement)?.with_kv_cache(size)?);
+        if B::HAS_DRY_RUN {
+            let (rows, sequences, context) = (plan.step_rows, options.slots, plan.context);
+            worker.allocate_for(StepLimits { rows, sequences, context }).with_context(|| {
+                format!("cannot make room for steps of {rows} tokens; try a smaller -ub, -np or -c")
+            })?;
+        }
+        let config = EngineConfig {
+            scheduler: self.scheduler(),
+            kv_cache: KvCacheCapacity { pages, rings: size.rings },
+            speculation: options.speculation(model, self.mtp.is_some()),
+        };
+        let summary = self.summary(device, &config.speculation);
+        Ok(Started { engine: Engine::start(Box::new(worker), config, disk)?, meter: None, summary })
     }
 
     fn load<B: Backend>(&self, placement: Placement<B>) -> Result<Weights<B>> {
@@ -230,53 +174,29 @@ impl Startup<'_> {
         Ok(weights)
     }
 
-    /// `memory` is what the weights have left. `shared_prompt_rows` is the device's default.
-    fn run<B: Backend>(
-        &self,
-        weights: Weights<B>,
-        memory: MemoryBudget,
-        device: &str,
-        Pacing { shared_prompt_rows, layers, row_cost, allocates_early }: Pacing,
-        disk: Option<DiskCache>,
-    ) -> Result<Started> {
-        let (options, model) = (self.options, &self.model.config);
-        let kv = plan_kv_cache(
-            options,
-            model,
-            weights.kv_cache_bytes(options.kv_cache_size(model)),
-            memory,
-        )?;
-        if let Some(warning) = &kv.warning {
-            tracing::warn!("{warning}");
-        }
-        let config = EngineConfig {
-            scheduler: SchedulerConfig {
-                slots: options.slots,
-                step_rows: options.step_rows,
-                shared_prompt_rows: options.shared_prompt_rows.unwrap_or(shared_prompt_rows),
-                context: kv.context,
-                layers,
-                row_cost,
-            },
-            kv_cache: KvCacheCapacity { pages: kv.size.pages, rings: kv.size.rings },
-            speculation: options.speculation(model, self.mtp.is_some()),
+    /// Steps must stay short, and what makes them long is the work on the CPU.
+    fn scheduler(&self) -> SchedulerConfig {
+        let (Plan { cpu_layers, step_rows, context, .. }, model) = (&self.plan, &self.model.config);
+        let layers = model.layers.len();
+        let (shared_prompt_rows, row_cost) = if *cpu_layers > 0 {
+            (CPU_SHARED_PROMPT_ROWS * layers / cpu_layers, RowCost::of(model))
+        } else {
+            let per_other_row =
+                (HOST_EXPERTS_COST * self.plan.split_layers().len()).div_ceil(layers) as f64;
+            (*step_rows, RowCost { per_other_row, ..RowCost::FLAT })
         };
-        let summary = self.summary(device, &kv, &config.speculation);
-        let mut worker = ModelWorker::new(weights.with_kv_cache(kv.size)?);
-        if allocates_early {
-            let (rows, sequences) = (options.step_rows, options.slots);
-            worker.allocate_for(StepLimits { rows, sequences, context: kv.context }).with_context(
-                || {
-                    format!(
-                        "cannot make room for steps of {rows} tokens; try a smaller -ub, -np or -c"
-                    )
-                },
-            )?;
+        SchedulerConfig {
+            slots: self.options.slots,
+            step_rows: *step_rows,
+            shared_prompt_rows: self.options.shared_prompt_rows.unwrap_or(shared_prompt_rows),
+            context: *context,
+            // A whole chunk is quick on a GPU, and suspending it would copy its residual to the host.
+            layers: if self.plan.gpus.is_empty() { layers } else { 1 },
+            row_cost,
         }
-        Ok(Started { engine: Engine::start(Box::new(worker), config, disk)?, meter: None, summary })
     }
 
-    fn summary(&self, device: &str, kv: &KvCachePlan, speculation: &SpeculationConfig) -> String {
+    fn summary(&self, device: &str, speculation: &SpeculationConfig) -> String {
         let mtp =
             format!("MTP with {} to {} drafts", speculation.mtp.start(), speculation.mtp.end());
         let drafts = match (speculation.uses_mtp(), speculation.most_looked_up > 0) {
@@ -289,10 +209,38 @@ impl Startup<'_> {
             "{}, {device}, {} slots, {} tokens of {}KV cache ({}), {} per request, {drafts}",
             self.model.family.name,
             self.options.slots,
-            kv.tokens,
-            if kv.size.is_q8_0 { "Q8_0 " } else { "" },
-            gigabytes(kv.bytes),
-            kv.context,
+            self.plan.kv_cache_tokens,
+            if self.options.is_kv_q8_0 { "Q8_0 " } else { "" },
+            gigabytes(self.plan.kv_cache_bytes),
+            self.plan.context,
         )
+    }
+
+    fn log_unused_flags(&self) {
+        let Self { flags, model, mtp, options, .. } = *self;
+        if flags.spec_draft_model.is_some() && options.most_mtp_drafts == 0 {
+            tracing::warn!("MTP is off, so -md is not used");
+        }
+        if options.most_mtp_drafts > 0 && !flags.spec_type.is_empty() && mtp.is_none() {
+            tracing::warn!("{} has no MTP head, so MTP is off", model.typed);
+        }
+        if flags.spec_type.contains(&Speculation::Unsupported) {
+            tracing::warn!(
+                "--spec-type: only draft-mtp and the ngram types are supported and used"
+            );
+        }
+        let (patterns, experts) =
+            (&flags.placement.override_tensor, model.sizes(mtp).footprint().expert_bytes());
+        match tensor_patterns::host_expert_layers(patterns, &experts) {
+            _ if patterns.is_empty() => {}
+            0 => tracing::warn!("-ot has no effect: it can only keep routed experts on the CPU"),
+            layers if experts[layers..].iter().all(|&bytes| bytes == 0) => {
+                tracing::info!("-ot is read as --cpu-moe")
+            }
+            layers => tracing::info!("-ot is read as --n-cpu-moe {layers}"),
+        }
+        if flags.slot_save_path.is_some() {
+            tracing::warn!("--slot-save-path has no effect: slots cannot be saved or restored");
+        }
     }
 }

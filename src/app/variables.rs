@@ -7,8 +7,9 @@ use anyhow::{Result, anyhow, bail};
 use clap::CommandFactory;
 
 use super::{
-    flags::{Flags, switch},
+    flags::Flags,
     llama_server::{Fate, Setting},
+    switch::switch,
 };
 
 const PREFIX: &str = "LLAMA_ARG_";

@@ -1,81 +1,98 @@
-//! The memory that a model takes on its device, worked out before anything is loaded.
+//! The memory that a model's weights and activations take, worked out before anything is loaded.
 
 use super::{
     config::ModelConfig,
-    kv_cache::KvCacheSize,
     spec::{AttentionSpec, FeedForwardSpec, LayerSpec, Scope},
 };
 use crate::{
-    backend::{PAGE_TOKENS, packed_bytes},
+    backend::packed_bytes,
     quant::Format,
     weights::{Checkpoint, TensorKind},
 };
 
-/// In bytes. The embedding stays in its file, and is not among the weights.
+/// NVIDIA's driver rounds an allocation up to a multiple of this, unless it is smaller than half.
+const GPU_GRANULE_BYTES: usize = 2 << 20;
+
+#[derive(Clone, Copy, Default)]
+pub struct WeightBytes {
+    pub on_gpu: usize,
+    pub on_cpu: usize,
+}
+
+impl WeightBytes {
+    fn add(&mut self, format: Format, weights: usize, is_own_allocation: bool) {
+        let bytes = packed_bytes(format, weights);
+        let is_rounded = is_own_allocation && bytes > GPU_GRANULE_BYTES / 2;
+        self.on_gpu += if is_rounded { bytes.next_multiple_of(GPU_GRANULE_BYTES) } else { bytes };
+        // The CPU packs BF16 into 12 bits.
+        self.on_cpu += if format == Format::Bf16 { bytes / 4 * 3 } else { bytes };
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct LayerFootprint {
+    /// The routed ones.
+    pub experts: WeightBytes,
+    pub rest: WeightBytes,
+}
+
+/// The embedding stays in its file, and is not among the weights.
 pub struct Footprint {
-    /// All weights but the routed experts.
-    pub fixed: usize,
-    /// The routed experts of each layer, with the MTP heads last.
-    pub experts: Vec<usize>,
-    /// What MLA's expanded form takes besides the weights.
-    pub up_projections: usize,
-    /// The copy of the embedding that a GPU keeps for the MTP heads' drafts.
-    pub draft_embedding: usize,
-    /// A generous estimate of the activations for one row of a step.
+    /// The trunk's layers, and then the MTP heads.
+    pub layers: Vec<LayerFootprint>,
+    /// With the final norm, and what the MTP heads need of the trunk.
+    pub lm_head: WeightBytes,
+    /// A generous estimate of the bytes of activations for one row of a step.
     pub per_row: usize,
-    pub kv_per_token: usize,
-    /// All rings together.
-    pub rings: usize,
 }
 
 impl Footprint {
     /// `mtp` is the checkpoint that the MTP heads come from, if they are to be loaded.
-    pub fn of(
-        config: &ModelConfig,
-        trunk: &Checkpoint,
-        mtp: Option<&Checkpoint>,
-        size: KvCacheSize,
-    ) -> Self {
-        let (layers, is_tied) = (config.layers.len(), !trunk.has("output.weight"));
+    pub fn of(config: &ModelConfig, trunk: &Checkpoint, mtp: Option<&Checkpoint>) -> Self {
+        let (count, is_tied) = (config.layers.len(), !trunk.has("output.weight"));
         let heads = mtp.map_or(0, |_| config.mtp_heads.len());
-        let (mut fixed, mut experts) = (0, vec![0; layers + heads]);
-        let mut embedding = 0;
+        let mut layers = vec![LayerFootprint::default(); count + heads];
+        let (mut lm_head, mut embedding) = (WeightBytes::default(), 0);
         let in_heads = mtp
             .into_iter()
             .flat_map(Checkpoint::sizes)
-            .filter(|t| t.layer.is_some_and(|layer| (layers..layers + heads).contains(&layer)));
-        for tensor in trunk.sizes().filter(|t| t.layer < Some(layers)).chain(in_heads) {
-            let bytes = packed_bytes(tensor.format, tensor.weights);
+            .filter(|t| t.layer.is_some_and(|layer| (count..count + heads).contains(&layer)));
+        for tensor in trunk.sizes().filter(|t| t.layer < Some(count)).chain(in_heads) {
+            let (format, weights) = (tensor.format, tensor.weights);
             if matches!(tensor.kind, TensorKind::Embedding) {
-                embedding = bytes.max(embedding);
+                embedding = packed_bytes(format, weights).max(embedding);
             }
             match (tensor.kind, tensor.layer) {
                 (TensorKind::Embedding, layer) if layer.is_some() || !is_tied => {}
-                (TensorKind::RoutedExperts, Some(layer)) => experts[layer] += bytes,
-                _ => fixed += bytes,
+                (TensorKind::RoutedExperts, Some(layer)) => {
+                    layers[layer].experts.add(format, weights, false)
+                }
+                (_, Some(layer)) => layers[layer].rest.add(format, weights, true),
+                (_, None) => lm_head.add(format, weights, true),
             }
         }
-        let kv = size.bytes(config, heads, Format::F16);
-        Self {
-            fixed,
-            experts,
-            up_projections: config.layers.iter().map(up_projection_bytes).sum(),
-            draft_embedding: if heads > 0 { embedding } else { 0 },
-            per_row: size_of::<f32>() * activations_per_row(config),
-            kv_per_token: kv.page.div_ceil(PAGE_TOKENS),
-            rings: size.rings * kv.ring,
+        for (layer, spec) in layers.iter_mut().zip(&config.layers) {
+            layer.rest.add(Format::F16, up_projection_weights(spec), true);
         }
+        if heads > 0 {
+            // For drafts, a GPU keeps the embedding, and the CPU a two-bit sketch of the LM head.
+            lm_head.on_gpu += embedding;
+            lm_head.on_cpu += config.vocabulary * config.hidden / 32 * 9;
+        }
+        Self { layers, lm_head, per_row: size_of::<f32>() * activations_per_row(config) }
     }
 
-    pub fn weights(&self) -> usize {
-        self.fixed + self.experts.iter().sum::<usize>()
+    /// The size of each layer's routed experts.
+    pub fn expert_bytes(&self) -> Vec<usize> {
+        self.layers.iter().map(|layer| layer.experts.on_gpu).collect()
     }
 }
 
-fn up_projection_bytes(layer: &LayerSpec) -> usize {
+/// MLA's expanded form keeps a second copy of these, in 16 bits.
+fn up_projection_weights(layer: &LayerSpec) -> usize {
     match layer.attention {
         AttentionSpec::Mla(mla) if matches!(mla.scope, Scope::Full) => {
-            size_of::<i16>() * mla.heads * (mla.nope_dim + mla.value_dim) * mla.latent
+            mla.heads * (mla.nope_dim + mla.value_dim) * mla.latent
         }
         _ => 0,
     }

@@ -39,7 +39,7 @@ pub struct KvCacheSize {
     pub is_q8_0: bool,
 }
 
-/// What one page and one ring take, summed over all layers.
+/// What one page and one ring take, summed over layers.
 #[derive(Clone, Copy, Default)]
 pub struct KvCacheBytes {
     pub page: usize,
@@ -56,14 +56,19 @@ impl KvCacheSize {
         if self.is_q8_0 { Format::Q8_0 } else { default }
     }
 
-    /// For the trunk and the first `mtp_heads` heads.
-    pub fn bytes(self, config: &ModelConfig, mtp_heads: usize, default: Format) -> KvCacheBytes {
+    /// For some `layers`, among which the MTP heads follow the trunk's.
+    pub fn bytes(
+        self,
+        config: &ModelConfig,
+        layers: Range<usize>,
+        default: Format,
+    ) -> KvCacheBytes {
+        let mtp_heads = layers.end.saturating_sub(config.layers.len());
         let page_of = |width| PAGE_TOKENS * self.format(default).bytes_for(width);
         // Each page also keeps one hidden state for each MTP head.
         let mut bytes =
             KvCacheBytes { page: Format::F32.bytes_for(mtp_heads * config.hidden), ring: 0 };
-        for &LayerSpec { attention, .. } in
-            config.all_layers().take(config.layers.len() + mtp_heads)
+        for &LayerSpec { attention, .. } in config.all_layers().take(layers.end).skip(layers.start)
         {
             let kv_page = page_of(attention.kv_width());
             match attention.scope() {

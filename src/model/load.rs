@@ -1,7 +1,4 @@
-//! Loads a model onto its devices.
-//!
-//! The weights come first and the KV cache second, because its size may depend on the memory that
-//! they leave.
+//! Loads a model onto its devices: first the weights, and then the KV cache.
 
 use anyhow::{Result, ensure};
 
@@ -9,7 +6,7 @@ use super::{
     any_device::{AnyDevice, LayerSource, LoadedStage},
     config::ModelConfig,
     decoder::Decoder,
-    kv_cache::{KvCacheBytes, KvCacheSize},
+    kv_cache::KvCacheSize,
     layers::layer::check_limits,
     loader::Loader,
     mtp::{MtpHead, MtpWeights},
@@ -115,10 +112,6 @@ impl<B: Backend> Weights<B> {
             self.draft_embedding = Some(backend.load_embedding(embedding)?);
         }
         Ok(())
-    }
-
-    pub fn kv_cache_bytes(&self, size: KvCacheSize) -> KvCacheBytes {
-        size.bytes(&self.config, self.mtp_heads.len(), B::CACHE_FORMAT)
     }
 
     pub fn with_kv_cache(self, size: KvCacheSize) -> Result<Decoder<B>> {

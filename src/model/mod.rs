@@ -40,7 +40,7 @@ pub use self::{
     family::Family,
     footprint::Footprint,
     host_batch::{HostBatch, KvPart, PageId, RingId},
-    kv_cache::{KvCacheBytes, KvCacheSize, MOST_RING_DRAFTS, RING_REWIND, needs_rings},
+    kv_cache::{KvCacheSize, MOST_RING_DRAFTS, RING_REWIND, needs_rings},
     load::{Placement, Weights},
     mtp::{DraftedRows, MtpOutput, Previous},
     open::{open_checkpoint, read_config},

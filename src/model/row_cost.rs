@@ -10,6 +10,8 @@ use super::{
 pub struct RowCost {
     /// Of the weights, which is all that a row with no context costs.
     pub base: f64,
+    /// Added for a row that is not bulk, where the CPU runs its experts and a GPU those of bulk rows.
+    pub per_other_row: f64,
     /// For each earlier position.
     pub per_position: f64,
     /// Replaces `per_position` for a bulk row.
@@ -23,6 +25,7 @@ impl RowCost {
     /// Every row costs the same, whatever its context.
     pub const FLAT: Self = Self {
         base: 1.0,
+        per_other_row: 0.0,
         per_position: 0.0,
         per_bulk_position: 0.0,
         per_bounded_position: 0.0,
@@ -38,6 +41,7 @@ impl RowCost {
             config.layers.iter().map(|layer| most_attended(layer.attention)).max().unwrap_or(0);
         Self {
             base: mean(&|layer| weights(layer, config.hidden)),
+            per_other_row: 0.0,
             per_position: mean(&|layer| per_position(layer.attention, false)),
             per_bulk_position: mean(&|layer| per_position(layer.attention, true)),
             per_bounded_position: mean(&|layer| {
@@ -51,6 +55,7 @@ impl RowCost {
     pub fn at(&self, position: usize, is_bulk: bool) -> f64 {
         let per_position = if is_bulk { self.per_bulk_position } else { self.per_position };
         self.base
+            + if is_bulk { 0.0 } else { self.per_other_row }
             + per_position * position as f64
             + self.per_bounded_position * position.min(self.bound) as f64
     }

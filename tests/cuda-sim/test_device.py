@@ -79,13 +79,15 @@ def test_a_graph_that_cannot_be_made_is_logged_once_and_costs_no_answer():
         (XING, ["--spec-draft-n-min", "3", "--spec-draft-n-max", "3"]),
         (XING, ["--spec-type", "none", "--quantize", "q8_0", "-ctk", "q8_0", "-ub", "300"]),
         (XING, ["--spec-type", "ngram-simple", "--cpu-moe"]),
+        (XING, ["--device", "cuda:0,cuda:1", "-ncmoe", "2"]),
         (PANGU, ["-ub", "100"]),
+        (FIXTURES / "llama-tiny", ["-ngl", "1"]),
         (FIXTURES / "llama-tiny", ["-ub", "8"]),
     ],
 )
 def test_no_step_allocates(tmp_path, model, flags):
     record = tmp_path / "record"
-    env = {"CUDA_SIM_RECORD": str(record)}
+    env = {"CUDA_SIM_RECORD": str(record), "CUDA_SIM_DEVICES": "2"}
     with Server("-m", model, "--device", "cuda", "-np", "40", *flags, env=env) as server:
         at_start = len(record.read_text().splitlines())
         context = server.get("/props")["default_generation_settings"]["n_ctx"]
@@ -111,17 +113,13 @@ def test_no_step_allocates(tmp_path, model, flags):
     assert "shortlist" in events and "allocate" not in events
 
 
-def test_a_gpu_that_does_not_exist_is_named():
-    assert "no GPU 1" in refusal("-m", XING, "--device", "cuda:1")
-
-
 def test_the_kv_cache_is_sized_to_the_gpu_and_too_large_a_one_is_refused():
-    env = {"CUDA_SIM_MEMORY_MB": "532"}
-    with Server(*CUDA, env=env) as server:
+    env, on_gpu = {"CUDA_SIM_MEMORY_MB": "532"}, [*CUDA, "--fit", "off"]
+    with Server(*on_gpu, env=env) as server:
         tokens = int(re.search(r"(\d+) tokens of KV cache", server.log())[1])
     assert 8192 < tokens < 16 * 8192
-    advice = re.search(r"does not fit.* try -c (\d+)", refusal(*CUDA, "-c", "200000", env=env))
-    with Server(*CUDA, "-c", advice[1], env=env) as server:
+    advice = re.search(r"does not fit.* try -c (\d+)", refusal(*on_gpu, "-c", "200000", env=env))
+    with Server(*on_gpu, "-c", advice[1], env=env) as server:
         assert reasoning(server)
 
 
@@ -156,3 +154,4 @@ def test_the_gpu_script_runs_through(tmp_path):
     script = [ROOT / "benches/gpu/run", "--rehearse", ROOT / "target/debug"]
     report = subprocess.check_output(script, cwd=ROOT, text=True)
     assert re.search(r"^mtp .* drafts accepted", report, re.M) and "matvec 768x128" in report
+    assert re.search(r"experts on the host(.|\n)*^repeats +the same", report, re.M)

@@ -94,7 +94,7 @@ class Handler(BaseHTTPRequestHandler):
         elif stage == "tree":
             self.send_page(list(hub.files), int(query.partition("cursor=")[2] or 0), path)
         elif stage == "store" or not hub.has_metadata:
-            self.send_file(hub, hub.files[name], start)
+            self.send_file(hub, hub.files[name], start, hub.claimed_sizes.get(name))
         else:
             self.reply(
                 302,
@@ -116,7 +116,7 @@ class Handler(BaseHTTPRequestHandler):
         link = f'<{self.server.url}{path}?recursive=true&cursor={cursor + 1}>; rel="next"'
         self.reply(200, json.dumps(entries).encode(), link=link if names[cursor + 1 :] else None)
 
-    def send_file(self, hub, data, start):
+    def send_file(self, hub, data, start, claimed_size):
         if hub.corruptions:
             hub.corruptions, data = hub.corruptions - 1, data[:-4] + b"junk"
         if start:
@@ -125,7 +125,7 @@ class Handler(BaseHTTPRequestHandler):
         self.reply(
             206 if start else 200,
             data[start:][: hub.breaks_off_after],
-            content_length=len(data) - start if hub.has_metadata else None,
+            content_length=(claimed_size or len(data)) - start if hub.has_metadata else None,
             content_range=f"bytes {start}-{len(data) - 1}/{len(data)}" if start else None,
         )
 

@@ -124,6 +124,6 @@ def test_every_flag_and_variable_is_documented():
         "--version",
     }
     variables = {name.removeprefix("LLAMA_ARG_") for name in re.findall(r"env:\s+(\w+)", usage)}
-    manual = (ROOT / "docs/configuration.md").read_text()
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ["configuration", "memory"])
     assert len(flags) > 60 and len(variables) > 40
     assert {name for name in flags | variables if f"{name}`" not in manual} == set()

@@ -23,15 +23,15 @@ def logged(server):
 
 
 def test_tuning_flags_and_their_variables_are_ignored_with_a_log_line():
-    text = """--no-jinja -mg 0 --fit-ctx 4096 --fit-target 512,512 -ctkd q8_0 --spec-draft-ngl -1
+    text = """--no-jinja -tb 0 --numa isolate --rpc a,b -ctkd q8_0 --spec-draft-ngl -1
         -nkvo --webui -lm mmap -ctxcp 8 --direct-io --tags a,b --backend-sampling -fa
         --control-vector-layer-range 1 2 -Cr 0-3 --no-context-shift"""
     line = text.split()
     env = {
-        "LLAMA_ARG_MAIN_GPU": "0",
+        "LLAMA_ARG_NUMA": "isolate",
         "LLAMA_ARG_CONTEXT_SHIFT": "0",
         "LLAMA_ARG_NO_HOST": "1",
-        "LLAMA_ARG_NO_SUCH": "1",
+        "LLAMA_ARG_WHATEVER": "1",
     }
     with Server("-m", LLAMA, *line, "--top-k", "7", env=env) as server:
         assert defaults(server)["top_k"] == 7
@@ -141,6 +141,9 @@ def test_the_log_says_how_a_flag_was_read(flags, lines):
 @pytest.mark.parametrize(
     "flags, cause",
     [
+        ("--device cuda:0,CUDA0", "--device names cuda:0 twice"),
+        ("--device cuda:0,cpu", "only GPUs can be listed"),
+        ("--device cuda:0 -ts 1,1", "more shares than --device has GPUs"),
         ("-c 512 --max-model-len 4096", "--max-model-len 4096 does not fit in the KV cache of -c"),
         ("--top-p 95", "--top-p: must be between 0 and 1, not 95"),
         ("--temp -1", "--temp: must be at least 0, not -1"),

@@ -4,11 +4,14 @@ import base64
 import fcntl
 import json
 import os
+import re
 import shutil
 import subprocess
+from argparse import Namespace
 
 import gguf
 import pytest
+import synth_gguf
 from harness import BINARY, FIXTURES, GGUFS, Server, refusal, wait_until
 from mock_hub import HANG_UP, STALL, Host, Hub, Proxy, running, sha256
 
@@ -322,6 +325,30 @@ def test_a_gguf_is_refused_by_its_header(hub, tmp_path, fault):
     hub.files, hub.breaks_off_after = {"x.gguf": bytes(file.data)}, 200_000
     assert fault in refusal(*REPO, env=hub.env)
     assert hub.downloads() == [("x.gguf", 0)] and not list((hub.cache / "blobs").iterdir())
+
+
+def test_a_model_that_cannot_fit_is_refused_with_the_quant_that_would(hub, tmp_path):
+    hub.files = {}
+    for quant in ["Q8_0", "IQ4_NL", "IQ2_S", "IQ1_S"]:
+        name, shape = f"x-{quant}.gguf", {"layers": 8, "arch": "deepseek2", "gain": 1}
+        settings = Namespace(output=tmp_path / name, quant=quant.lower(), pure=True, **shape)
+        tensors = list(synth_gguf.tensors(settings))
+        synth_gguf.write_header(settings, tensors).close()
+        # The server reads a little past the header.
+        hub.files[name] = settings.output.read_bytes() + bytes(4 << 20)
+        hub.claimed_sizes[name] = len(hub.files[name]) + sum(tensor.nbytes for tensor in tensors)
+
+    def refused(kilobytes):
+        limited = ["sh", "-c", f'ulimit -d {kilobytes} && exec "$@"', "sh", BINARY, *REPO]
+        flags = ["--port", "0", "--device", "cpu", "-c", "4096"]
+        env = os.environ | hub.env
+        return subprocess.run(limited + flags, env=env, capture_output=True, text=True).stderr
+
+    assert re.search(
+        "owner/repo: the model does not fit: .* try -hf owner/repo:IQ2_S$", refused(3_000_000)
+    )
+    assert refused(1_000_000).endswith("try a smaller quantisation or model\n")
+    assert not list((hub.cache / "blobs").iterdir())
 
 
 def test_a_download_larger_than_the_free_disk_is_not_begun(hub):

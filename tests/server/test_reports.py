@@ -58,4 +58,5 @@ def test_a_reader_that_has_left_ends_the_report_quietly(arguments):
     os.close(reader)
     result = subprocess.run([BINARY, *arguments], stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
-    assert (result.returncode, result.stderr) == (0, b"")
+    complaints = [line for line in result.stderr.splitlines() if b" INFO placed " not in line]
+    assert (result.returncode, complaints) == (0, [])

@@ -28,6 +28,7 @@ const MAX_IN_FLIGHT: usize = 640;
 const STAGING_BYTES: usize = 32 << 20;
 
 pub struct Device {
+    pub number: u16,
     pub name: String,
     /// The GPU's nominal memory bandwidth, in bytes per second.
     pub bandwidth: f64,
@@ -59,8 +60,8 @@ unsafe impl Send for Device {}
 unsafe impl Sync for Device {}
 
 impl Device {
-    pub fn open(index: u16, tuning: Tuning) -> Result<Arc<Self>> {
-        let OpenGpu { name, bandwidth, handles } = driver::open(index)?;
+    pub fn open(number: u16, tuning: Tuning) -> Result<Arc<Self>> {
+        let OpenGpu { name, bandwidth, handles } = driver::open(number)?;
         // SAFETY: `open` has made the context current.
         let memory = unsafe { output(|memory| cuMemHostAlloc(memory, STAGING_BYTES, 0)) };
         let memory = memory.context("cannot pin host memory for the GPU")?.cast();
@@ -68,6 +69,7 @@ impl Device {
             queue: Mutex::default(),
             staging: Mutex::new(Staging { memory, used: 0 }),
             error: OnceLock::new(),
+            number,
             name,
             bandwidth,
             tuning,
@@ -209,10 +211,8 @@ impl Drop for Device {
         if self.wait().is_ok() {
             *self.queue() = LaunchQueue::default();
             let staging = self.staging.get_mut().unwrap_or_else(PoisonError::into_inner);
-            // SAFETY: both are ours, and nothing is running.
-            let _ = unsafe {
-                (cuStreamDestroy_v2(self.handles.stream), cuMemFreeHost(staging.memory.cast()))
-            };
+            // SAFETY: both are ours, nothing is running, and nothing uses them again.
+            let _ = unsafe { (cuMemFreeHost(staging.memory.cast()), self.handles.close()) };
         }
     }
 }

@@ -2,7 +2,7 @@
 //! driver's handles.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, btree_map::Entry},
     ffi::{CStr, CString},
     ptr,
     sync::{Mutex, PoisonError},
@@ -38,14 +38,21 @@ pub struct OpenGpu {
     pub handles: Handles,
 }
 
-pub fn open(index: u16) -> Result<OpenGpu> {
+pub fn count_gpus() -> Result<u16> {
     libcuda::load()?;
-    let versions = check_version()?;
+    check_version()?;
+    // SAFETY: these calls write only their plain outputs.
+    unsafe {
+        cuInit(0).context("the NVIDIA driver does not start")?;
+        Ok(output(|count| cuDeviceGetCount(count))?.try_into()?)
+    }
+}
+
+pub fn open(index: u16) -> Result<OpenGpu> {
+    let (count, versions) = (count_gpus()?, check_version()?);
+    ensure!(index < count, "there is no GPU {index}; the driver sees {count}");
     // SAFETY: these calls write only their plain outputs, and the device is the driver's own.
     let (device, name) = unsafe {
-        cuInit(0).context("the NVIDIA driver does not start")?;
-        let count = output(|count| cuDeviceGetCount(count))?;
-        ensure!(i32::from(index) < count, "there is no GPU {index}; the driver sees {count}");
         let device = output(|device| cuDeviceGet(device, index.into()))?;
         (device, output::<[u8; 256]>(|name| cuDeviceGetName(name.cast(), 255, device))?)
     };
@@ -86,10 +93,11 @@ pub unsafe fn new_stream() -> Result<CUstream, DriverError> {
     unsafe { output(|stream| cuStreamCreate(stream, flags)) }
 }
 
-/// Each `Device` has its own stream, and destroys it. The context and the functions are shared, and
-/// last as long as the process, since a context takes up to a second to create.
+/// Each `Device` has its own stream. Those of one GPU share its context and the functions, since a
+/// context takes up to a second to create.
 #[derive(Clone)]
 pub struct Handles {
+    device: CUdevice,
     pub context: CUcontext,
     pub stream: CUstream,
     /// Indexed by `Kernel as usize`, and then by variant.
@@ -99,24 +107,55 @@ pub struct Handles {
 // SAFETY: a handle is only a name; `Device` guards its use.
 unsafe impl Send for Handles {}
 
+/// For each GPU in use, its shared handles and the number of their users.
+static LOADED: Mutex<BTreeMap<CUdevice, (Handles, usize)>> = Mutex::new(BTreeMap::new());
+
 impl Handles {
     fn new(device: CUdevice) -> Result<Self> {
-        static LOADED: Mutex<BTreeMap<CUdevice, Handles>> = Mutex::new(BTreeMap::new());
         let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
-        let shared = loaded.get(&device).cloned().map_or_else(|| Self::load(device), Ok)?;
-        loaded.insert(device, shared.clone());
-        // SAFETY: the context is never released.
+        let (shared, users) = match loaded.entry(device) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert((Self::load(device)?, 0)),
+        };
+        *users += 1;
+        // SAFETY: the context is not released while it has a user.
         unsafe {
             cuCtxSetCurrent(shared.context)?;
-            Ok(Self { stream: new_stream()?, ..shared })
+            Ok(Self { stream: new_stream()?, ..shared.clone() })
         }
     }
 
+    /// The last user gives the context back, which takes several hundred MB of the GPU's memory.
+    ///
+    /// # Safety
+    /// These handles must not be used again.
+    pub unsafe fn close(&self) -> Result<(), DriverError> {
+        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the caller's promise.
+        unsafe { cuStreamDestroy_v2(self.stream) }?;
+        loaded.entry(self.device).and_modify(|(_, users)| *users -= 1);
+        if loaded.get(&self.device).is_some_and(|&(_, users)| users == 0) {
+            loaded.remove(&self.device);
+            // SAFETY: it has no user left.
+            unsafe { cuDevicePrimaryCtxRelease_v2(self.device) }?;
+        }
+        Ok(())
+    }
+
     fn load(device: CUdevice) -> Result<Self> {
+        // SAFETY: after a failure, nothing uses the context.
+        unsafe {
+            let context = output(|context| cuDevicePrimaryCtxRetain(context, device))?;
+            let functions = Self::load_kernels(context)
+                .inspect_err(|_| _ = cuDevicePrimaryCtxRelease_v2(device))?;
+            Ok(Self { device, context, functions, stream: ptr::null_mut() })
+        }
+    }
+
+    fn load_kernels(context: CUcontext) -> Result<Vec<Vec<CUfunction>>> {
         // SAFETY: each handle is used straight after the call that made it, and the image is a
         // whole fatbin.
         unsafe {
-            let context = output(|context| cuDevicePrimaryCtxRetain(context, device))?;
             cuCtxSetCurrent(context)?;
             let module = output(|module| cuModuleLoadData(module, FATBIN.0.as_ptr().cast()))?;
             let function = |name: String| {
@@ -127,8 +166,7 @@ impl Handles {
                 Ok(function)
             };
             let variants = |kernel: Kernel| kernel.variants().into_iter().map(function).collect();
-            let functions = Kernel::ALL.into_iter().map(variants).collect::<Result<_>>()?;
-            Ok(Self { context, functions, stream: ptr::null_mut() })
+            Kernel::ALL.into_iter().map(variants).collect()
         }
     }
 }

@@ -118,6 +118,7 @@ driver_functions! {
     cuDeviceGetName(name: *mut c_char, capacity: i32, device: CUdevice);
     cuDeviceGetAttribute(value: *mut i32, which: CUdevice_attribute, device: CUdevice);
     cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
+    cuDevicePrimaryCtxRelease_v2(device: CUdevice);
     cuCtxSetCurrent(context: CUcontext);
     cuModuleLoadData(module: *mut CUmodule, image: *const c_void);
     cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char);

@@ -56,7 +56,9 @@ use self::{
     matmul::{Product, SPLIT_K_BYTES},
     matrix::Matrix,
 };
-pub use self::{device::Device, libcuda::is_installed, state::Cuda, tuning::Tuning};
+pub use self::{
+    device::Device, driver::count_gpus, libcuda::is_installed, state::Cuda, tuning::Tuning,
+};
 use super::{
     operands::{Batch, Glu, GroupedHeads, KernelNeeds, Norm, Residual, Rope},
     ops::{Backend, ExpertsPlace, HyperConnection, LatentHeads, Moe, ResidualEntry},

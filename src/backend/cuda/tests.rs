@@ -1,7 +1,7 @@
 //! Each op against the reference back end, at awkward sizes and at Xing4.0's real ones. These run
 //! on whatever driver is found: a real one, or the stand-in in `tests/cuda-sim`.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use fastrand::Rng;
 
@@ -21,6 +21,9 @@ impl Cuda {
     pub fn for_test(tuning: &str) -> Self {
         let device = Device::open(0, tuning.parse().unwrap());
         let device = device.expect("without a GPU, run this through tests/cuda-sim/run");
+        // This keeps the context from being made again for each test.
+        static FIRST: OnceLock<Arc<Device>> = OnceLock::new();
+        FIRST.get_or_init(|| Device::open(0, Tuning::default()).unwrap());
         Self::new(&device, Arc::new(Cpu::new(1, None).unwrap().into()))
     }
 

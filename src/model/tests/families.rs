@@ -82,7 +82,7 @@ fn openpangu_and_its_three_heads_give_the_golden_logits() {
 fn window_layers_take_no_room_in_the_pages() {
     let config = read_config(&open_checkpoint(&fixture(OPENPANGU), &[]).unwrap()).unwrap();
     let size = KvCacheSize { step_rows: 32, ..cache_size(PAGES) };
-    let KvCacheBytes { page, ring } = size.bytes(&config, 0, Format::F16);
+    let KvCacheBytes { page, ring } = size.bytes(&config, 0..config.layers.len(), Format::F16);
     // Two layers with an index, two with a window of 16, and four with three convolutions.
     assert_eq!(page, 2 * 16 * (96 + 64) * 2);
     assert_eq!(ring, 2 * (16 + 32) * 96 * 2 + 4 * 32 * (32 + 64 + 64) * 4);

@@ -113,10 +113,7 @@ impl ModelFilter<'_> {
                 ModelFiles::Gguf(shards_of(file))
             });
         }
-        let mut models = Vec::from_iter(
-            gguf_models(files).into_iter().map(|(stem, name)| (stem, shards_of(name))),
-        );
-        models.retain(|(_, shards)| shards.iter().all(|name| has(name)));
+        let models = complete_models(files);
         // Repositories of GGUFs often keep the original's `config.json` and index, without its weights.
         if self.quant.is_none() && is_folder && files.iter().any(|f| f.ends_with(".safetensors")) {
             return Ok(ModelFiles::Folder);
@@ -153,6 +150,29 @@ impl ModelFilter<'_> {
             ),
         }
     }
+}
+
+/// Each GGUF model whose files are all there: its name's stem, and its shards.
+fn complete_models(files: &[String]) -> Vec<(&str, Vec<String>)> {
+    let models = gguf_models(files).into_iter().map(|(stem, name)| (stem, shards_of(name)));
+    models.filter(|(_, shards)| shards.iter().all(|name| files.contains(name))).collect()
+}
+
+/// The shards of each model whose name has a known quantisation, with a `:quant` tag that picks it, if
+/// there is one.
+pub fn quantized_models(files: &[String]) -> Vec<(Option<&str>, Vec<String>)> {
+    let known = complete_models(files).into_iter().filter(|(stem, _)| bits(stem).is_some());
+    let tagged = known.map(|(stem, shards)| {
+        let picks_it = |&tag: &&str| {
+            let chosen = ModelFilter { quant: Some(tag), file: None }.choose(files, |_| false);
+            bits(tag).is_some()
+                && chosen.is_ok_and(|chosen| chosen == ModelFiles::Gguf(shards.clone()))
+        };
+        // The shortest ending of the name that will do, such as `IQ2_M-slim` or `UD-Q4_K_M`.
+        let starts = stem.rmatch_indices(['-', '.', '/']).map(|(at, _)| at + 1).chain([0]);
+        (starts.map(|start| &stem[start..]).find(picks_it), shards)
+    });
+    tagged.collect()
 }
 
 /// Whether `tag` is a whole word of `stem`: `Q6_K` is in `x_q6_k` and `Q6_K/x`, but not in
@@ -239,6 +259,15 @@ mod tests {
         ] {
             assert_eq!(check(files, None), expected);
         }
+    }
+
+    #[test]
+    fn each_quantised_model_gets_the_shortest_tag_that_picks_it() {
+        let files =
+            "a-IQ2_M-slim.gguf a-Q4_K_M.gguf a-UD-Q4_K_M.gguf a.q8_0.gguf a-TQ1_0.gguf a.gguf";
+        let files = Vec::from_iter(files.split(' ').map(str::to_owned));
+        let tags = Vec::from_iter(quantized_models(&files).into_iter().flat_map(|(tag, _)| tag));
+        assert_eq!(tags, ["IQ2_M-slim", "Q4_K_M", "UD-Q4_K_M", "q8_0"]);
     }
 
     #[test]

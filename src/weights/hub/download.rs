@@ -30,7 +30,14 @@ const BUFFER_BYTES: usize = 256 << 10;
 
 /// Fails if the model at a path cannot be served. It must not depend on the values of weights,
 /// since it is also run on previews, in which they are zero.
-pub type Check<'a> = &'a dyn Fn(&Path) -> Result<()>;
+pub type Check<'a> = &'a dyn Fn(&Path) -> Result<Room>;
+
+/// How well a model fits in the machine's memory.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Room {
+    Ample,
+    Tight,
+}
 
 pub struct Download<'a> {
     pub client: &'a Client<'a>,
@@ -59,7 +66,7 @@ impl Download<'_> {
             // If no preview can be written, the check is skipped, and any fault shows when the
             // model is loaded.
             let preview = preview::with_headers(self.snapshot, &small_files, headers);
-            preview.map_or(Ok(()), |folder| (self.check)(&choice.path_in(folder.path())?))
+            preview.map_or(Ok(()), |folder| (self.check)(&choice.path_in(folder.path())?).map(drop))
         };
         self.files(&choice.weights_in(self.snapshot)?, Some(&verdict))?;
         choice.path_in(self.snapshot)

@@ -14,6 +14,7 @@ mod environment;
 mod preview;
 mod proxy;
 mod retry;
+mod smaller;
 mod transport;
 
 use std::{
@@ -30,6 +31,7 @@ use self::{
     download::{Check, Download},
     transport::Transport,
 };
+pub use self::{download::Room, smaller::TooLarge};
 use super::locate::files_under;
 use crate::progress;
 
@@ -110,7 +112,12 @@ fn fetch_from(
             snapshot: &snapshot,
             check,
         };
-        let path = download.model(&choice, &files)?;
+        let path = download.model(&choice, &files).map_err(|mut error| {
+            if let Some(too_large) = error.downcast_mut::<TooLarge>() {
+                too_large.smaller_model = download.smaller_model(&files);
+            }
+            error
+        })?;
         if copies.iter().any(|copy| !copy.starts_with(&snapshot)) {
             check(&path)?;
         }
