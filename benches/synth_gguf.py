@@ -230,6 +230,18 @@ def add_tokenizer(w: gguf.GGUFWriter) -> None:
     w.add_chat_template(TEMPLATE)
 
 
+def write_header(args: argparse.Namespace, plan: list[Tensor]) -> gguf.GGUFWriter:
+    writer = gguf.GGUFWriter(args.output, args.arch)
+    add_hyperparameters(writer, args)
+    add_tokenizer(writer)
+    for t in plan:
+        writer.add_tensor_info(t.name, t.shape, np.dtype(np.float32), t.nbytes, raw_dtype=t.type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    return writer
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -248,15 +260,8 @@ def main() -> None:
     )
     args = parser.parse_args()
 
-    writer = gguf.GGUFWriter(args.output, args.arch)
-    add_hyperparameters(writer, args)
-    add_tokenizer(writer)
     plan = list(tensors(args))
-    for t in plan:
-        writer.add_tensor_info(t.name, t.shape, np.dtype(np.float32), t.nbytes, raw_dtype=t.type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
+    writer = write_header(args, plan)
     rng = np.random.default_rng(args.seed)
     for t in plan:
         writer.write_tensor_data(t.make(rng))
