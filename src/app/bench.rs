@@ -13,6 +13,7 @@ use clap::Parser;
 use serde_json::json;
 
 use super::{
+    bench_repeats::check_repeats,
     bench_report::{Scaling, ops, table},
     defaults,
     devices::Devices,
@@ -66,6 +67,9 @@ pub struct BenchFlags {
     /// likeliest token is taken
     #[arg(long)]
     sample: bool,
+    /// Also fail unless a reply is the same alone, beside others and from the prefix cache
+    #[arg(long)]
+    check_repeats: bool,
     /// Print one JSON object at the end, in place of the tables
     #[arg(long)]
     json: bool,
@@ -224,6 +228,12 @@ pub fn run(mut bench: BenchFlags) -> Result<()> {
         "mixed   {pause:>10.1} ms        a stream's longest step beside a prompt of {length}"
     ))?;
     report["mixed"] = json!({"prompt_tokens": length, "longest_step_ms": pause});
+    if bench.check_repeats {
+        let lengths = std::iter::repeat_n(SHORT_PROMPT, streams - 1).chain([length]);
+        let prompts = Vec::from_iter(lengths.map(|len| prompts.borrow_mut().next(len)));
+        check_repeats(&started.engine, model.config.vocabulary, &prompts, tokens)?;
+        say("repeats    the same alone, beside others and from the prefix cache".to_owned())?;
+    }
     report["decode"]["weight_bytes_per_token"] = bytes.into();
 
     let mut record_ops = |name: &str, profile: Profile| {

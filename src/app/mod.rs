@@ -2,6 +2,7 @@
 
 mod arguments;
 mod bench;
+mod bench_repeats;
 mod bench_report;
 mod byte_size;
 mod defaults;
