@@ -29,6 +29,23 @@ fn instant_rig(step_rows: usize, row_cost: RowCost) -> Rig<InstantWorker> {
 }
 
 #[test]
+fn beside_a_stream_a_chunk_is_smaller_if_the_cpu_runs_its_experts() {
+    let rows_beside_a_stream = |prompt_len| {
+        let mut config = config(2000, 512);
+        let row_cost = RowCost { per_other_row: 7.0, ..RowCost::FLAT };
+        config.scheduler =
+            SchedulerConfig { shared_prompt_rows: 128, row_cost, ..config.scheduler };
+        let mut rig = Rig::new(InstantWorker, config);
+        rig.add(plain(5, 0, 50));
+        rig.step(0);
+        rig.add(plain(prompt_len, 100, 1));
+        rig.step_showing(0, |span| span.rows())[1]
+    };
+    // Only the longer prompt has bulk rows.
+    assert_eq!([200, 520].map(rows_beside_a_stream), [16, 128]);
+}
+
+#[test]
 fn a_long_prompt_goes_through_the_layers_in_even_chunks_beside_a_stream() {
     let mut rig = instant_rig(512, RowCost::FLAT);
     rig.add(plain(5, 0, 50));
