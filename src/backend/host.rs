@@ -7,7 +7,7 @@ use anyhow::Result;
 
 pub use super::rows::Rows;
 use super::{
-    memory::Memory,
+    memory::{Memory, ParkedRows},
     operands::{Batch, PAGE_TOKENS, Residual, Selection},
     ops::{Backend, ResidualEntry},
 };
@@ -187,12 +187,13 @@ impl<T: OnHost> Memory for T {
         }
     }
 
-    fn move_to_host(&mut self, buffer: &mut Rows) -> Result<Rows> {
-        Ok(mem::take(buffer))
+    fn move_to_host(&mut self, buffer: &mut Rows) -> Box<dyn ParkedRows> {
+        Box::new(mem::take(buffer))
     }
 
-    fn move_from_host(&mut self, rows: Rows, out: &mut Rows) {
-        *out = rows;
+    fn move_from_host(&mut self, rows: Box<dyn ParkedRows>, out: &mut Rows) -> Result<()> {
+        *out = rows.into_rows()?;
+        Ok(())
     }
 
     fn copy_rows(&self, from: &Rows, moves: &Vec<u32>, to: &mut Rows) {

@@ -1,6 +1,6 @@
 //! The half of a back end that holds data: buffers, and the ops that only move them.
 
-use std::ops::Range;
+use std::{any::Any, ops::Range};
 
 use anyhow::Result;
 
@@ -9,6 +9,18 @@ use crate::{
     token::{Shortlist, TailRequest},
     weights::HostMatrix,
 };
+
+/// Activations that are in host memory, or on their way there.
+pub trait ParkedRows: Any + Send {
+    /// Waits for them.
+    fn into_rows(self: Box<Self>) -> Result<Rows>;
+}
+
+impl ParkedRows for Rows {
+    fn into_rows(self: Box<Self>) -> Result<Rows> {
+        Ok(*self)
+    }
+}
 
 /// A device's storage. Its types are opaque to the model.
 pub trait Memory: Sized + Send + 'static {
@@ -72,9 +84,9 @@ pub trait Memory: Sized + Send + 'static {
     /// Fills `out`, `[rows, copies, width]`, with copies of each of `rows`, such as tokens' embeddings.
     fn upload_rows(&mut self, rows: &HostMatrix, copies: usize, out: &mut Self::Buffer);
     /// Takes a buffer's values, and leaves it with unspecified ones. On the host, nothing is copied.
-    fn move_to_host(&mut self, buffer: &mut Self::Buffer) -> Result<Rows>;
-    /// The reverse of `move_to_host`. Like `upload_rows`, it starts a pass over these rows.
-    fn move_from_host(&mut self, rows: Rows, out: &mut Self::Buffer);
+    fn move_to_host(&mut self, buffer: &mut Self::Buffer) -> Box<dyn ParkedRows>;
+    /// The reverse of any back end's `move_to_host`. Like `upload_rows`, it starts a pass over these rows.
+    fn move_from_host(&mut self, rows: Box<dyn ParkedRows>, out: &mut Self::Buffer) -> Result<()>;
     /// `moves` is `[moves, 2]`: a row of `from`, and the row of `to` that it overwrites.
     fn copy_rows(&self, from: &Self::Buffer, moves: &Self::Index, to: &mut Self::Buffer);
 }

@@ -23,5 +23,9 @@ mod scalar;
 mod scratch;
 
 pub use self::{
-    cpu::packed_bytes, memory::Memory, operands::*, ops::*, profile::Profile, rows::Rows,
+    cpu::packed_bytes,
+    memory::{Memory, ParkedRows},
+    operands::*,
+    ops::*,
+    profile::Profile,
 };

@@ -57,8 +57,7 @@ impl<B: Backend> Decoder<B> {
         hidden: &mut B::Buffer,
     ) -> Result<()> {
         self.advance(&mut pass, self.last_stage.layers().start)?;
-        self.last_stage.finish(pass, wanted, &self.lm_head.exit, hidden);
-        Ok(())
+        self.last_stage.finish(pass, wanted, &self.lm_head.exit, hidden)
     }
 
     /// Whether `finish` may drop unwanted rows before the last layer. It may not with rings or

@@ -1,7 +1,7 @@
 //! A forward pass as a value, so that it can stop between two layers and go on later.
 
 use super::host_batch::HostBatch;
-use crate::{backend::Rows, weights::HostMatrix};
+use crate::{backend::ParkedRows, weights::HostMatrix};
 
 /// Some rows on their way through the trunk.
 ///
@@ -14,7 +14,7 @@ pub struct Pass {
     /// `[rows, hidden]`
     pub(super) embeddings: HostMatrix,
     /// `[rows, streams, hidden]`, once a layer has run.
-    pub(super) residual: Option<Rows>,
+    pub(super) residual: Option<Box<dyn ParkedRows>>,
 }
 
 impl Pass {

@@ -62,16 +62,17 @@ impl<B: Backend> Stage<B> {
         wanted: Option<&[usize]>,
         exit: &ResidualEntry<B>,
         out: &mut B::Buffer,
-    ) {
+    ) -> Result<()> {
         let last = self.layers.len() - 1;
-        self.run_into(&mut pass, last);
+        self.run_into(&mut pass, last)?;
         if let Some(wanted) = wanted {
             // Rows that need no logits only have to fill the last layer's KV cache. So store all rows,
             // and run the layer for the wanted ones alone.
             let (layer, cache) = &mut self.layers[last];
             layer.store(&mut self.workspace, &self.batches, cache);
             if wanted.is_empty() {
-                return self.unmark_rows();
+                self.unmark_rows();
+                return Ok(());
             }
             self.keep_rows(&pass, wanted);
             self.workspace.enter(&mut self.residual, &self.layers[last].0.entry);
@@ -79,6 +80,7 @@ impl<B: Backend> Stage<B> {
         self.run_layer(last);
         self.workspace.exit(&mut self.residual, exit, out);
         self.unmark_rows();
+        Ok(())
     }
 
     /// The LM head and the MTP heads share the back end, and have no bulk rows.
@@ -87,12 +89,12 @@ impl<B: Backend> Stage<B> {
     }
 
     /// Uploads the pass, and runs it up to the attention input of `self.layers[last]`.
-    fn run_into(&mut self, pass: &mut Pass, last: usize) {
+    fn run_into(&mut self, pass: &mut Pass, last: usize) -> Result<()> {
         let (backend, streams) = (&mut self.workspace.backend, &mut self.residual.streams);
         self.batches.upload(backend, &pass.rows, 0);
         backend.mark_bulk_rows(pass.rows.bulk_rows());
         match pass.residual.take() {
-            Some(residual) => backend.move_from_host(residual, streams),
+            Some(residual) => backend.move_from_host(residual, streams)?,
             // An embedding is one stream wide, and starts all the streams.
             None => backend.upload_rows(&pass.embeddings, self.streams, streams),
         }
@@ -102,6 +104,7 @@ impl<B: Backend> Stage<B> {
             self.run_layer(index);
             self.workspace.cross(&mut self.residual, &self.layers[index + 1].0.entry);
         }
+        Ok(())
     }
 
     fn run_layer(&mut self, index: usize) {
@@ -145,11 +148,11 @@ impl<B: Backend> AnyStage for Stage<B> {
     fn advance(&mut self, pass: &mut Pass, end: usize) -> Result<()> {
         if !self.is_skipped {
             let last = end - 1 - self.first_layer;
-            self.run_into(pass, last);
+            self.run_into(pass, last)?;
             self.run_layer(last);
             self.workspace.cross(&mut self.residual, &self.stop);
             self.unmark_rows();
-            pass.residual = Some(self.workspace.backend.move_to_host(&mut self.residual.streams)?);
+            pass.residual = Some(self.workspace.backend.move_to_host(&mut self.residual.streams));
         }
         pass.next_layer = end;
         Ok(())

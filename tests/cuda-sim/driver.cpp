@@ -8,7 +8,7 @@
 //   CUDA_SIM_PINNED_MB   the most host memory that can be registered (no limit)
 //   CUDA_SIM_DRIVER      the driver's version of CUDA, as 1000 * major + 10 * minor (13000)
 //   CUDA_SIM_NO_GRAPHS   if 1, there is no memory for CUDA graphs
-//   CUDA_SIM_FAIL_AFTER  the number of launches after which the GPU fails
+//   CUDA_SIM_FAIL_AFTER  for each GPU, the number of launches after which it fails
 //   CUDA_SIM_HANG_AFTER  the number of launches after which it stops answering
 //   CUDA_SIM_RECORD      a file for a record of the calls; see record.h
 #include <chrono>
@@ -103,7 +103,8 @@ Result guarded(F call) {
     std::lock_guard lock(mutex);
     if (!context || !context->retained) return INVALID_CONTEXT;
     if (capture) return CAPTURE_UNSUPPORTED;
-    return launches > setting("CUDA_SIM_FAIL_AFTER", SIZE_MAX) ? ILLEGAL_ADDRESS : call();
+    return launches > setting("CUDA_SIM_FAIL_AFTER", SIZE_MAX, context->number) ? ILLEGAL_ADDRESS
+                                                                                : call();
 }
 
 // Like `guarded`, for a new command on a stream of the current GPU.
@@ -145,10 +146,10 @@ Result on_device(Stream* stream, char* start, size_t bytes, F access) {
 }
 
 // The driver does not say when a copy with other memory ends, or whether it blocks.
-void check_is_pinned(Stream* stream, char* host, size_t bytes) {
+void use_pinned(Stream* stream, char* host, size_t bytes) {
     sim::Allocation* found = find(pinned, host, bytes);
     if (!found) sim::fail("an asynchronous copy without pinned memory");
-    found->stream = stream, found->command = stream->commands;
+    stream->use(*found);
 }
 
 size_t unpin(char* memory) {
@@ -252,8 +253,7 @@ API cuMemFree_v2(char* memory) {
 
 API cuMemHostAlloc(char** out, size_t bytes, unsigned) {
     return guarded([&] {
-        return pinned[*out = sim::allocate_guarded(bytes, false)] = {context->number, bytes},
-                                                          SUCCESS;
+        return pinned[*out = sim::allocate_guarded(bytes, false)] = {sim::HOST, bytes}, SUCCESS;
     });
 }
 API cuMemFreeHost(char* memory) {
@@ -264,7 +264,7 @@ API cuMemHostRegister_v2(char* memory, size_t bytes, unsigned) {
     return guarded([&] {
         if ((registered_bytes + bytes) >> 20 >= setting("CUDA_SIM_PINNED_MB", SIZE_MAX))
             return OUT_OF_MEMORY;
-        return pinned[memory] = {context->number, bytes}, registered_bytes += bytes, SUCCESS;
+        return pinned[memory] = {sim::HOST, bytes}, registered_bytes += bytes, SUCCESS;
     });
 }
 API cuMemHostUnregister(char* memory) {
@@ -276,7 +276,7 @@ API cuMemsetD8Async(char* to, unsigned char byte, size_t bytes, Stream* stream) 
 }
 API cuMemcpyHtoDAsync_v2(char* to, char* from, size_t bytes, Stream* stream) {
     return on_device(stream, to, bytes, [&] {
-        check_is_pinned(stream, from, bytes);
+        use_pinned(stream, from, bytes);
         // A record needs the positions and the like, but no weights.
         if (record::is_on() && bytes > MAX_RECORDED_UPLOAD_BYTES) return;
         memcpy(to, from, bytes);
@@ -285,7 +285,7 @@ API cuMemcpyHtoDAsync_v2(char* to, char* from, size_t bytes, Stream* stream) {
 }
 API cuMemcpyDtoHAsync_v2(char* to, char* from, size_t bytes, Stream* stream) {
     return on_device(stream, from, bytes, [&] {
-        check_is_pinned(stream, to, bytes);
+        use_pinned(stream, to, bytes);
         record::event("download", bytes);
         stream->copies.push_back({stream->commands, to, {from, bytes}, true});
     });

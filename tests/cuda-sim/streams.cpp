@@ -8,8 +8,7 @@
 namespace sim {
 namespace {
 
-void complete(Stream& stream, size_t commands) {
-    stream.awaited = std::max(stream.awaited, commands);
+void complete_copies(Stream& stream, size_t commands) {
     std::erase_if(stream.copies, [&](const Stream::Copy& copy) {
         if (copy.command > commands) return false;
         if (copy.is_download) {
@@ -28,7 +27,8 @@ void Allocation::check_is_idle() const {
 }
 
 void Stream::use(Allocation& allocation) {
-    if (allocation.device != device) fail("a GPU touched another GPU's memory");
+    if (allocation.device != device && allocation.device != HOST)
+        fail("a GPU touched another GPU's memory");
     Stream* const other = allocation.stream;
     if (other && other != this && allocation.command > std::max(other->awaited, after[other]))
         fail("a stream touched memory before the event of another stream that uses it");
@@ -43,12 +43,15 @@ void Stream::record(Event& event) {
 }
 
 void Stream::wait_for(const Event& event) {
-    for (const auto& [stream, done] : event.progress) after[stream] = std::max(after[stream], done);
+    for (const auto& [stream, done] : event.progress) {
+        after[stream] = std::max(after[stream], done);
+        complete_copies(*stream, done);
+    }
 }
 
 void Stream::finish() {
-    for (const auto& [stream, done] : after) complete(*stream, done);
-    complete(*this, commands);
+    for (const auto& [stream, done] : after) stream->awaited = std::max(stream->awaited, done);
+    complete_copies(*this, awaited = commands);
 }
 
 }  // namespace sim

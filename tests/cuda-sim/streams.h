@@ -21,6 +21,9 @@ struct Event {
     std::chrono::steady_clock::time_point time = {};
 };
 
+// The `device` of pinned memory, which all GPUs may use.
+constexpr int HOST = -1;
+
 struct Allocation {
     int device;
     size_t bytes;
@@ -52,7 +55,8 @@ struct Stream {
     void use(Allocation& allocation);
     void record(Event& event);
     void wait_for(const Event& event);
-    // The host has waited for the stream. Only now do its downloads arrive.
+    // The host has waited for the stream. A download arrives only now, or when a stream waits
+    // for it.
     void finish();
 };
 

@@ -125,6 +125,17 @@ def test_the_server_does_what_inspect_shows(monkeypatch, memory, gpus, cpu_layer
     assert len({re.sub(r"of \S+ GB free", "", line[1]) for line in lines}) == 1
 
 
+def test_a_failure_of_the_first_gpu_gives_an_error_and_no_wrong_token():
+    body = {"prompt": [5], "max_tokens": 30, "ignore_eos": True} | GREEDY
+    flags = ["-m", XING, "-dev", "cuda:0,cuda:1", "--spec-type", "none"]
+    with Server(*flags) as server:
+        expected = server.post("/v1/completions", **body)["choices"][0]["text"]
+    with Server(*flags, env={"CUDA_SIM_FAIL_AFTER": "500,1000000"}) as server:
+        *chunks, last = server.events("/v1/completions", **body)
+        assert chunks and expected.startswith("".join(c["choices"][0]["text"] for c in chunks))
+        assert last["error"]["type"] == "server_error" and "illegal memory" in server.log()
+
+
 def test_a_gpu_that_is_not_needed_gets_its_memory_back(tmp_path):
     with Server("-m", XING, env={"CUDA_SIM_RECORD": str(tmp_path / "record")}):
         assert (tmp_path / "record").read_text().count('"release"') == 1

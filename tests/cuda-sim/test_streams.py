@@ -39,6 +39,12 @@ def wait():
 def read(stream=stream):
     call("cuMemcpyDtoHAsync_v2", host, memory, SIZE, stream)
 
+def receive(waits):
+    other = use_gpu(0)
+    if waits:
+        call("cuStreamWaitEvent", other, event, 0)
+    call("cuMemcpyHtoDAsync_v2", make("cuMemAlloc_v2", SIZE), host, SIZE, other)
+
 def launch(stream):
     function = make("cuModuleGetFunction", make("cuModuleLoadData", None), b"copy_rows")
     arguments = (c_void_p * 4)(memory, memory, None, None)
@@ -57,6 +63,8 @@ def launch(stream):
         ("record(); copy(); wait(); read()", "before the event"),
         ("launch(stream); copy()", "before the event"),
         ("copy(); call('cuMemFree_v2', memory)", "while a stream might use it"),
+        ("read(copier); record(); receive(True)", ""),
+        ("read(copier); record(); receive(False)", "before the event"),
         ("read(use_gpu(0))", "another GPU's memory"),
         ("launch(use_gpu(0))", "another GPU's memory"),
     ],

@@ -2,9 +2,9 @@
 
 use std::{ops::Deref, sync::Arc};
 
-use cudarc::driver::sys::{CUevent, CUevent_flags, CUstream};
+use cudarc::driver::sys::CUstream;
 
-use super::{allocation::Allocation, device::Device, driver::new_stream, libcuda::*};
+use super::{allocation::Allocation, device::Device, driver::new_stream, event::Event, libcuda::*};
 use crate::backend::cpu::Packed;
 
 /// The CPU back end's weights, locked in memory so that the GPU can fetch them by itself.
@@ -46,29 +46,31 @@ impl Drop for Pinned {
 pub struct CopyStream {
     device: Arc<Device>,
     /// `None` if the device has failed.
-    handles: Option<(CUstream, CUevent)>,
+    stream: Option<CUstream>,
+    event: Event,
     landing: Allocation,
     /// What the latest copy reads.
     sources: Vec<Arc<Pinned>>,
 }
 
-// SAFETY: the handles are only used inside `Device::call`.
+// SAFETY: the stream is only used inside `Device::call`.
 unsafe impl Send for CopyStream {}
 
 impl CopyStream {
     pub fn new(device: &Arc<Device>) -> Self {
-        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-        // SAFETY: the call has made the context current.
-        let create =
-            || unsafe { Ok((new_stream()?, output(|event| cuEventCreate(event, flags))?)) };
-        let handles = device.call(|_| create());
-        let landing = Allocation::empty(device);
-        Self { device: Arc::clone(device), handles, landing, sources: Vec::new() }
+        Self {
+            device: Arc::clone(device),
+            // SAFETY: the call has made the context current.
+            stream: device.call(|_| unsafe { new_stream() }),
+            event: Event::new(device),
+            landing: Allocation::empty(device),
+            sources: Vec::new(),
+        }
     }
 
     /// Starts to copy `sources`, once the kernels queued so far are done with the last copy.
     pub fn start(&mut self, sources: Vec<Arc<Pinned>>) {
-        let Some((stream, event)) = self.handles else { return };
+        let (Some(stream), event) = (self.stream, self.event.handle) else { return };
         self.join();
         self.sources = sources;
         let start = self.landing.reserve(self.sources.iter().map(|s| s.bytes().len()).sum());
@@ -79,9 +81,9 @@ impl CopyStream {
         for (source, &at) in self.sources.iter().zip(&places).filter(|(s, _)| !s.is_locked) {
             self.landing.write_at((at - start) as usize, source.bytes());
         }
+        self.event.record();
         // SAFETY: there is room for all sources, and they are kept until after the next `join`.
-        self.device.call(|main| unsafe {
-            cuEventRecord(event, main.stream)?;
+        self.device.call(|_| unsafe {
             cuStreamWaitEvent(stream, event, 0)?;
             for (source, &at) in self.sources.iter().zip(&places).filter(|(s, _)| s.is_locked) {
                 let bytes = source.bytes();
@@ -94,10 +96,7 @@ impl CopyStream {
     /// Makes the kernels that are queued from now on wait for the copy. Returns each source's address
     /// on the GPU.
     pub fn join(&mut self) -> Vec<u64> {
-        if let Some((_, event)) = self.handles {
-            // SAFETY: both handles are alive.
-            self.device.call(|main| unsafe { cuStreamWaitEvent(main.stream, event, 0) });
-        }
+        self.event.hold_up(&self.device);
         self.places().collect()
     }
 
@@ -111,10 +110,9 @@ impl CopyStream {
 impl Drop for CopyStream {
     fn drop(&mut self) {
         self.join();
-        if let (Some((stream, event)), Ok(())) = (self.handles, self.device.wait()) {
-            // SAFETY: both are ours, and nothing is running.
-            self.device
-                .call(|_| unsafe { cuEventDestroy_v2(event).and(cuStreamDestroy_v2(stream)) });
+        if let (Some(stream), Ok(())) = (self.stream, self.device.wait()) {
+            // SAFETY: the stream is ours, and nothing is running.
+            self.device.call(|_| unsafe { cuStreamDestroy_v2(stream) });
         }
     }
 }

@@ -37,6 +37,8 @@ pub struct Device {
     queue: Mutex<LaunchQueue>,
     staging: Mutex<Staging>,
     error: OnceLock<String>,
+    /// The GPU that runs the layers before this one's.
+    upstream: OnceLock<Arc<Device>>,
 }
 
 /// Pinned host memory, through which every copy goes. An asynchronous copy with
@@ -69,6 +71,7 @@ impl Device {
             queue: Mutex::default(),
             staging: Mutex::new(Staging { memory, used: 0 }),
             error: OnceLock::new(),
+            upstream: OnceLock::new(),
             number,
             name,
             bandwidth,
@@ -95,17 +98,30 @@ impl Device {
         let result = unsafe { cuCtxSetCurrent(self.handles.context) }
             .and_then(|()| queue.send(&self.handles, &self.tuning))
             .and_then(|()| call(&self.handles));
-        result.map_err(|error| self.error.set(error.to_string())).ok()
+        result.map_err(|error| self.error.set(format!("{error} on cuda:{}", self.number))).ok()
     }
 
     pub(super) fn check(&self) -> Result<()> {
         self.error.get().map_or(Ok(()), |error| bail!("the CUDA device failed: {error}"))
     }
 
+    /// From now on, a failure of `other` is this device's too, since it would leave garbage here.
+    pub(super) fn depend_on(&self, other: &Arc<Self>) {
+        if !ptr::eq(self, &**other) {
+            self.upstream.get_or_init(|| Arc::clone(other));
+        }
+    }
+
     /// Waits for all work so far. It polls, because the driver's own wait has no time limit.
     pub fn wait(&self) -> Result<()> {
         let (start, patience) =
             (Instant::now(), Duration::from_secs(self.tuning.timeout_seconds as u64));
+        if let Some(upstream) = self.upstream.get() {
+            self.send();
+            if let (Err(_), Some(error)) = (upstream.wait(), upstream.error.get()) {
+                let _ = self.error.set(error.clone());
+            }
+        }
         // SAFETY: the stream lives as long as `self`.
         let is_busy = |handles: &Handles| match unsafe { cuStreamQuery(handles.stream) } {
             Err(DriverError::NOT_READY) => Ok(true),
@@ -113,7 +129,9 @@ impl Device {
         };
         while self.call(is_busy) == Some(true) {
             if start.elapsed() > patience {
-                let _ = self.error.set(format!("no answer for {} seconds", patience.as_secs()));
+                let (seconds, number) = (patience.as_secs(), self.number);
+                let _ =
+                    self.error.set(format!("no answer for {seconds} seconds from cuda:{number}"));
             }
             hint::spin_loop();
         }

@@ -30,7 +30,7 @@ pub type SharedCpu = Arc<Mutex<Cpu>>;
 pub struct HostExperts {
     device: Arc<Device>,
     cpu: SharedCpu,
-    /// The rows that `fetch` was given. All that follows has just these, one run after another.
+    /// The rows that `fetch` was given. The buffers below hold only those rows, with no gaps.
     runs: Vec<Range<usize>>,
     input: Rows,
     /// `[rows, chosen]`: the experts' numbers, and their weights.

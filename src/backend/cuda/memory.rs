@@ -1,6 +1,6 @@
 //! `Memory` for a GPU: uploads, downloads, embeddings and row copies.
 
-use std::ops::Range;
+use std::{any::Any, ops::Range};
 
 use anyhow::Result;
 
@@ -9,6 +9,7 @@ use super::{
     arguments::*,
     attention::PARTIALS_BYTES,
     buffer::{Buffer, Index, Vector},
+    handover::PostedRows,
     kernel::Kernel,
     matmul::SPLIT_K_BYTES,
     matrix::Matrix,
@@ -16,7 +17,7 @@ use super::{
     state::Cuda,
 };
 use crate::{
-    backend::{memory::Memory, rows::Rows},
+    backend::memory::{Memory, ParkedRows},
     token::{Shortlist, TailRequest},
     weights::HostMatrix,
 };
@@ -123,15 +124,17 @@ impl Memory for Cuda {
         };
     }
 
-    fn move_to_host(&mut self, buffer: &mut Buffer) -> Result<Rows> {
-        let mut rows = Rows::default();
-        buffer.download(0..buffer.rows, &mut rows)?;
-        Ok(rows)
+    fn move_to_host(&mut self, buffer: &mut Buffer) -> Box<dyn ParkedRows> {
+        Box::new(self.mailboxes.post(&self.device, buffer))
     }
 
-    fn move_from_host(&mut self, rows: Rows, out: &mut Buffer) {
-        out.upload(&rows);
-        self.device.queue().rows = rows.rows();
+    fn move_from_host(&mut self, rows: Box<dyn ParkedRows>, out: &mut Buffer) -> Result<()> {
+        match (&*rows as &dyn Any).downcast_ref::<PostedRows>() {
+            Some(posted) => posted.deliver(&self.device, out),
+            None => out.upload(&rows.into_rows()?),
+        }
+        self.device.queue().rows = out.rows;
+        Ok(())
     }
 
     fn copy_rows(&self, from: &Buffer, moves: &Index, to: &mut Buffer) {

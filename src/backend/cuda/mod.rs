@@ -6,7 +6,8 @@
 //! - `allocation`, `buffer` and `matrix` hold data.
 //! - `matmul`, `feed_forward`, `attention`, `expanded` and `tokens` launch the kernels that need
 //!   scratch memory of their own.
-//! - `host_experts`, `streamed_experts` and `copy_stream` serve experts that stay in host memory.
+//! - `host_experts`, `streamed_experts` and `copy_stream` serve experts that stay in host memory,
+//!   and `handover` joins one GPU to the next. `event` orders their copies.
 //! - `state` is the back end itself, to which `memory`, `kv_cache`, `residual`, `latent` and `indexer`
 //!   add ops.
 //! - This file implements [`Backend`] with those.
@@ -21,8 +22,10 @@ mod buffer;
 mod copy_stream;
 mod device;
 mod driver;
+mod event;
 mod expanded;
 mod feed_forward;
+mod handover;
 mod host_experts;
 mod indexer;
 mod kernel;
@@ -148,9 +151,7 @@ impl Backend for Cuda {
 
     fn mark_bulk_rows(&mut self, is_bulk: &[bool]) {
         is_bulk.clone_into(&mut self.is_bulk);
-        if is_bulk.contains(&true) {
-            self.feed_forward.streamed.fetch_first();
-        }
+        self.feed_forward.streamed.expect_bulk_rows(is_bulk.contains(&true));
     }
 
     /// Bulk rows skip split-KV, use MLA's expanded form, and have their experts run on the GPU.

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::{
     allocation::Allocation, attention::Attention, buffer::Buffer, device::Device,
-    expanded::Expanded, feed_forward::FeedForward, host_experts::SharedCpu, matmul::Matmul,
-    tokens::Tokens,
+    expanded::Expanded, feed_forward::FeedForward, handover::Mailboxes, host_experts::SharedCpu,
+    matmul::Matmul, tokens::Tokens,
 };
 use crate::backend::host::Rows;
 
@@ -18,6 +18,7 @@ pub struct Cuda {
     /// From `Backend::mark_bulk_rows`.
     pub(super) is_bulk: Vec<bool>,
     pub(super) feed_forward: FeedForward,
+    pub(super) mailboxes: Mailboxes,
     /// Host memory for values on their way to or from the GPU.
     pub(super) staging: Rows,
     /// `[rows, hidden]`: the embeddings, before they are copied into each residual stream.
@@ -41,11 +42,19 @@ impl Cuda {
             tokens: Tokens::new(device),
             is_bulk: Vec::new(),
             feed_forward: FeedForward::new(device, cpu),
+            mailboxes: Mailboxes::default(),
             staging: Rows::default(),
             embedded: Buffer::empty(device),
             absorbed: Buffer::empty(device),
             attended: Buffer::empty(device),
             gate_partials: Allocation::empty(device),
         }
+    }
+
+    /// For a GPU that will hand residuals of so many `bytes` to another. Pins the memory for that now,
+    /// before experts on the host use up what the system allows.
+    pub fn handing_over(mut self, bytes: usize) -> Self {
+        self.mailboxes.add(&self.device, bytes);
+        self
     }
 }

@@ -111,10 +111,13 @@ impl StreamedExperts {
         layers.len() - 1
     }
 
-    /// For the start of a pass with bulk rows. A pass that is resumed has its next layer on the way.
-    pub fn fetch_first(&mut self) {
-        if self.fetched.is_none() {
-            self.fetch(0);
+    /// Starts to copy the first layer's experts when a pass begins that has bulk rows. It must also be
+    /// told when there are none any more, as at the end of a pass.
+    pub fn expect_bulk_rows(&mut self, has_any: bool) {
+        match (has_any, self.fetched) {
+            (true, None) => self.fetch(0),
+            (true, Some(_)) => {}
+            (false, _) => self.fetched = None,
         }
     }
 

@@ -1,7 +1,7 @@
 //! Whole models on CUDA, to the same tolerances as on the CPU.
 
 use super::{
-    PAGES, families,
+    PAGES, cpu, families,
     fp8::check_fp8,
     golden::*,
     quantized::{QUANTIZED, errors},
@@ -32,6 +32,16 @@ fn stages_stops_and_skipped_rows_change_no_logit() {
     stages::check_a_stage_for_each_layer(cuda, XING);
     stages::check_stops(cuda, OPENPANGU);
     stages::check_skipped_rows(cuda);
+}
+
+#[test]
+fn so_it_does_with_stages_on_the_cpu_before_and_between_gpus() {
+    check_xing(Placement::on(cuda()).with_stage(cpu(), 2), &[XING], F16_CACHE);
+    check_xing(
+        Placement::on(cuda()).with_stage(cuda(), 1).with_stage(cpu(), 1),
+        &[XING],
+        F16_CACHE,
+    );
 }
 
 #[test]
