@@ -131,9 +131,9 @@ struct RegroupArguments {
 
 struct PlaceSumsArguments {
     const float* sums;  // [rows, hidden]
-    float* out;         // [rows, parts, hidden]
+    float* out;         // [rows, parts, hidden], by `out_row_step`
     int hidden;
-    int parts;
+    int out_row_step;
 };
 
 // An RMSNorm of the first `width` values of each row.

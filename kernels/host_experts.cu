@@ -45,10 +45,10 @@ KERNEL(regroup, ROW_THREADS, RegroupArguments) {
 }
 
 // Puts the CPU's sum of a row's routed experts in the place of the first, and zeroes in the places
-// of any others. Grid: [rows, parts - 1].
+// of any others. Grid: [rows, parts].
 KERNEL(place_sums, ROW_THREADS, PlaceSumsArguments) {
     const size_t row = blockIdx.x;
-    float4* to = reinterpret_cast<float4*>(a.out + (row * a.parts + 1 + blockIdx.y) * a.hidden);
+    float4* to = reinterpret_cast<float4*>(a.out + row * a.out_row_step + blockIdx.y * a.hidden);
     for (int i = threadIdx.x; i < a.hidden / 4; i += ROW_THREADS)
         to[i] = blockIdx.y == 0 ? float4_at(a.sums + row * a.hidden, i) : float4{};
 }

@@ -204,7 +204,7 @@ pub trait Backend: Memory {
     /// A dense SwiGLU feed-forward block.
     fn glu(&mut self, x: &Self::Buffer, glu: &Glu<Self::Matrix>, out: &mut Self::Buffer);
 
-    /// A MoE block: the shared expert, plus the weighted outputs of each row's top-k routed
+    /// A MoE block: any shared expert, plus the weighted outputs of each row's top-k routed
     /// experts. A back end may leave the terms apart, as `[rows, parts, hidden]`, for its own
     /// `boundary` or `norm` to sum.
     fn moe(&mut self, x: &Self::Buffer, moe: &Moe<Self>, out: &mut Self::Buffer);
@@ -267,5 +267,5 @@ pub struct Moe<B: Backend> {
     pub bias: B::Vector,
     pub routing: Routing,
     pub experts: B::Experts,
-    pub shared: Glu<B::Matrix>,
+    pub shared: Option<Glu<B::Matrix>>,
 }

@@ -320,7 +320,8 @@ impl Backend for Reference {
     fn moe(&mut self, x: &Rows, moe: &Moe<Self>, out: &mut Rows) {
         *out = map_rows(x.rows(), |row| {
             let x = x.row(row);
-            let mut sum = glu(&moe.shared, 0, x);
+            let mut sum =
+                moe.shared.as_ref().map_or(vec![0.0; x.len()], |shared| glu(shared, 0, x));
             let mut logits = multiply(&moe.router[0], x);
             for choice in route(&mut logits, &moe.bias, moe.routing) {
                 add_scaled(&mut sum, choice.weight, &glu(&moe.experts, choice.expert, x));

@@ -82,7 +82,7 @@ pub struct MoeSpec {
     pub experts: usize,
     /// Of one routed expert's hidden layer.
     pub width: usize,
-    /// The shared experts run as one, of this width.
+    /// The shared experts run as one, of this width. It is 0 if there are none.
     pub shared_width: usize,
     pub routing: Routing,
 }

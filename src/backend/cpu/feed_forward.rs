@@ -128,14 +128,14 @@ impl FeedForward {
             buffers: &mut self.routed,
             out: &mut self.expert_outputs,
         };
-        let input = Input::new(x, Grouping::Whole, is_bulk);
-        run_glus(
-            machine,
-            [
-                routed,
-                GluCall { input, glu: moe.shared.map_ref(identity), buffers: &mut self.dense, out },
-            ],
-        );
+        if let Some(shared) = &moe.shared {
+            let (input, glu) = (Input::new(x, Grouping::Whole, is_bulk), shared.map_ref(identity));
+            run_glus(machine, [routed, GluCall { input, glu, buffers: &mut self.dense, out }]);
+        } else {
+            run_glus(machine, [routed]);
+            out.reshape(x.rows(), x.width());
+            out.values_mut().fill(0.0);
+        }
         self.add_expert_outputs(machine, out);
     }
 

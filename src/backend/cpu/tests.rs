@@ -223,7 +223,9 @@ where
     };
     let moe = Moe {
         experts: backend.load_experts(glu(Format::F16, 5, 40), ExpertsPlace::Device).unwrap(),
-        shared: glu(Format::Bf16, 1, 72).try_map(|stack| backend.load_matrix(&stack)).unwrap(),
+        shared: Some(
+            glu(Format::Bf16, 1, 72).try_map(|stack| backend.load_matrix(&stack)).unwrap(),
+        ),
         router: backend.load_gate(random_matrix(rng, Format::F32, 5, hidden)).unwrap(),
         bias: vec![0.0; 5],
         routing: Routing {

@@ -174,21 +174,28 @@ impl FeedForward {
             }
             _ => None,
         };
+        let shared_width = if moe.shared.is_some() { x.width } else { 0 };
         if let Some(experts) = on_device {
-            out.reshape(x.rows, (1 + routed.chosen) * x.width);
-            let ([gate, up], down) = self.routed.products(experts, Some(routed), x, out);
-            let ([shared_gate, shared_up], shared_down) =
-                self.dense.products(&moe.shared, None, x, out);
-            let down =
-                Product { out_column: x.width, factors: self.routes.factors.address(), ..down };
-            matmul.run_as(method, &[gate, up, shared_gate, shared_up]);
-            matmul.run_as(method, &[down, shared_down]);
+            out.reshape(x.rows, shared_width + routed.chosen * x.width);
+            let (gate_up, down) = self.routed.products(experts, Some(routed), x, out);
+            let factors = self.routes.factors.address();
+            let (mut gate_up, mut down) =
+                (Vec::from(gate_up), vec![Product { out_column: shared_width, factors, ..down }]);
+            if let Some(shared) = &moe.shared {
+                let (shared_gate_up, shared_down) = self.dense.products(shared, None, x, out);
+                gate_up.extend(shared_gate_up);
+                down.push(shared_down);
+            }
+            matmul.run_as(method, &gate_up);
+            matmul.run_as(method, &down);
         } else {
-            out.reshape(x.rows, 2 * x.width);
-            self.dense(matmul, x, &moe.shared, out);
+            out.reshape(x.rows, shared_width + x.width);
+            if let Some(shared) = &moe.shared {
+                self.dense(matmul, x, shared, out);
+            }
         }
         if let Some(experts) = on_host {
-            self.on_host.compute(experts, out);
+            self.on_host.compute(experts, out, shared_width);
         }
     }
 

@@ -83,8 +83,8 @@ impl HostExperts {
         self.device.read(reads)
     }
 
-    /// Writes the fetched rows' routed parts of `out`, which is `[rows, shared | routed, hidden]`.
-    pub fn compute(&mut self, experts: Glu<&Packed>, out: &Buffer) {
+    /// Writes the fetched rows' routed parts of `out`, which start at `column`.
+    pub fn compute(&mut self, experts: Glu<&Packed>, out: &Buffer, column: usize) {
         let Self { device, input, sums, choices: (numbers, weights), .. } = self;
         let hidden = input.width();
         device.send();
@@ -97,15 +97,15 @@ impl HostExperts {
             cpu.add_experts(input, experts, choices, sums);
         }
         self.uploaded.upload(sums);
-        let (mut first, parts) = (0, out.width / hidden);
+        let (mut first, parts) = (0, (out.width - column) / hidden);
         for run in &self.runs {
             let arguments = PlaceSumsArguments {
                 sums: self.uploaded.view().slice(first..first + run.len()).address,
-                out: out.view().slice(run.clone()).address,
+                out: out.view().slice(run.clone()).address + (column * size_of::<f32>()) as u64,
                 hidden: hidden as u32,
-                parts: parts as u32,
+                out_row_step: out.width as u32,
             };
-            let launch = Launch::new(Kernel::PlaceSums, [run.len(), parts - 1, 1], ROW_THREADS, 0);
+            let launch = Launch::new(Kernel::PlaceSums, [run.len(), parts, 1], ROW_THREADS, 0);
             // SAFETY: `slice` checked that both buffers have these rows.
             unsafe { device.queue().push(launch, &arguments) };
             first += run.len();

@@ -64,6 +64,6 @@ fn load_moe<B: Backend>(loader: &Loader<B>, spec: MoeSpec) -> Result<Moe<B>> {
         },
         routing,
         experts: loader.backend.load_experts(experts, loader.experts_place())?,
-        shared: load_glu(loader, "_shexp", shared_width)?,
+        shared: (shared_width > 0).then(|| load_glu(loader, "_shexp", shared_width)).transpose()?,
     })
 }

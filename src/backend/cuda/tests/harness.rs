@@ -4,6 +4,7 @@ use super::*;
 
 pub struct Harness<B> {
     pub experts_place: ExpertsPlace,
+    pub has_shared_expert: bool,
     /// The positions whose rows are bulk rows, in either sequence.
     pub bulk: Range<usize>,
     /// A row whose value in the KV cache gets a NaN.
@@ -18,6 +19,7 @@ impl<B: Backend> Harness<B> {
             backend,
             rng: Rng::with_seed(1),
             experts_place: ExpertsPlace::Device,
+            has_shared_expert: true,
             bulk: 0..0,
             spoilt_row: None,
         }
@@ -327,7 +329,7 @@ impl<B: Backend> Harness<B> {
                     scale: 2.0,
                 },
                 experts: self.backend.load_experts(stacks, self.experts_place).unwrap(),
-                shared,
+                shared: self.has_shared_expert.then_some(shared),
             };
             self.backend
                 .mark_bulk_rows(&Vec::from_iter((0..rows).map(|row| self.bulk.contains(&row))));

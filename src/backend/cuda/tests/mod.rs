@@ -285,7 +285,7 @@ fn check_repeated_rows(
                 scale: 2.0,
             },
             experts: h.backend.load_experts(stacks, ExpertsPlace::Device).unwrap(),
-            shared: shared.try_map(|stack| h.backend.load_matrix(&stack)).unwrap(),
+            shared: Some(shared.try_map(|stack| h.backend.load_matrix(&stack)).unwrap()),
         };
         let stacks = [[heads, latent, 128], [heads, 128, latent]]
             .map(|shape| h.host_stack(Format::Bf16, shape));
