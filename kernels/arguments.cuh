@@ -159,7 +159,9 @@ struct Rotation {
     int width;
     int pairs_adjacent;  // pairs are (2i, 2i + 1); otherwise (i, i + width / 2), as in NeoX
     float magnitude;     // scales the sines and cosines
-    int head_width;      // the last `width` values of each head are rotated
+    int head_width;
+    int start;  // the first of a head's `width` rotated values
+    int unused;
 };
 
 // A layer's paged KV cache, and where the step's rows lie in it. See `Batch` in
@@ -235,8 +237,8 @@ constexpr AttendShape SHAPE_576_Q8_0 = {576, 512, 1, 1, 32, 64, 2};
 constexpr int KV_TILE_PADDING = 8;  // of each row, against bank conflicts
 constexpr int ATTEND_MAX_ROW_TILES = 127;
 
-// A packed query is [plain | RoPE part | zeroes] in f16. The RoPE part is the last `rotation.width`
-// values of the head in `queries`, rotated. For GQA it is the whole head.
+// A packed query is [plain | RoPE part | zeroes] in f16. The RoPE part is the head in `queries`
+// from `rotation.start` on, rotated. For GQA it is the whole head.
 struct PackArguments {
     Rotation rotation;
     const int* positions;  // [rows]

@@ -23,9 +23,8 @@ KERNEL(pack_queries, ROW_THREADS, PackArguments) {
     const auto value = [&](int column) {
         const int in_rope = column - a.plain_width;
         if (in_rope < 0) return a.plain[place * a.plain_step + column];
-        if (in_rope >= r.width) return 0.0f;
-        return rotated(r, query, r.head_width - r.width + in_rope,
-                       a.positions[blockIdx.x] - a.first_position);
+        if (r.start + in_rope >= r.head_width) return 0.0f;
+        return rotated(r, query, r.start + in_rope, a.positions[blockIdx.x] - a.first_position);
     };
     uint32_t* out = reinterpret_cast<uint32_t*>(a.out) + place * a.packed_width / 2;
     for (int i = threadIdx.x; i < a.packed_width / 2; i += ROW_THREADS)

@@ -55,8 +55,8 @@ DEVICE Eight cached_eight(const Paging& paging, const char* row, int column) {
 // is also called for the other column of the rotated pair.
 template <class Values>
 DEVICE float rotated(const Rotation& r, Values value, int column, int relative_position) {
-    const int i = column % r.head_width - (r.head_width - r.width), half = r.width / 2;
-    if (i < 0) return value(column);
+    const int i = column % r.head_width - r.start, half = r.width / 2;
+    if (i < 0 || i >= r.width) return value(column);
     const bool is_first = r.pairs_adjacent ? i % 2 == 0 : i < half;
     const int distance = r.pairs_adjacent ? 1 : half;
     // The angle is reduced modulo 2π in double precision, since it can be as many radians as the

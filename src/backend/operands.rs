@@ -96,6 +96,9 @@ pub struct Rope<M: Memory> {
     pub pairing: Pairing,
     /// Scales the sines and cosines, as YaRN does.
     pub magnitude: f32,
+    /// How many values at the end of each head are left as they are. The rotated ones come just
+    /// before those.
+    pub unrotated_tail: usize,
 }
 
 /// The residual, which is several streams under hyper-connections and otherwise one.

@@ -288,7 +288,7 @@ impl Backend for Reference {
         cache: &mut KvCache,
     ) {
         for row in 0..keys.rows() {
-            rope.rotate(keys.row_mut(row), rope.width(), batch.relative_position(row));
+            rope.rotate(keys.row_mut(row), rope.reach(), batch.relative_position(row));
             cache.store(&batch.history(row), &[keys.row(row), values.row(row)].concat());
         }
     }

@@ -57,6 +57,11 @@ impl<M: Memory<Vector = Vec<f32>>> Rope<M> {
         2 * self.frequencies.len()
     }
 
+    /// The width of a head that starts with its rotated values.
+    pub(super) fn reach(&self) -> usize {
+        self.width() + self.unrotated_tail
+    }
+
     /// The sine and the cosine of each pair's angle, times the magnitude.
     pub(super) fn turns(&self, position: usize) -> impl Iterator<Item = [f32; 2]> {
         self.frequencies.iter().map(move |frequency| {
@@ -64,7 +69,7 @@ impl<M: Memory<Vector = Vec<f32>>> Rope<M> {
         })
     }
 
-    /// Applies RoPE to the last `self.width()` values of each head in `heads`.
+    /// Applies RoPE to each head in `heads`.
     pub(super) fn rotate(&self, heads: &mut [f32], head_width: usize, position: usize) {
         self.turn(heads, head_width, &Vec::from_iter(self.turns(position)));
     }
@@ -75,7 +80,7 @@ impl<M: Memory<Vector = Vec<f32>>> Rope<M> {
             (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
         };
         for head in heads.chunks_exact_mut(head_width) {
-            let rotated = &mut head[head_width - self.width()..];
+            let rotated = &mut head[head_width - self.reach()..][..self.width()];
             match self.pairing {
                 Pairing::Adjacent => {
                     let pairs = rotated.as_chunks_mut().0.iter_mut();

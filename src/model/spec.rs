@@ -139,6 +139,14 @@ impl AttentionSpec {
         }
     }
 
+    /// How many values of a head follow the `rotated` ones. MLA rotates a head's end, and GQA its start.
+    pub fn unrotated_tail(self, rotated: usize) -> usize {
+        match self {
+            Self::Mla(_) => 0,
+            Self::Gqa(heads) => heads.width - rotated,
+        }
+    }
+
     pub fn scope(self) -> Scope {
         match self {
             Self::Mla(mla) => mla.scope,

@@ -170,6 +170,9 @@ impl Cpu {
     }
 
     fn rotate(&mut self, x: &mut Rows, head_width: usize, rope: &Rope<Self>, batch: &Batch<Self>) {
+        if rope.width() == 0 {
+            return;
+        }
         let _lap = self.machine.profiler.lap("rope");
         let (pool, table) = (&mut self.machine.pool, &mut self.rope_table);
         table.update(pool, rope, batch, x.rows());
@@ -382,7 +385,7 @@ impl Backend for Cpu {
         batch: &Batch<Self>,
         cache: &mut KvCache,
     ) {
-        self.rotate(keys, rope.width(), rope, batch);
+        self.rotate(keys, rope.reach(), rope, batch);
         let Self { machine: Machine { pool, .. }, rotated_values, .. } = self;
         if !cache.is_q8_0() {
             return cache.store(pool, &[keys, values], batch);

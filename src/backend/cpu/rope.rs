@@ -35,12 +35,10 @@ impl RopeTable {
         (self.frequencies, self.magnitude) = (rope.frequencies.clone(), rope.magnitude);
         self.positions = positions.collect();
         self.turns.reshape(rows, rope.width());
-        if rope.width() > 0 {
-            pool.each_row([MatrixView::from(&mut self.turns)], |row, [out]| {
-                let turns = rope.turns(self.positions[row]);
-                out.as_chunks_mut().0.iter_mut().zip(turns).for_each(|(out, turn)| *out = turn);
-            });
-        }
+        pool.each_row([MatrixView::from(&mut self.turns)], |row, [out]| {
+            let turns = rope.turns(self.positions[row]);
+            out.as_chunks_mut().0.iter_mut().zip(turns).for_each(|(out, turn)| *out = turn);
+        });
     }
 
     /// For `Rope::turn`.

@@ -22,7 +22,12 @@ where
 {
     let (rng, len) = (&mut Rng::with_seed(1), 1008);
     let heads = GroupedHeads { query_heads: 6, kv_heads: 2, width: 32, scale: 0.5 };
-    let rope = Rope { frequencies: vec![0.01; 16], pairing: Pairing::Halves, magnitude: 1.0 };
+    let rope = Rope {
+        frequencies: vec![0.01; 16],
+        pairing: Pairing::Halves,
+        magnitude: 1.0,
+        unrotated_tail: 0,
+    };
     let batch = |start: usize, rows: usize| Batch {
         positions: (start as u32..).take(rows).collect(),
         tables: vec![0; rows],
@@ -94,7 +99,12 @@ where
         expand: backend.load_matrix(&expand).unwrap(),
         scale: 0.3,
     };
-    let rope = Rope { frequencies: vec![0.01; 16], pairing: Pairing::Halves, magnitude: 1.0 };
+    let rope = Rope {
+        frequencies: vec![0.01; 16],
+        pairing: Pairing::Halves,
+        magnitude: 1.0,
+        unrotated_tail: 0,
+    };
     let batch = |start: usize, rows: usize| Batch {
         positions: (start as u32..).take(rows).collect(),
         tables: vec![0; rows],
@@ -163,7 +173,12 @@ fn the_indexer_picks_what_the_reference_does_from_a_long_history() {
         let mut numbers = |rows, width| {
             Rows::new((0..rows * width).map(|_| rng.i8(-2..3).into()).collect(), width)
         };
-        let rope = Rope { frequencies: vec![0.0; 8], pairing: Pairing::Halves, magnitude: 1.0 };
+        let rope = Rope {
+            frequencies: vec![0.0; 8],
+            pairing: Pairing::Halves,
+            magnitude: 1.0,
+            unrotated_tail: 0,
+        };
         let batch = |step: usize| Batch {
             positions: (0..len as u32).step_by(step).collect(),
             tables: vec![0; len / step],

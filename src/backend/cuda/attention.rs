@@ -10,7 +10,7 @@ use super::{
     buffer::{Buffer, Index, Vector, View},
     device::Device,
     kernel::{ATTEND_SHAPES, Kernel},
-    positions::{paging_from, rotation},
+    positions::{paging_from, reach, rotation},
     queue::Launch,
 };
 use crate::backend::{
@@ -204,7 +204,7 @@ impl Attention {
             queries: queries.address,
             out: self.packed_queries.address(),
             first_position: paging.first_position,
-            plain_width: job.heads.key_width as u32 - rotation.width,
+            plain_width: (job.heads.key_width - reach(job.rope)) as u32,
             plain_step: (plain.width / count) as u32,
             packed_width,
         };

@@ -11,7 +11,7 @@ use super::{
     buffer::{Buffer, Vector},
     device::Device,
     kernel::Kernel,
-    positions::rotation,
+    positions::{reach, rotation},
     queue::Launch,
     residual::{SUM_BLOCK_BYTES, norm_part},
     state::Cuda,
@@ -152,8 +152,7 @@ impl Cuda {
             }
             Stored::Grouped(values) => {
                 assert_eq!((values.rows, keys.width + values.width), (keys.rows, cache.width));
-                (a.rotation, a.values) =
-                    (rotation(rope, 2 * rope.frequencies.len), values.address());
+                (a.rotation, a.values) = (rotation(rope, reach(rope)), values.address());
                 (a.keys.x, a.keys.x_row_step) = (keys.address(), keys.width as u32);
             }
         }

@@ -20,7 +20,12 @@ pub fn paging_from(paging: Paging, row: usize) -> Paging {
     }
 }
 
-/// Describes RoPE on the end of each head to a kernel.
+/// The width of a head that starts with its rotated values.
+pub fn reach(rope: &Rope<impl Memory<Vector = Vector>>) -> usize {
+    2 * rope.frequencies.len + rope.unrotated_tail
+}
+
+/// Describes RoPE on each head to a kernel.
 pub fn rotation(rope: &Rope<impl Memory<Vector = Vector>>, head_width: usize) -> Rotation {
     Rotation {
         frequencies: rope.frequencies.memory.address(),
@@ -28,5 +33,7 @@ pub fn rotation(rope: &Rope<impl Memory<Vector = Vector>>, head_width: usize) ->
         pairs_adjacent: (rope.pairing == Pairing::Adjacent).into(),
         magnitude: rope.magnitude,
         head_width: head_width as u32,
+        start: (head_width - reach(rope)) as u32,
+        unused: 0,
     }
 }

@@ -47,6 +47,7 @@ impl<B: Backend> Layer<B> {
             frequencies: loader.backend.load_vector(spec.rope.frequencies.clone()),
             pairing: spec.rope.pairing,
             magnitude: spec.rope.magnitude,
+            unrotated_tail: spec.attention.unrotated_tail(2 * spec.rope.frequencies.len()),
         };
         let output_norms =
             || anyhow::Ok([loader.norm("post_attention_norm")?, loader.norm("post_ffw_norm")?]);

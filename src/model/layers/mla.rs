@@ -194,7 +194,7 @@ fn load_sinks<B: Backend>(loader: &Loader<B>, spec: MlaSpec, rope: &Rope<B>) -> 
     let frequencies = loader.backend.load_vector(vec![0.0; rope_dim / 2]);
     Ok(Sinks {
         rows: HostMatrix::from_f32(&rows, latent + rope_dim),
-        rope: Rope { frequencies, pairing: rope.pairing, magnitude: 1.0 },
+        rope: Rope { frequencies, magnitude: 1.0, ..*rope },
     })
 }
 

@@ -5,6 +5,7 @@ use super::*;
 pub struct Harness<B> {
     pub experts_place: ExpertsPlace,
     pub has_shared_expert: bool,
+    pub unrotated_tail: usize,
     /// The positions whose rows are bulk rows, in either sequence.
     pub bulk: Range<usize>,
     /// A row whose value in the KV cache gets a NaN.
@@ -20,6 +21,7 @@ impl<B: Backend> Harness<B> {
             rng: Rng::with_seed(1),
             experts_place: ExpertsPlace::Device,
             has_shared_expert: true,
+            unrotated_tail: 0,
             bulk: 0..0,
             spoilt_row: None,
         }
@@ -224,7 +226,9 @@ impl<B: Backend> Harness<B> {
     }
 
     pub fn rope(&mut self, width: usize, pairing: Pairing) -> Rope<B> {
-        Rope { frequencies: self.vector(width / 2, 0.5, 0.3), pairing, magnitude: 1.1 }
+        let Self { unrotated_tail, .. } = *self;
+        let frequencies = self.vector((width - unrotated_tail) / 2, 0.5, 0.3);
+        Rope { frequencies, pairing, magnitude: 1.1, unrotated_tail }
     }
 
     pub fn latent_attention(
