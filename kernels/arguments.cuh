@@ -234,8 +234,11 @@ constexpr AttendShape SHAPE_256 = {256, 256, 0, 0, 32, 128, 1};
 constexpr AttendShape SHAPE_256_Q8_0 = {256, 256, 0, 1, 32, 128, 1};
 constexpr AttendShape SHAPE_576 = {576, 512, 1, 0, 32, 64, 2};
 constexpr AttendShape SHAPE_576_Q8_0 = {576, 512, 1, 1, 32, 64, 2};
+// Only the shapes with this key width can mask a sliding window. The narrower ones have no
+// instructions to spare, and the wider ones no registers.
+constexpr int WINDOW_KEY = 128;
 constexpr int KV_TILE_PADDING = 8;  // of each row, against bank conflicts
-constexpr int ATTEND_MAX_ROW_TILES = 127;
+constexpr int ATTEND_MAX_ROW_TILES = 126;
 
 // A packed query is [plain | RoPE part | zeroes] in f16. The RoPE part is the head in `queries`
 // from `rotation.start` on, rotated. For GQA it is the whole head.
@@ -263,6 +266,7 @@ struct AttendArguments {
     int value_column;  // where the values start in a cache row; 0 for MLA, whose key holds them
     int start;         // the launch covers the positions from `start` to `end`
     int end;
+    int window;        // the most positions that a row attends to
     int chunk_tokens;  // a power of two
     int chains;        // 1 for bulk rows; else one for each chunk, up to `attention_chains`
     float scale;       // of the scores, times log2(e)

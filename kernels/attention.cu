@@ -50,14 +50,20 @@ struct WarpQueries {
 
     uint32_t queries[KEY / 16][4];
     // A lane scores two of every eight positions. For each of its queries, the causal mask allows
-    // this many of those.
-    int visible[2];
+    // this many of those, of which a sliding window hides the first `hidden`.
+    int visible[2], hidden[2];
     // The largest scores start out finite, so that a tile with nothing visible changes nothing.
     float largest[2] = {-1e30f, -1e30f}, totals[2] = {}, sums[VALUE / 8][4] = {};
 
     DEVICE int part() { return warp() % SHAPE.parts; }
     DEVICE int first_query() { return warp() / SHAPE.parts * MMA_ROWS; }
     DEVICE int query(int half) { return first_query() + lane_g() + 8 * half; }
+
+    // How many of the positions below `end` this lane scores.
+    DEVICE int own_below(int end) {
+        const int count = max(end - 2 * lane_t(), 0);
+        return count / 8 * 2 + min(count % 8, 2);
+    }
 
     // The tile is padded by repeating its last query.
     METHOD void load(const AttendArguments& a, const AttendWork& work) {
@@ -66,8 +72,8 @@ struct WarpQueries {
             const int own = min(query(half), work.queries - 1);
             const uint32_t* words = reinterpret_cast<const uint32_t*>(a.queries) +
                                     (work.place(a, own) * SHAPE.key + part() * KEY) / 2 + lane_t();
-            const int count = max(visible_count(a.paging, work.row(own)) - 2 * lane_t(), 0);
-            visible[half] = count / 8 * 2 + min(count % 8, 2);
+            const int count = visible_count(a.paging, work.row(own));
+            visible[half] = own_below(count), hidden[half] = own_below(count - a.window);
 #pragma unroll
             for (int i = 0; i < KEY / 8; i++) queries[i / 2][i % 2 * 2 + half] = words[4 * i];
         }
@@ -155,9 +161,14 @@ struct WarpQueries {
         for (int half = 0; half < 2; half++) {
             const auto own = [&](int i) -> float& { return scores[i / 2][2 * half + i % 2]; };
             const int left = visible[half] - position / 4;
-            if (left < SHAPE.tokens / 4) {
-                // The causal mask. Testing bits takes fewer instructions than comparing.
-                const uint32_t bits = (1u << max(left, 0)) - 1;
+            const int passed = SHAPE.key == WINDOW_KEY ? hidden[half] - position / 4 : 0;
+            if (left < SHAPE.tokens / 4 || passed > 0) {
+                // The mask. Testing bits takes fewer instructions than comparing.
+                const auto below = [](int count) { return (1u << max(count, 0)) - 1; };
+                const uint32_t bits =
+                    SHAPE.key == WINDOW_KEY
+                        ? below(min(left, SHAPE.tokens / 4)) & ~below(min(passed, SHAPE.tokens / 4))
+                        : below(left);
 #pragma unroll
                 for (int i = 0; i < SHAPE.tokens / 4; i++)
                     own(i) = bits >> i & 1 ? own(i) : -INFINITY;
@@ -219,8 +230,15 @@ DEVICE void attend(const AttendArguments& a) {
     // Only the wide shapes are short of registers.
     const auto& [source, kept] = SHAPE.value >= 256 ? keep_in_header([&] { return made; }) : made;
     Tiles tiles = {source};
-    int next = after_tile(a, work.first, SHAPE.tokens);
-    tiles.begin(work.first, next);
+    int first = work.first, next = after_tile(a, first, SHAPE.tokens);
+    if constexpr (SHAPE.key == WINDOW_KEY) {
+        // Tiles that lie before every row's window are skipped, but the chain's last one always
+        // runs.
+        const int start = visible_count(a.paging, work.first_row) - a.window;
+        while (first + SHAPE.tokens <= start && next < work.end)
+            first = next, next = after_tile(a, next, SHAPE.tokens);
+    }
+    tiles.begin(first, next);
 
     WarpQueries<SHAPE, Tiles::STEP> own;
     // A warp without queries only helps to copy the tiles.
@@ -228,7 +246,7 @@ DEVICE void attend(const AttendArguments& a) {
     own.load(a, work);
     if (a.start > 0) own.resume(a, work);
 #pragma unroll 1
-    for (int position = work.first; position < kept.end;) {
+    for (int position = first; position < kept.end;) {
         const int after_next = after_tile(a, next, SHAPE.tokens);
         const uint16_t* tile = tiles.advance(next, after_next);
         float scores[SHAPE.tokens / 8][4] = {};

@@ -34,6 +34,13 @@ impl KvSpan<'_> {
         self.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
     }
 
+    /// Keeps only the last positions, if there is a `window`.
+    pub fn within(mut self, window: Option<usize>) -> Self {
+        let start = window.map_or(0, |window| self.positions.end.saturating_sub(window));
+        self.positions.start = self.positions.start.max(start);
+        self
+    }
+
     /// The last position of the span. In a row's `history`, that is the row's own.
     pub fn position(&self) -> usize {
         self.positions.end - 1

@@ -27,6 +27,8 @@ pub struct KernelNeeds {
     pub value_width: usize,
     /// What one KV head takes of a cache row. For MLA that is the key alone, which holds the value.
     pub head_columns: usize,
+    /// See `GroupedHeads::window`.
+    pub has_window: bool,
     /// The width of a row's indexer queries, all heads together.
     pub index_query_width: usize,
 }
@@ -134,6 +136,8 @@ pub struct GroupedHeads {
     pub kv_heads: usize,
     pub width: usize,
     pub scale: f32,
+    /// A sliding window: each row attends only to so many positions, its own included.
+    pub window: Option<usize>,
 }
 
 impl GroupedHeads {

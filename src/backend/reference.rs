@@ -303,7 +303,8 @@ impl Backend for Reference {
         out: &mut Rows,
     ) {
         *out = map_rows(queries.rows(), |row| {
-            let (queries, history) = (queries.row_mut(row), batch.visible(row));
+            let (queries, history) =
+                (queries.row_mut(row), batch.visible(row).within(heads.window));
             rope.rotate(queries, heads.width, batch.relative_position(row));
             let head = |(head, query): (usize, &[f32])| {
                 let (key, value) = heads.columns(head / heads.group());

@@ -92,6 +92,7 @@ fn attending(attention: AttentionSpec) -> f64 {
 fn per_position(attention: AttentionSpec, is_bulk: bool) -> f64 {
     match (attention.scope(), attention) {
         (Scope::Window { .. }, _) => 0.0,
+        (_, AttentionSpec::Gqa(heads)) if heads.window.is_some() => 0.0,
         (Scope::Indexed { indexer, .. }, _) => (indexer.heads * indexer.width) as f64,
         (Scope::Full, AttentionSpec::Mla(mla)) if is_bulk => {
             (mla.heads * (mla.nope_dim + mla.rope_dim + mla.value_dim)) as f64
@@ -102,9 +103,10 @@ fn per_position(attention: AttentionSpec, is_bulk: bool) -> f64 {
 
 /// The most positions that a window or an indexer lets a row attend to, or 0 if there is neither.
 fn most_attended(attention: AttentionSpec) -> usize {
-    match attention.scope() {
-        Scope::Full => 0,
-        Scope::Window { positions, .. } => positions,
-        Scope::Indexed { indexer, .. } => indexer.top_k,
+    match (attention.scope(), attention) {
+        (_, AttentionSpec::Gqa(heads)) => heads.window.unwrap_or(0),
+        (Scope::Full, _) => 0,
+        (Scope::Window { positions, .. }, _) => positions,
+        (Scope::Indexed { indexer, .. }, _) => indexer.top_k,
     }
 }

@@ -43,6 +43,7 @@ pub struct KvSharing<F> {
     pub columns: F,
     pub shape: HeadShape,
     pub scale: f32,
+    pub window: Option<usize>,
 }
 
 /// Attention's working memory, which is reused from layer to layer.
@@ -81,7 +82,7 @@ impl AttentionScratch {
     ) {
         let _lap = machine.profiler.lap("attention");
         let Machine { pool, kernels, .. } = machine;
-        let KvSharing { kv_heads, group: heads, columns, shape, scale } = sharing;
+        let KvSharing { kv_heads, group: heads, columns, shape, scale, window } = sharing;
         let layout = Layout::new(shape, kernels.lanes());
         let (lanes, result_len) = (layout.lanes, layout.result_values());
         self.cut_groups(batch, rows, [kv_heads, heads], group_bundles(layout) * lanes);
@@ -118,13 +119,13 @@ impl AttentionScratch {
             let (group, own_splits) = (&groups[tasks[task].0], tasks[task].1.clone());
             let query = |(row, head): (usize, usize)| Query {
                 parts: query(row, head),
-                end: batch.visible(rows[row]).positions.end,
+                visible: batch.visible(rows[row]).within(window).positions,
             };
             let picked =
                 Vec::from_iter((0..group.queries.len()).map(|index| query(place(group, index))));
             let history = batch.visible(rows[place(group, picked.len() - 1).0]);
             let positions =
-                history.positions.start..group.end.min(all_splits[own_splits.end - 1].end);
+                picked[0].visible.start..group.end.min(all_splits[own_splits.end - 1].end);
             let head = cache.head(columns(group.kv_head), KvSpan { positions, ..history }, scale);
             let results_len = picked.len().div_ceil(lanes) * result_len;
             let at = group.partials.map(|start| start + own_splits.start * results_len);

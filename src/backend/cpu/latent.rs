@@ -92,6 +92,7 @@ impl Absorbed {
             columns: |_| (0..key_width, 0..latent),
             shape: HeadShape { key_parts: [latent, key_width - latent], value: latent },
             scale: *scale,
+            window: None,
         };
         self.attention.attend(machine, query, sharing, (batch, rows), cache, &mut self.attended);
         machine.project_heads(&self.attended, expand, out);

@@ -407,7 +407,7 @@ impl Backend for Cpu {
         out: &mut Rows,
     ) {
         self.rotate(queries, heads.width, rope, batch);
-        let GroupedHeads { kv_heads, scale, .. } = heads;
+        let GroupedHeads { kv_heads, scale, window, .. } = heads;
         let shape = HeadShape { key_parts: [heads.width, 0], value: heads.width };
         let sharing = KvSharing {
             kv_heads,
@@ -415,6 +415,7 @@ impl Backend for Cpu {
             columns: |h| heads.columns(h),
             shape,
             scale,
+            window,
         };
         let rows = Vec::from_iter(0..queries.rows());
         if cache.is_q8_0() {

@@ -16,12 +16,17 @@ use crate::{
 };
 
 /// The attention outputs of the last 80 of 1,008 positions, computed in steps of `rows`.
-fn attend_deep<B>(mut backend: B, cache_format: Format, rows: usize) -> Vec<f32>
+fn attend_deep<B>(
+    mut backend: B,
+    cache_format: Format,
+    rows: usize,
+    window: Option<usize>,
+) -> Vec<f32>
 where
     B: Backend<Buffer = Rows, Index = Vec<u32>, Vector = Vec<f32>>,
 {
     let (rng, len) = (&mut Rng::with_seed(1), 1008);
-    let heads = GroupedHeads { query_heads: 6, kv_heads: 2, width: 32, scale: 0.5 };
+    let heads = GroupedHeads { query_heads: 6, kv_heads: 2, width: 32, scale: 0.5, window };
     let rope = Rope {
         frequencies: vec![0.01; 16],
         pairing: Pairing::Halves,
@@ -52,14 +57,21 @@ where
 
 #[test]
 fn deep_attention_is_the_same_however_it_is_shared_out() {
-    let (exact, plain_q8_0) =
-        (attend_deep(Reference, Format::F32, 80), attend_deep(Reference, Format::Q8_0, 80));
+    [None, Some(1), Some(45), Some(300), Some(960)].into_iter().for_each(check_deep_attention);
+}
+
+fn check_deep_attention(window: Option<usize>) {
+    let (exact, plain_q8_0) = (
+        attend_deep(Reference, Format::F32, 80, window),
+        attend_deep(Reference, Format::Q8_0, 80, window),
+    );
     let error =
         |out: &[f32]| out.iter().zip(&exact).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt();
     for format in [Cpu::CACHE_FORMAT, Format::Q8_0] {
         for set in InstructionSet::available() {
-            let run =
-                |threads, rows| attend_deep(Cpu::new(threads, Some(set)).unwrap(), format, rows);
+            let run = |threads, rows| {
+                attend_deep(Cpu::new(threads, Some(set)).unwrap(), format, rows, window)
+            };
             let whole = run(1, 80);
             if format == Format::Q8_0 {
                 // The CPU rotates before it rounds, so it errs elsewhere than the reference. With no

@@ -35,6 +35,7 @@ pub struct Heads {
     pub value_column: usize,
     pub is_q8_0: bool,
     pub scale: f32,
+    pub window: Option<usize>,
 }
 
 impl Heads {
@@ -44,6 +45,7 @@ impl Heads {
             self.key_width <= shape.key as usize
                 && self.value_width <= shape.value as usize
                 && (shape.is_q8_0 == 1) == self.is_q8_0
+                && (self.window.is_none() || shape.key as usize == WINDOW_KEY)
                 && (shape.is_latent == 0 || self.value_column == 0)
         })
     }
@@ -179,6 +181,7 @@ impl Attention {
                 value_column: heads.value_column as u32,
                 start: 0,
                 end: i32::MAX as u32,
+                window: heads.window.unwrap_or(usize::MAX).min(i32::MAX as usize / 2) as u32,
                 chunk_tokens: tuning.attention_chunk as u32,
                 chains: chains(longest) as u32,
                 scale: heads.scale * std::f32::consts::LOG2_E,

@@ -66,6 +66,7 @@ impl UpProjection {
             value_column: self.heads * key_width,
             is_q8_0: false,
             scale,
+            window: None,
         };
         heads.variant().map(|_| heads)
     }

@@ -37,6 +37,7 @@ impl Cuda {
             value_column: 0,
             is_q8_0: paging.is_q8_0 == 1,
             scale: *scale,
+            window: None,
         };
         let expanded = up_projection
             .as_ref()

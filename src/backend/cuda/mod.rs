@@ -50,7 +50,7 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 
 use self::{
-    arguments::{GROUP, INDEX_MAX_QUERY, ROUTE_MAX_EXPERTS, STREAMS},
+    arguments::{GROUP, INDEX_MAX_QUERY, ROUTE_MAX_EXPERTS, STREAMS, WINDOW_KEY},
     attention::{Heads, Job, PARTIALS_BYTES, runs},
     buffer::{Buffer, Vector},
     expanded::UpProjection,
@@ -87,6 +87,7 @@ impl Backend for Cuda {
             key_width,
             value_width,
             head_columns,
+            has_window,
             index_query_width,
         } = needs;
         ensure!(
@@ -104,6 +105,10 @@ impl Backend for Cuda {
         ensure!(
             fits && key_width.is_multiple_of(GROUP) && value_width.is_multiple_of(GROUP),
             "keys of {key_width} with values of {value_width} are not supported on CUDA"
+        );
+        ensure!(
+            !has_window || key_width <= WINDOW_KEY,
+            "a sliding window over heads of {key_width} is not supported on CUDA"
         );
         Ok(())
     }
@@ -279,6 +284,7 @@ impl Backend for Cuda {
             value_column: heads.columns(0).1.start,
             is_q8_0: paging.is_q8_0 == 1,
             scale: heads.scale,
+            window: heads.window,
         };
         out.reshape(queries.rows, queries.width);
         for run in runs(batch, &self.is_bulk) {

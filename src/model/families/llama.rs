@@ -64,6 +64,7 @@ pub fn configure(checkpoint: &Checkpoint) -> Result<ModelConfig> {
         if s.rope_interleave.unwrap_or(false) { Pairing::Adjacent } else { Pairing::Halves };
     let rope = RopeSpec::of(checkpoint, width, pairing)?;
     let scale = 1.0 / (width as f32).sqrt();
-    let attention = AttentionSpec::Gqa(GroupedHeads { query_heads, kv_heads, width, scale });
+    let attention =
+        AttentionSpec::Gqa(GroupedHeads { query_heads, kv_heads, width, scale, window: None });
     Ok(ModelConfig::new(&common, |_| LayerSpec::new(attention, &rope, common.dense())))
 }

@@ -129,6 +129,7 @@ pub fn check_limits<B: Backend>(spec: &LayerSpec) -> Result<()> {
             AttentionSpec::Mla(_) => key_width,
             AttentionSpec::Gqa(_) => key_width + value_width,
         },
+        has_window: matches!(spec.attention, AttentionSpec::Gqa(heads) if heads.window.is_some()),
         index_query_width: spec
             .attention
             .indexer()

@@ -300,11 +300,11 @@ proptest! {
         let mut queries = Vec::from_iter(values.chunks(head.key.len()).map(query));
         let wide = Rows::new(cache.iter().map(|x| x.to_f32()).collect(), width);
         let twin = |query: &Query| {
-            let history = KvSpan { pages: &pages, is_listed: false, positions: first..query.end };
+            let history = KvSpan { pages: &pages, is_listed: false, positions: first..query.visible.end };
             reference::attend(&query.parts.concat(), scale, &wide, &history, head.key.clone(), head.value.clone())
         };
         let expected: Vec<f32> = queries.iter().flat_map(twin).collect();
-        queries.push(Query { end: first + len + 1, ..queries[0] });
+        queries.push(Query { visible: 0..first + len + 1, ..queries[0] });
         for kernels in all_kernels() {
             let (layout, value_len) = (Layout::new(head.shape(), kernels.lanes()), head.value.len());
             let (mut out, whole) = (vec![0.0; queries.len() * value_len], 0..first + len + 1);

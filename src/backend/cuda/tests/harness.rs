@@ -6,6 +6,7 @@ pub struct Harness<B> {
     pub experts_place: ExpertsPlace,
     pub has_shared_expert: bool,
     pub unrotated_tail: usize,
+    pub window: Option<usize>,
     /// The positions whose rows are bulk rows, in either sequence.
     pub bulk: Range<usize>,
     /// A row whose value in the KV cache gets a NaN.
@@ -22,6 +23,7 @@ impl<B: Backend> Harness<B> {
             experts_place: ExpertsPlace::Device,
             has_shared_expert: true,
             unrotated_tail: 0,
+            window: None,
             bulk: 0..0,
             spoilt_row: None,
         }
@@ -295,8 +297,8 @@ impl<B: Backend> Harness<B> {
         self.backend.store_grouped(&mut keys, &values, &rope, &all, &mut cache);
 
         let (batch, rows) = self.batch(lengths, last, 0);
-        let heads =
-            GroupedHeads { query_heads, kv_heads, width, scale: (width as f32).sqrt().recip() };
+        let scale = (width as f32).sqrt().recip();
+        let heads = GroupedHeads { query_heads, kv_heads, width, scale, window: self.window };
         let (mut queries, mut out) = (self.input(rows, query_heads * width), self.empty());
         self.backend.attend_grouped(&mut queries, heads, &rope, &batch, &cache, &mut out);
         self.read(&out, rows)

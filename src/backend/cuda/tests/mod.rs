@@ -166,6 +166,24 @@ fn grouped_attention_matches() {
     check!([""], F16, grouped_attention(Format::F16, [4, 4, 256], [130, 128], 1));
 }
 
+#[test]
+fn grouped_attention_matches_with_a_window_and_partial_rope() {
+    for (window, unrotated_tail, format, bulk) in [
+        (1, 0, Format::F16, 0..0),
+        (21, 16, Format::F16, 0..0),
+        (150, 32, Format::Q8_0, 0..0),
+        (70, 8, Format::F16, 0..400),
+    ] {
+        fn run<B: Backend>(harness: Harness<B>, format: Format) -> Vec<f32> {
+            harness.grouped_attention(format, [6, 2, 32], [400, 30], 30)
+        }
+        let (window, gpu) = (Some(window), cuda("attention_chunk=64,attention_chains=3"));
+        let actual = run(Harness { window, unrotated_tail, bulk, ..gpu }, format);
+        let expected = run(Harness { window, unrotated_tail, ..reference() }, format);
+        assert_near(&actual, &expected, F16, window);
+    }
+}
+
 /// The reference rounds its KV cache to Q8_0 too, so the tolerance is that of f16. Cache rows of
 /// 102 and 136 bytes are not aligned for the kernel's 16-byte copies.
 #[test]
@@ -362,6 +380,16 @@ fn experts_on_the_host_match() {
         SPLIT,
         "host",
     );
+}
+
+#[test]
+fn a_moe_block_without_a_shared_expert_matches_wherever_its_experts_are() {
+    let (has_shared_expert, format, shape) = (false, Format::Bf16, [96, 64, 7, 3]);
+    let expected = Harness { has_shared_expert, ..reference() }.feed_forward(format, 9, shape);
+    for experts_place in [ExpertsPlace::Device, ExpertsPlace::Host, ExpertsPlace::Streamed] {
+        let gpu = Harness { has_shared_expert, experts_place, bulk: 2..5, ..cuda("") };
+        assert_near(&gpu.feed_forward(format, 9, shape), &expected, SPLIT, "no shared expert");
+    }
 }
 
 #[test]

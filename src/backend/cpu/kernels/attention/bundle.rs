@@ -17,21 +17,22 @@ use crate::backend::cpu::{
     simd::{MAX_LANES, Simd},
 };
 
-/// A bundle is `[key_words + 3]` vectors: the codes, a scale for each part, and each query's `end`.
-const EXTRA_VECTORS: usize = 3;
-const ENDS: usize = 2;
+/// A bundle is `[key_words + 4]` vectors: the codes, a scale for each part, and the start and the end of
+/// each query's `visible`.
+const EXTRA_VECTORS: usize = 4;
+const BOUNDS: usize = 2;
 
 pub struct Query<'a> {
     /// For the key's two parts.
     pub parts: [&'a [f32]; 2],
-    /// The causal mask: the first position that the query does not see.
-    pub end: usize,
+    /// The causal mask, and any sliding window.
+    pub visible: Range<usize>,
 }
 
 impl<'a> Query<'a> {
-    /// A query whose parts lie side by side.
+    /// A query whose parts lie side by side, and that sees all positions before `end`.
     pub fn whole(values: &'a [f32], shape: HeadShape, end: usize) -> Self {
-        Self { parts: values.split_at(shape.key_parts[0]).into(), end }
+        Self { parts: values.split_at(shape.key_parts[0]).into(), visible: 0..end }
     }
 }
 
@@ -51,9 +52,10 @@ impl Layout {
 pub fn round<S: Simd>(s: S, layout: Layout, queries: &[Query], factor: f32, bundle: &mut [u32]) {
     let (codes, extra) = bundle.split_at_mut(layout.key_words * S::LANES);
     extra.fill(0);
-    extra[ENDS * S::LANES..].fill(queries[0].end as u32);
-    for (end, query) in extra[ENDS * S::LANES..].iter_mut().zip(queries) {
-        *end = query.end as u32;
+    for lane in 0..S::LANES {
+        let visible = &queries.get(lane).unwrap_or(&queries[0]).visible;
+        extra[BOUNDS * S::LANES + lane] = visible.start as u32;
+        extra[(BOUNDS + 1) * S::LANES + lane] = visible.end as u32;
     }
     for part in 0..2 {
         let (mut parts, mut inverses) = ([&[][..]; MAX_LANES], [0.0; MAX_LANES]);
@@ -172,13 +174,13 @@ impl Fold<'_> {
         prefetch: &mut impl FnMut(usize),
     ) {
         let (&Self { layout, chunk, .. }, Range { start, end }) = (self, self.positions.clone());
-        // For each query, how many of the chunk's tokens it sees.
-        let mut seen = [s.splat_word(0); BUNDLES];
+        // For each query, the start and the end of the chunk's tokens that it sees.
+        let mut seen = [[s.splat_word(0); 2]; BUNDLES];
         for b in 0..BUNDLES {
-            seen[b] = bundles[b][layout.key_words + ENDS];
+            seen[b].copy_from_slice(&bundles[b][layout.key_words + BOUNDS..][..2]);
         }
         let mut tokens = 0;
-        for seen in cast_slice_mut::<_, u32>(&mut seen) {
+        for seen in cast_slice_mut::<_, u32>(seen.as_flattened_mut()) {
             *seen = (*seen).min(end as u32).saturating_sub(start as u32);
             tokens = tokens.max(*seen as usize);
         }

@@ -89,7 +89,8 @@ impl<S: Simd> AttentionKernels for S {
             let mut work = Work::new(s, work);
             let mut attend_to = |split: &Range<usize>, results: &mut [f32]| {
                 results.chunks_exact_mut(result_len).for_each(|result| clear(result, S::LANES));
-                for first in (split.start..split.end.min(visible.end)).step_by(CHUNK_TOKENS) {
+                let start = split.start.max(visible.start / CHUNK_TOKENS * CHUNK_TOKENS);
+                for first in (start..split.end.min(visible.end)).step_by(CHUNK_TOKENS) {
                     let positions = first.max(visible.start)..visible.end.min(first + CHUNK_TOKENS);
                     let fill = match head.is_q8_0 {
                         true => fill_from_cache::<_, Q8Values>,

@@ -88,24 +88,35 @@ impl<'a, S: Simd> Weights<'a, S> {
         Self { codes, scale: s.splat(0.0), softmax: [s.splat(0.0); 2] }
     }
 
-    /// Each query sees as many of the first `scores` as its lane of `seen` says. The other tokens
-    /// change nothing for it, even if their cache rows hold NaN. `scores` is overwritten.
+    /// Each query sees the `scores` from its lane of `seen[0]` up to its lane of `seen[1]`. The other
+    /// tokens change nothing for it, even if their cache rows hold NaN. `scores` is overwritten.
     #[inline(always)]
-    pub fn set(&mut self, s: S, scores: &mut [S::Floats], seen: S::Words, value_scales: &[f32]) {
-        let seen_by_all =
-            cast_slice::<_, u32>(&[seen]).iter().fold(u32::MAX, |a, &b| a.min(b)) as usize;
+    pub fn set(
+        &mut self,
+        s: S,
+        scores: &mut [S::Floats],
+        seen: [S::Words; 2],
+        value_scales: &[f32],
+    ) {
+        let (starts, ends) = cast_slice::<_, u32>(&seen).split_at(S::LANES);
+        let seen_by_all = starts.iter().fold(0, |a, &b| a.max(b)) as usize
+            ..ends.iter().fold(u32::MAX, |a, &b| a.min(b)) as usize;
         let mut highest = s.splat(f32::MIN);
         for (token, &score) in scores.iter().enumerate() {
             highest = s.max(
                 highest,
-                if token < seen_by_all { score } else { masked::<S>(score, seen, token, f32::MIN) },
+                if seen_by_all.contains(&token) {
+                    score
+                } else {
+                    masked::<S>(score, seen, token, f32::MIN)
+                },
             );
         }
         let (mut total, mut sum) = (s.splat(0.0), s.splat(0.0));
         for (token, (score, &value_scale)) in scores.iter_mut().zip(value_scales).enumerate() {
             let mut power = exp2(s, s.sub(*score, highest));
             *score = s.mul(power, s.splat(value_scale));
-            if token >= seen_by_all {
+            if !seen_by_all.contains(&token) {
                 (power, *score) =
                     (masked::<S>(power, seen, token, 0.0), masked::<S>(*score, seen, token, 0.0));
             }
@@ -129,11 +140,11 @@ impl<'a, S: Simd> Weights<'a, S> {
 
 /// `x`, with `fill` in the lanes that do not see `token`.
 #[inline(always)]
-fn masked<S: Simd>(x: S::Floats, seen: S::Words, token: usize, fill: f32) -> S::Floats {
-    let mut x = [x];
-    for (x, &seen) in cast_slice_mut::<_, f32>(&mut x).iter_mut().zip(cast_slice::<_, u32>(&[seen]))
-    {
-        *x = if (token as u32) < seen { *x } else { fill };
+fn masked<S: Simd>(x: S::Floats, seen: [S::Words; 2], token: usize, fill: f32) -> S::Floats {
+    let (mut x, token) = ([x], token as u32);
+    let (starts, ends) = cast_slice::<_, u32>(&seen).split_at(S::LANES);
+    for ((x, &start), &end) in cast_slice_mut::<_, f32>(&mut x).iter_mut().zip(starts).zip(ends) {
+        *x = if (start <= token) & (token < end) { *x } else { fill };
     }
     x[0]
 }
