@@ -153,6 +153,21 @@ struct NormArguments {
     NormPart parts[2];
 };
 
+// GQA's queries, keys or values.
+struct HeadsPart {
+    float* x;             // [rows, heads, head_width]
+    const float* bias;    // if set, [heads, head_width]
+    const float* weight;  // if set, [head_width]: an RMSNorm of each head
+    int heads;
+    int head_width;
+    float epsilon;
+    int unused;
+};
+
+struct BiasAndNormArguments {
+    HeadsPart parts[3];
+};
+
 // RoPE.
 struct Rotation {
     const float* frequencies;  // [width / 2]

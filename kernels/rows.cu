@@ -12,3 +12,19 @@ KERNEL(copy_rows, ROW_THREADS, CopyRowsArguments) {
 
 // Grid: [rows, norms].
 KERNEL(norm_rows, ROW_THREADS, NormArguments) { norm_row(a.parts[blockIdx.y], blockIdx.x); }
+
+// Adds a bias and then norms, in place. A warp takes one head. Grid: [rows, runs of heads, parts].
+KERNEL(bias_and_norm, ROW_THREADS, BiasAndNormArguments) {
+    const HeadsPart& part = a.parts[blockIdx.z];
+    const int head = blockIdx.y * warps() + warp(), width = part.head_width;
+    if (head >= part.heads) return;
+    float* x = part.x + (size_t(blockIdx.x) * part.heads + head) * width;
+    float squares = 0.0f;
+    for (int i = lane(); i < width; i += WARP) {
+        if (part.bias) x[i] += part.bias[head * width + i];
+        squares = fmaf(x[i], x[i], squares);
+    }
+    if (!part.weight) return;
+    const float scale = 1.0f / sqrtf(sum_lanes(squares) / width + part.epsilon);
+    for (int i = lane(); i < width; i += WARP) x[i] *= scale * part.weight[i];
+}

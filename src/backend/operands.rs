@@ -83,6 +83,14 @@ pub struct Norm<M: Memory> {
     pub epsilon: f32,
 }
 
+/// What is done to GQA's queries, keys or values between their projection and RoPE.
+pub struct BiasAndNorm<M: Memory> {
+    /// `[heads, width]`. It is added first.
+    pub bias: Option<M::Vector>,
+    /// For each head on its own.
+    pub norm: Option<Norm<M>>,
+}
+
 /// Which two values of a head RoPE rotates together.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pairing {

@@ -9,7 +9,10 @@ use anyhow::Result;
 
 use super::{
     memory::Memory,
-    operands::{Batch, Glu, GroupedHeads, HyperRule, KernelNeeds, Norm, Residual, Rope, Routing},
+    operands::{
+        Batch, BiasAndNorm, Glu, GroupedHeads, HyperRule, KernelNeeds, Norm, Residual, Rope,
+        Routing,
+    },
 };
 use crate::{quant::Format, weights::HostMatrix};
 
@@ -176,6 +179,12 @@ pub trait Backend: Memory {
         batch: &Batch<Self>,
         cache: &Self::Cache,
         out: &mut Self::Buffer,
+    );
+
+    /// Changes up to three buffers of `[rows, heads, width]` in place.
+    fn bias_and_norm<const N: usize>(
+        &mut self,
+        parts: [(&mut Self::Buffer, &BiasAndNorm<Self>); N],
     );
 
     /// Writes GQA's KV cache, a cache row being `[keys | values]`. Both are

@@ -10,7 +10,7 @@ use anyhow::Result;
 use super::{
     host::{KvSpan, OnHost, Rows},
     memory::Memory,
-    operands::{Batch, Glu, GroupedHeads, Norm, PAGE_TOKENS, Residual, Rope},
+    operands::{Batch, BiasAndNorm, Glu, GroupedHeads, Norm, PAGE_TOKENS, Residual, Rope},
     ops::{Backend, ExpertsPlace, LatentHeads, Moe, ResidualEntry},
     scalar::{HyperGates, add_scaled, convolve, mean_of_streams, route, sigmoid},
 };
@@ -277,6 +277,12 @@ impl Backend for Reference {
             };
             queries.chunks_exact(head_width).enumerate().flat_map(head).collect()
         });
+    }
+
+    fn bias_and_norm<const N: usize>(&mut self, parts: [(&mut Rows, &BiasAndNorm<Self>); N]) {
+        for (x, step) in parts {
+            (0..x.rows()).for_each(|row| step.apply(x.row_mut(row)));
+        }
     }
 
     fn store_grouped(

@@ -8,8 +8,8 @@ use std::array::from_fn;
 use super::{
     memory::Memory,
     operands::{
-        Groups, HyperRule, MAX_CHOSEN_EXPERTS, MAX_EXPERT_GROUPS, MAX_STREAMS, Norm, Pairing, Rope,
-        Routing, TAPS,
+        BiasAndNorm, Groups, HyperRule, MAX_CHOSEN_EXPERTS, MAX_EXPERT_GROUPS, MAX_STREAMS, Norm,
+        Pairing, Rope, Routing, TAPS,
     },
     ops::{Backend, HyperConnection},
 };
@@ -48,6 +48,17 @@ impl<M: Memory<Vector = Vec<f32>>> Norm<M> {
     pub(super) fn apply(&self, x: &[f32], out: &mut [f32]) {
         out.copy_from_slice(x);
         self.apply_in_place(out);
+    }
+}
+
+impl<M: Memory<Vector = Vec<f32>>> BiasAndNorm<M> {
+    pub(super) fn apply(&self, heads: &mut [f32]) {
+        if let Some(bias) = &self.bias {
+            add_scaled(heads, 1.0, bias);
+        }
+        if let Some(norm) = &self.norm {
+            heads.chunks_exact_mut(norm.weight.len()).for_each(|head| norm.apply_in_place(head));
+        }
     }
 }
 

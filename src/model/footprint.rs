@@ -2,7 +2,7 @@
 
 use super::{
     config::ModelConfig,
-    spec::{AttentionSpec, FeedForwardSpec, LayerSpec, Scope},
+    spec::{AttentionSpec, FeedForwardSpec, GqaSpec, LayerSpec, Scope},
 };
 use crate::{
     backend::packed_bytes,
@@ -104,7 +104,7 @@ fn activations_per_row(config: &ModelConfig) -> usize {
         |width: &dyn Fn(&LayerSpec) -> usize| config.all_layers().map(width).max().unwrap_or(0);
     let queries = widest(&|layer| match layer.attention {
         AttentionSpec::Mla(mla) => mla.heads * layer.attention.kv_width(),
-        AttentionSpec::Gqa(heads) => heads.query_heads * heads.width,
+        AttentionSpec::Gqa(GqaSpec { heads, .. }) => heads.query_heads * heads.width,
     });
     let dense = widest(&|layer| match layer.feed_forward {
         FeedForwardSpec::Dense { width } => width,

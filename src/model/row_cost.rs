@@ -2,7 +2,7 @@
 
 use super::{
     config::ModelConfig,
-    spec::{AttentionSpec, FeedForwardSpec, LayerSpec, Scope},
+    spec::{AttentionSpec, FeedForwardSpec, GqaSpec, LayerSpec, Scope},
 };
 
 /// In multiply-adds, as a mean over the trunk's layers.
@@ -70,7 +70,7 @@ fn weights(layer: &LayerSpec, hidden: usize) -> f64 {
                 + mla.heads * mla.latent * (mla.nope_dim + mla.value_dim)
                 + mla.heads * mla.value_dim * hidden
         }
-        AttentionSpec::Gqa(heads) => 2 * heads.query_heads * heads.width * hidden,
+        AttentionSpec::Gqa(GqaSpec { heads, .. }) => 2 * heads.query_heads * heads.width * hidden,
     };
     let width = match layer.feed_forward {
         FeedForwardSpec::Dense { width } => width,
@@ -83,7 +83,7 @@ fn weights(layer: &LayerSpec, hidden: usize) -> f64 {
 fn attending(attention: AttentionSpec) -> f64 {
     let heads = match attention {
         AttentionSpec::Mla(mla) => mla.heads,
-        AttentionSpec::Gqa(heads) => heads.query_heads,
+        AttentionSpec::Gqa(GqaSpec { heads, .. }) => heads.query_heads,
     };
     (heads * attention.head_widths().iter().sum::<usize>()) as f64
 }
@@ -92,7 +92,7 @@ fn attending(attention: AttentionSpec) -> f64 {
 fn per_position(attention: AttentionSpec, is_bulk: bool) -> f64 {
     match (attention.scope(), attention) {
         (Scope::Window { .. }, _) => 0.0,
-        (_, AttentionSpec::Gqa(heads)) if heads.window.is_some() => 0.0,
+        (_, AttentionSpec::Gqa(GqaSpec { heads, .. })) if heads.window.is_some() => 0.0,
         (Scope::Indexed { indexer, .. }, _) => (indexer.heads * indexer.width) as f64,
         (Scope::Full, AttentionSpec::Mla(mla)) if is_bulk => {
             (mla.heads * (mla.nope_dim + mla.rope_dim + mla.value_dim)) as f64
@@ -104,7 +104,7 @@ fn per_position(attention: AttentionSpec, is_bulk: bool) -> f64 {
 /// The most positions that a window or an indexer lets a row attend to, or 0 if there is neither.
 fn most_attended(attention: AttentionSpec) -> usize {
     match (attention.scope(), attention) {
-        (_, AttentionSpec::Gqa(heads)) => heads.window.unwrap_or(0),
+        (_, AttentionSpec::Gqa(GqaSpec { heads, .. })) => heads.window.unwrap_or(0),
         (Scope::Full, _) => 0,
         (Scope::Window { positions, .. }, _) => positions,
         (Scope::Indexed { indexer, .. }, _) => indexer.top_k,

@@ -30,7 +30,17 @@ pub struct LayerSpec {
 #[derive(Clone, Copy)]
 pub enum AttentionSpec {
     Mla(MlaSpec),
-    Gqa(GroupedHeads),
+    Gqa(GqaSpec),
+}
+
+/// Grouped-query attention.
+#[derive(Clone, Copy)]
+pub struct GqaSpec {
+    pub heads: GroupedHeads,
+    /// Whether the projections of queries, keys and values add a bias.
+    pub has_biases: bool,
+    /// Whether each head of the queries and of the keys is normed before RoPE.
+    pub has_norms: bool,
 }
 
 /// Multi-head latent attention.
@@ -126,7 +136,7 @@ impl AttentionSpec {
     pub fn kv_width(self) -> usize {
         match self {
             Self::Mla(mla) => mla.latent + mla.rope_dim,
-            Self::Gqa(heads) => 2 * heads.kv_heads * heads.width,
+            Self::Gqa(GqaSpec { heads, .. }) => 2 * heads.kv_heads * heads.width,
         }
     }
 
@@ -135,7 +145,7 @@ impl AttentionSpec {
     pub fn head_widths(self) -> [usize; 2] {
         match self {
             Self::Mla(mla) => [self.kv_width(), mla.latent],
-            Self::Gqa(heads) => [heads.width; 2],
+            Self::Gqa(GqaSpec { heads, .. }) => [heads.width; 2],
         }
     }
 
@@ -143,7 +153,7 @@ impl AttentionSpec {
     pub fn unrotated_tail(self, rotated: usize) -> usize {
         match self {
             Self::Mla(_) => 0,
-            Self::Gqa(heads) => heads.width - rotated,
+            Self::Gqa(GqaSpec { heads, .. }) => heads.width - rotated,
         }
     }
 

@@ -64,7 +64,7 @@ pub use self::{
 };
 use super::{
     host::{OnHost, Rows},
-    operands::{Batch, Glu, GroupedHeads, Norm, Residual, Rope},
+    operands::{Batch, BiasAndNorm, Glu, GroupedHeads, Norm, Residual, Rope},
     ops::{Backend, ExpertsPlace, LatentHeads, Moe, ResidualEntry},
     scalar::{HyperGates, mean_of_streams},
 };
@@ -375,6 +375,14 @@ impl Backend for Cpu {
             cache,
             out,
         );
+    }
+
+    fn bias_and_norm<const N: usize>(&mut self, parts: [(&mut Rows, &BiasAndNorm<Self>); N]) {
+        let _lap = self.machine.profiler.lap("bias and norm");
+        let steps = parts.each_ref().map(|&(_, step)| step);
+        self.machine.pool.each_row(parts.map(|(x, _)| x.into()), |_, rows| {
+            steps.iter().zip(rows).for_each(|(step, heads)| step.apply(heads));
+        });
     }
 
     fn store_grouped(

@@ -20,6 +20,7 @@ pub const ATTEND_SHAPES: [AttendShape; 9] = [
 pub enum Kernel {
     Attend,
     BestTokens,
+    BiasAndNorm,
     CollapseStreams,
     Convolve,
     CopyRows,
@@ -45,9 +46,10 @@ pub enum Kernel {
 
 impl Kernel {
     /// In the enum's order.
-    pub const ALL: [Self; 22] = [
+    pub const ALL: [Self; 23] = [
         Self::Attend,
         Self::BestTokens,
+        Self::BiasAndNorm,
         Self::CollapseStreams,
         Self::Convolve,
         Self::CopyRows,
@@ -74,6 +76,7 @@ impl Kernel {
         match self {
             Self::Attend => "attend",
             Self::BestTokens => "best_tokens",
+            Self::BiasAndNorm => "bias_and_norm",
             Self::CollapseStreams => "collapse_streams",
             Self::Convolve => "convolve",
             Self::CopyRows => "copy_rows",

@@ -63,7 +63,7 @@ pub use self::{
     device::Device, driver::count_gpus, libcuda::is_installed, state::Cuda, tuning::Tuning,
 };
 use super::{
-    operands::{Batch, Glu, GroupedHeads, KernelNeeds, Norm, Residual, Rope},
+    operands::{Batch, BiasAndNorm, Glu, GroupedHeads, KernelNeeds, Norm, Residual, Rope},
     ops::{Backend, ExpertsPlace, HyperConnection, LatentHeads, Moe, ResidualEntry},
 };
 use crate::{quant::Format, weights::HostMatrix};
@@ -253,6 +253,10 @@ impl Backend for Cuda {
         out: &mut Buffer,
     ) {
         self.launch_latent(queries, heads, rope, batch, cache, out);
+    }
+
+    fn bias_and_norm<const N: usize>(&mut self, parts: [(&mut Buffer, &BiasAndNorm<Self>); N]) {
+        self.launch_bias_and_norm(&parts.map(|(x, step)| (&*x, step)));
     }
 
     fn store_grouped(

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     backend::{
-        operands::{Norm, Residual},
+        operands::{BiasAndNorm, Norm, Residual},
         ops::{Backend, HyperConnection},
     },
     quant::Format,
@@ -59,6 +59,30 @@ impl Cuda {
         let launch = Launch::new(Kernel::NormRows, grid, ROW_THREADS, SUM_BLOCK_BYTES);
         // SAFETY: `norm_part` checked the shapes.
         unsafe { self.device.queue().push(launch, arguments) };
+    }
+
+    pub(super) fn launch_bias_and_norm(&self, parts: &[(&Buffer, &BiasAndNorm<Self>)]) {
+        let (mut arguments, rows) = (BiasAndNormArguments::zeroed(), parts[0].0.rows);
+        for (i, (x, BiasAndNorm { bias, norm })) in parts.iter().enumerate() {
+            // Without a norm, the heads' bounds do not matter.
+            let head_width = norm.as_ref().map_or(GROUP, |norm| norm.weight.len);
+            assert!(x.rows == rows && x.width.is_multiple_of(head_width));
+            assert!(bias.as_ref().is_none_or(|bias| bias.len == x.width));
+            arguments.parts[i] = HeadsPart {
+                x: x.address(),
+                bias: bias.as_ref().map_or(0, |bias| bias.memory.address()),
+                weight: norm.as_ref().map_or(0, |norm| norm.weight.memory.address()),
+                heads: (x.width / head_width) as u32,
+                head_width: head_width as u32,
+                epsilon: norm.as_ref().map_or(0.0, |norm| norm.epsilon),
+                unused: 0,
+            };
+        }
+        let heads = arguments.parts.iter().map(|part| part.heads as usize).fold(0, usize::max);
+        let grid = [rows, heads.div_ceil(ROW_THREADS / 32), parts.len()];
+        let launch = Launch::new(Kernel::BiasAndNorm, grid, ROW_THREADS, 0);
+        // SAFETY: the shapes were checked.
+        unsafe { self.device.queue().push(launch, &arguments) };
     }
 
     pub(super) fn launch_boundary(

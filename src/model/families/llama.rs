@@ -11,7 +11,7 @@ use crate::{
         family::Family,
         rope::RopeSpec,
         setting::{Count, size},
-        spec::{AttentionSpec, LayerSpec},
+        spec::{AttentionSpec, GqaSpec, LayerSpec},
     },
     weights::{Checkpoint, Dialect},
 };
@@ -42,7 +42,25 @@ struct Settings {
     rope_interleave: Option<bool>,
 }
 
+/// How a relative's attention differs from Llama's. See `GqaSpec`.
+#[derive(Clone, Copy, Default)]
+pub struct Variant {
+    pub has_biases: bool,
+    pub has_norms: bool,
+    /// For partial RoPE, the share of a head that is rotated. A GGUF's own count takes precedence.
+    pub rotated_share: Option<f64>,
+}
+
 pub fn configure(checkpoint: &Checkpoint) -> Result<ModelConfig> {
+    configure_variant(checkpoint, Variant::default(), |_| None)
+}
+
+/// `window_of` gives a layer's sliding window, if it has one.
+pub fn configure_variant(
+    checkpoint: &Checkpoint,
+    Variant { has_biases, has_norms, rotated_share }: Variant,
+    window_of: impl Fn(usize) -> Option<usize>,
+) -> Result<ModelConfig> {
     let (common, s): (CommonSettings, Settings) = (checkpoint.config()?, checkpoint.config()?);
     let query_heads = size(s.num_attention_heads);
     let kv_heads = s.num_key_value_heads.map_or(query_heads, size);
@@ -55,16 +73,25 @@ pub fn configure(checkpoint: &Checkpoint) -> Result<ModelConfig> {
         width > 0 && width.is_multiple_of(16),
         "a head width of {width} is not a multiple of 16"
     );
+    let by_share = rotated_share.map_or(width, |share| (share * width as f64) as usize);
+    let rotated = s.qk_rope_head_dim.unwrap_or(by_share);
     ensure!(
-        s.qk_rope_head_dim.is_none_or(|rotated| rotated == width),
+        rotated == width || rotated_share.is_some(),
         "a rope.dimension_count other than the head's width of {width} is not supported"
+    );
+    ensure!(
+        (2..=width).contains(&rotated) && rotated.is_multiple_of(2),
+        "RoPE cannot rotate {rotated} of a head's {width} values"
     );
 
     let pairing =
         if s.rope_interleave.unwrap_or(false) { Pairing::Adjacent } else { Pairing::Halves };
-    let rope = RopeSpec::of(checkpoint, width, pairing)?;
+    let rope = RopeSpec::of(checkpoint, rotated, pairing)?;
     let scale = 1.0 / (width as f32).sqrt();
-    let attention =
-        AttentionSpec::Gqa(GroupedHeads { query_heads, kv_heads, width, scale, window: None });
-    Ok(ModelConfig::new(&common, |_| LayerSpec::new(attention, &rope, common.dense())))
+    Ok(ModelConfig::new(&common, |layer| {
+        let window = window_of(layer).filter(|&window| window < rope.context);
+        let heads = GroupedHeads { query_heads, kv_heads, width, scale, window };
+        let attention = AttentionSpec::Gqa(GqaSpec { heads, has_biases, has_norms });
+        LayerSpec::new(attention, &rope, common.dense())
+    }))
 }

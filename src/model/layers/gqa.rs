@@ -4,8 +4,10 @@
 use anyhow::Result;
 
 use crate::{
-    backend::{Backend, GroupedHeads, Rope},
-    model::{batches::Batches, kv_cache::LayerCache, loader::Loader, workspace::Workspace},
+    backend::{Backend, BiasAndNorm, GroupedHeads, Rope},
+    model::{
+        batches::Batches, kv_cache::LayerCache, loader::Loader, spec::GqaSpec, workspace::Workspace,
+    },
 };
 
 /// Some GGUFs have the three projections in one tensor.
@@ -16,13 +18,15 @@ pub struct Gqa<B: Backend> {
     key: B::Matrix,
     value: B::Matrix,
     output: B::Matrix,
+    /// For the queries, the keys and the values.
+    biases_and_norms: Option<[BiasAndNorm<B>; 3]>,
     heads: GroupedHeads,
     rope: Rope<B>,
 }
 
 impl<B: Backend> Gqa<B> {
-    pub fn load(loader: &Loader<B>, heads: GroupedHeads, rope: Rope<B>) -> Result<Self> {
-        let hidden = loader.config.hidden;
+    pub fn load(loader: &Loader<B>, spec: GqaSpec, rope: Rope<B>) -> Result<Self> {
+        let (GqaSpec { heads, has_biases, has_norms }, hidden) = (spec, loader.config.hidden);
         let (queries, keys) = (heads.query_heads * heads.width, heads.kv_heads * heads.width);
         let merged = loader
             .has(MERGED)
@@ -32,7 +36,29 @@ impl<B: Backend> Gqa<B> {
             Some(merged) => loader.upload(MERGED, &[merged.take_rows(first, rows)]),
             None => loader.matrix(role, [rows, hidden]),
         };
+        let bias = |role, first: usize, len| match merged {
+            Some(_) => {
+                let all = loader.host_vector(&format!("{MERGED}.bias"), queries + 2 * keys)?;
+                Ok(loader.backend.load_vector(all[first..first + len].into()))
+            }
+            None => loader.vector(&format!("{role}.bias"), len),
+        };
+        let norm = |role| {
+            loader.norm_over(&format!("{role}_norm"), heads.width, loader.config.norm_epsilon)
+        };
+        let after = |role, first, len, has_norm: bool| {
+            anyhow::Ok(BiasAndNorm {
+                bias: has_biases.then(|| bias(role, first, len)).transpose()?,
+                norm: has_norm.then(|| norm(role)).transpose()?,
+            })
+        };
+        let biases_and_norms = [
+            after("attn_q", 0, queries, has_norms)?,
+            after("attn_k", queries, keys, has_norms)?,
+            after("attn_v", queries + keys, keys, false)?,
+        ];
         Ok(Self {
+            biases_and_norms: (has_biases || has_norms).then_some(biases_and_norms),
             query: part("attn_q", 0, queries)?,
             key: part("attn_k", queries, keys)?,
             value: part("attn_v", queries + keys, keys)?,
@@ -52,6 +78,13 @@ impl<B: Backend> Gqa<B> {
         let (rope, batch) = (&self.rope, &batches[cache.batch]);
         let outs = [&mut b.queries, &mut b.keys, &mut b.values];
         backend.project(&b.normed, [&self.query, &self.key, &self.value], outs);
+        if let Some([query, key, value]) = &self.biases_and_norms {
+            backend.bias_and_norm([
+                (&mut b.queries, query),
+                (&mut b.keys, key),
+                (&mut b.values, value),
+            ]);
+        }
         backend.store_grouped(&mut b.keys, &b.values, rope, batch, &mut cache.kv);
         backend.attend_grouped(&mut b.queries, self.heads, rope, batch, &cache.kv, &mut b.attended);
         backend.project(&b.attended, [&self.output], [&mut b.update]);
@@ -66,6 +99,9 @@ impl<B: Backend> Gqa<B> {
     ) {
         let Workspace { backend, buffers: b, .. } = workspace;
         backend.project(&b.normed, [&self.key, &self.value], [&mut b.keys, &mut b.values]);
+        if let Some([_, key, value]) = &self.biases_and_norms {
+            backend.bias_and_norm([(&mut b.keys, key), (&mut b.values, value)]);
+        }
         backend.store_grouped(
             &mut b.keys,
             &b.values,

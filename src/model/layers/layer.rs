@@ -13,7 +13,7 @@ use crate::{
         batches::Batches,
         kv_cache::{KvCacheSize, LayerCache},
         loader::Loader,
-        spec::{AttentionSpec, LayerSpec},
+        spec::{AttentionSpec, GqaSpec, LayerSpec},
         workspace::Workspace,
     },
 };
@@ -59,7 +59,7 @@ impl<B: Backend> Layer<B> {
             },
             attention: match spec.attention {
                 AttentionSpec::Mla(mla) => Attention::Mla(Box::new(Mla::load(loader, mla, rope)?)),
-                AttentionSpec::Gqa(heads) => Attention::Gqa(Gqa::load(loader, heads, rope)?),
+                AttentionSpec::Gqa(gqa) => Attention::Gqa(Gqa::load(loader, gqa, rope)?),
             },
             feed_forward_entry: load_entry(loader, "ffn_norm", feed_forward_hyper)?,
             feed_forward: FeedForward::load(loader, spec.feed_forward)?,
@@ -129,7 +129,7 @@ pub fn check_limits<B: Backend>(spec: &LayerSpec) -> Result<()> {
             AttentionSpec::Mla(_) => key_width,
             AttentionSpec::Gqa(_) => key_width + value_width,
         },
-        has_window: matches!(spec.attention, AttentionSpec::Gqa(heads) if heads.window.is_some()),
+        has_window: matches!(spec.attention, AttentionSpec::Gqa(GqaSpec { heads, .. }) if heads.window.is_some()),
         index_query_width: spec
             .attention
             .indexer()

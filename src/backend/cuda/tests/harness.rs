@@ -133,6 +133,18 @@ impl<B: Backend> Harness<B> {
     }
 
     /// Three boundaries in a row: into the first sub-block, between two, and out of the last.
+    /// The first buffer gets a bias and a norm, the second a norm, and the third a bias.
+    pub fn biases_and_norms(mut self, rows: usize, heads: [usize; 3], width: usize) -> Vec<f32> {
+        let steps = [0, 1, 2].map(|part| BiasAndNorm {
+            bias: (part != 1).then(|| self.vector(heads[part] * width, 0.0, 1.0)),
+            norm: (part != 2).then(|| self.norm(width)),
+        });
+        let mut buffers = heads.map(|heads| self.input(rows, heads * width));
+        let [a, b, c] = &mut buffers;
+        self.backend.bias_and_norm([(a, &steps[0]), (b, &steps[1]), (c, &steps[2])]);
+        buffers.iter().flat_map(|buffer| self.read(buffer, rows)).collect()
+    }
+
     pub fn boundaries(mut self, rows: usize, hidden: usize, streams: usize) -> Vec<f32> {
         let mut residual = Residual {
             streams: self.input(rows, streams * hidden),

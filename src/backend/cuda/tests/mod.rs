@@ -123,6 +123,12 @@ fn norms_and_copies_match() {
 }
 
 #[test]
+fn biases_and_norms_of_heads_match() {
+    check!([""], F32, biases_and_norms(3, [7, 1, 2], 96));
+    check!([""], F32, biases_and_norms(1, [32, 8, 8], 128));
+}
+
+#[test]
 fn boundaries_match() {
     for (rows, hidden, streams) in
         [(1, 32, 4), (3, 160, 1), (101, 160, 4), (2, 3584, 4), (2, 3584, 1)]
