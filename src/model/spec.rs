@@ -19,6 +19,8 @@ pub struct LayerSpec {
     pub attention: AttentionSpec,
     pub rope: Arc<RopeSpec>,
     pub feed_forward: FeedForwardSpec,
+    /// The GGUF name of the norm before it, without `blk.N.` and `.weight`.
+    pub feed_forward_norm: &'static str,
     /// One for each sub-block. Without them, the residual is a single stream that is added to.
     pub hyper_connections: Option<[HyperSpec; 2]>,
     /// Whether each sub-block's output has a norm too ("sandwich norm").
@@ -120,6 +122,7 @@ impl LayerSpec {
             attention,
             rope: Arc::clone(rope),
             feed_forward,
+            feed_forward_norm: "ffn_norm",
             hyper_connections: None,
             has_output_norms: false,
             has_streams_norm: false,

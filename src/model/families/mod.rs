@@ -2,8 +2,14 @@
 
 mod deepseek;
 mod deepseek2;
+mod glm4_moe;
 mod llama;
+mod mistral;
 mod openpangu;
+mod qwen2;
+mod qwen3;
+mod qwen3_moe;
+mod smollm3;
 mod xing4_0;
 
 use anyhow::{Context, Result};
@@ -12,8 +18,19 @@ use serde::Deserialize;
 use super::family::Family;
 use crate::weights::{Checkpoint, Dialect};
 
-pub const FAMILIES: &[Family] =
-    &[xing4_0::FAMILY, deepseek::FAMILY, deepseek2::FAMILY, openpangu::FAMILY, llama::FAMILY];
+pub const FAMILIES: &[Family] = &[
+    xing4_0::FAMILY,
+    deepseek::FAMILY,
+    deepseek2::FAMILY,
+    openpangu::FAMILY,
+    llama::FAMILY,
+    smollm3::FAMILY,
+    mistral::FAMILY,
+    qwen2::FAMILY,
+    qwen3::FAMILY,
+    qwen3_moe::FAMILY,
+    glm4_moe::FAMILY,
+];
 
 pub fn family_of(checkpoint: &Checkpoint) -> Result<&'static Family> {
     #[derive(Deserialize)]

@@ -61,7 +61,7 @@ impl<B: Backend> Layer<B> {
                 AttentionSpec::Mla(mla) => Attention::Mla(Box::new(Mla::load(loader, mla, rope)?)),
                 AttentionSpec::Gqa(gqa) => Attention::Gqa(Gqa::load(loader, gqa, rope)?),
             },
-            feed_forward_entry: load_entry(loader, "ffn_norm", feed_forward_hyper)?,
+            feed_forward_entry: load_entry(loader, spec.feed_forward_norm, feed_forward_hyper)?,
             feed_forward: FeedForward::load(loader, spec.feed_forward)?,
             output_norms: spec.has_output_norms.then(output_norms).transpose()?,
         })
