@@ -4,7 +4,7 @@
 use super::*;
 use crate::{
     backend::{Backend, cpu::Cpu},
-    fixtures::{DEEPSEEKS, Golden, OPENPANGU, XING, fixture},
+    fixtures::{DEEPSEEKS, Golden, LLAMAS_RELATIVES, OPENPANGU, XING, fixture},
     model::{
         KvCacheSize, ModelConfig, Placement, needs_rings, open_checkpoint, read_config,
         testing::{cache_size, deepseek_with_mtp_head, load_sized, quantized_fixture},
@@ -199,6 +199,14 @@ fn so_it_does_on_every_deepseek() {
         accepted.map(|count| count > 0) == [false, false, true],
         "only the last model has an MTP head: {accepted:?}"
     );
+}
+
+#[test]
+fn so_it_does_on_llamas_relatives() {
+    let cases = SITUATIONS.map(|situation| (situation, 2));
+    for model in LLAMAS_RELATIVES {
+        check_same_output(cpu, model, &samplers()[..2], &cases);
+    }
 }
 
 #[test]

@@ -5,11 +5,11 @@ use super::{
     fp8::check_fp8,
     golden::*,
     quantized::{QUANTIZED, errors},
-    stages,
+    relatives, stages,
 };
 use crate::{
     backend::{cuda::Cuda, reference::Reference},
-    fixtures::{DEEPSEEKS, Golden, OPENPANGU, XING, XING_GGUF},
+    fixtures::{DEEPSEEKS, Golden, LLAMAS_RELATIVES, OPENPANGU, XING, XING_GGUF},
     model::{
         Placement,
         testing::{load, quantized_fixture, wide_model},
@@ -63,6 +63,15 @@ fn llama_gives_the_logits_of_transformers() {
     for file in ["llama-tiny", "llama-tiny/model-f16.gguf"] {
         check_tail(cuda(), file, &Golden::open("llama-tiny/expected.safetensors"), "", F16_CACHE);
     }
+}
+
+#[test]
+fn so_do_its_relatives() {
+    // This one's heads are of 48 values, which the kernels refuse.
+    let (odd, others): (Vec<_>, _) =
+        LLAMAS_RELATIVES.into_iter().partition(|&name| name == "qwen3-tiny");
+    assert!(load(cuda(), &odd, PAGES).is_err());
+    others.into_iter().for_each(|name| relatives::check(cuda, name, &[128, 37], F16_CACHE));
 }
 
 #[test]

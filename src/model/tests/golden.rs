@@ -17,7 +17,7 @@ use crate::{
     weights::HostMatrix,
 };
 
-const F32: f32 = 1e-3;
+pub const F32: f32 = 1e-3;
 pub const F16_CACHE: f32 = 2e-2;
 const XING_FILES: [&[&str]; 3] = [
     &[XING],

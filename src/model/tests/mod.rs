@@ -7,6 +7,7 @@ mod files;
 mod fp8;
 mod golden;
 mod quantized;
+mod relatives;
 mod settings;
 mod stages;
 
