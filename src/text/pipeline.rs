@@ -83,7 +83,12 @@ fn merges_by_score(pieces: &[Piece]) -> Merges {
     merges.into_iter().map(|(_, left, right)| (left.to_owned(), right.to_owned())).collect()
 }
 
-pub fn byte_level(pieces: &[Piece], merges: &[String], pre_tokenizer: &str) -> Result<Tokenizer> {
+pub fn byte_level(
+    pieces: &[Piece],
+    merges: &[String],
+    pre_tokenizer: &str,
+    is_nfc: bool,
+) -> Result<Tokenizer> {
     let WordRule { steps, takes_whole_words } = word_rule(pre_tokenizer)?;
     let merges = merges.iter().filter_map(|merge| merge.split_once(' '));
     let merges = merges.map(|(left, right)| (left.to_owned(), right.to_owned())).collect();
@@ -93,6 +98,9 @@ pub fn byte_level(pieces: &[Piece], merges: &[String], pre_tokenizer: &str) -> R
     let mut tokenizer = assemble(model, pieces, |kind| {
         matches!(kind, PieceKind::Special | PieceKind::UserDefined)
     })?;
+    tokenizer
+        .with_normalizer(is_nfc.then_some(tokenizers::normalizers::NFC))
+        .map_err(Error::from_boxed)?;
     tokenizer.with_pre_tokenizer(Some(Sequence::new(steps)));
     Ok(tokenizer)
 }

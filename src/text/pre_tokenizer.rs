@@ -18,6 +18,13 @@ const LLAMA3: &str = concat!(
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 );
 
+/// Mistral's, which ends a word where lower case turns to upper case.
+const TEKKEN: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+);
+
 const DEEPSEEK_V3: [&str; 3] = [
     r"\p{N}{1,3}",
     "[\u{4e00}-\u{9fa5}\u{3040}-\u{30ff}]+",
@@ -75,7 +82,10 @@ pub fn word_rule(name: &str) -> Result<WordRule> {
     let (mut steps, takes_whole_words) = match name {
         "gpt-2" => (Vec::new(), false),
         "smollm" => (vec![digits()], false),
-        "llama-bpe" | "llama3" | "llama-v3" | "glm4" => (split(&[LLAMA3])?, true),
+        "llama-bpe" | "llama3" | "llama-v3" | "smaug-bpe" | "glm4" => (split(&[LLAMA3])?, true),
+        // Llama 3's, with each digit on its own.
+        "qwen2" | "deepseek-r1-qwen" => (split(&[&LLAMA3.replace("{1,3}", "")])?, false),
+        "tekken" => (split(&[TEKKEN])?, true),
         "deepseek-llm" => {
             let patterns = split(&[
                 r"[\r\n]",

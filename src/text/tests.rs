@@ -132,16 +132,22 @@ fn byte_level_assets(pre_tokenizer: &str) -> TextAssets {
     };
     let pieces = ["<e>", "a", "Ġ", "1", "Ċ", "Ã", "©", "Ġa", "11", "Ã©"].map(piece).into();
     let merges = ["Ġ a", "1 1", "Ã ©"].map(String::from).into();
-    let vocabulary = Vocabulary::ByteLevel { pieces, merges, pre_tokenizer: pre_tokenizer.into() };
+    let (is_nfc, pre_tokenizer) = (pre_tokenizer == "qwen2", pre_tokenizer.into());
+    let vocabulary = Vocabulary::ByteLevel { pieces, merges, pre_tokenizer, is_nfc };
     let special_tokens = [("eos_token".into(), "<e>".into())].into();
     TextAssets { special_tokens, ..TextAssets::new(vocabulary) }
 }
 
 #[test]
 fn byte_level_vocabularies_split_digits_by_their_own_rule() {
-    for (rule, digits) in
-        [("gpt-2", &[8, 8][..]), ("smollm", &[3, 3, 3, 3]), ("llama-bpe", &[8, 3, 3])]
-    {
+    for (rule, digits) in [
+        ("gpt-2", &[8, 8][..]),
+        ("smollm", &[3, 3, 3, 3]),
+        ("llama-bpe", &[8, 3, 3]),
+        ("smaug-bpe", &[8, 3, 3]),
+        ("qwen2", &[3; 4]),
+        ("tekken", &[3; 4]),
+    ] {
         let tokenizer = Tokenizer::new(&byte_level_assets(rule), 10).unwrap();
         let tokens = tokenizer.encode("1111 a\né<e>", Encoding::VERBATIM).unwrap();
         assert_eq!(
@@ -152,6 +158,12 @@ fn byte_level_vocabularies_split_digits_by_their_own_rule() {
         assert_eq!(tokenizer.decode(&tokens), "1111 a\né<e>");
     }
     assert!(Tokenizer::new(&byte_level_assets("other"), 10).is_err());
+}
+
+#[test]
+fn qwen_reads_a_decomposed_accent_as_the_composed_one() {
+    let tokenizer = Tokenizer::new(&byte_level_assets("qwen2"), 10).unwrap();
+    assert_eq!(tokenizer.encode("e\u{301}", Encoding::VERBATIM).unwrap(), [TokenId(9)]);
 }
 
 fn conversation(messages: Value, ending: Ending) -> Conversation {

@@ -95,8 +95,9 @@ impl Tokenizer {
                 pipeline.add_tokens(known).map_err(Error::from_boxed)?;
                 (pipeline, byte_table(pieces, false))
             }
-            Vocabulary::ByteLevel { pieces, merges, pre_tokenizer } => {
-                (pipeline::byte_level(pieces, merges, pre_tokenizer)?, byte_table(pieces, true))
+            Vocabulary::ByteLevel { pieces, merges, pre_tokenizer, is_nfc } => {
+                let pipeline = pipeline::byte_level(pieces, merges, pre_tokenizer, *is_nfc)?;
+                (pipeline, byte_table(pieces, true))
             }
         };
         ensure!(

@@ -79,6 +79,8 @@ pub enum Vocabulary {
         pieces: Vec<Piece>,
         merges: Vec<String>,
         pre_tokenizer: String,
+        /// Whether text is first normalised to Unicode NFC.
+        is_nfc: bool,
     },
 }
 

@@ -57,7 +57,12 @@ impl Metadata {
             "gpt2" => false,
             other => bail!("tokenizer model {other:?} is not supported"),
         };
-        for step in ["nfc", "lowercase", "strip_accents"] {
+        let is_nfc: Option<bool> = self.optional("tokenizer.ggml.normalizer.nfc")?;
+        ensure!(
+            !is_sentencepiece || is_nfc != Some(true),
+            "key tokenizer.ggml.normalizer.nfc is not supported with SentencePiece"
+        );
+        for step in ["lowercase", "strip_accents"] {
             let key = format!("tokenizer.ggml.normalizer.{step}");
             ensure!(self.optional(&key)? != Some(true), "key {key} is not supported");
         }
@@ -112,8 +117,11 @@ impl Metadata {
         } else {
             let merges = self.required("tokenizer.ggml.merges")?;
             let pre_tokenizer: String = self.required("tokenizer.ggml.pre")?;
-            let adds_bos = pre_tokenizer.starts_with("llama") || pre_tokenizer == "openpangu";
-            (Vocabulary::ByteLevel { pieces, merges, pre_tokenizer }, adds_bos)
+            let adds_bos = pre_tokenizer.starts_with("llama")
+                || ["openpangu", "tekken"].contains(&&*pre_tokenizer);
+            // Most of Qwen's files are older than the key.
+            let is_nfc = is_nfc.unwrap_or(pre_tokenizer.contains("qwen"));
+            (Vocabulary::ByteLevel { pieces, merges, pre_tokenizer, is_nfc }, adds_bos)
         };
         let add_bos = self.optional("tokenizer.ggml.add_bos_token")?.unwrap_or(adds_bos_by_default);
         let template =
