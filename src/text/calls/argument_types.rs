@@ -125,13 +125,14 @@ impl ArgumentTypes {
     }
 
     /// A regex for the starts of bare values that are read as a type other than string: the opening
-    /// of an array or object, or a whole scalar and the `<` of its closing tag, as in `12<`.
+    /// of an array or object, or a whole scalar and the start of the `closing_tag`, as in `12<`.
     ///
     /// The grammar forbids strings that start this way. They could be misread as the other type,
     /// and llguidance's lexer cannot follow both readings at once.
-    pub fn lookalikes(&self, with_null: bool) -> Option<String> {
+    pub fn lookalikes(&self, with_null: bool, closing_tag: &str) -> Option<String> {
         let any_of = |chars: &str| format!("[{}]", regex_syntax::escape(chars));
-        let word = |regex: &str| format!(r"({regex})[ \t\r\n]*<");
+        let end = any_of(&format!("<{}", &closing_tag[..1]));
+        let word = |regex: &str| format!(r"({regex})[ \t\r\n]*{end}");
         let fraction = if self.has_only_integers { "" } else { r"(\.[0-9]+)?([eE][+-]?[0-9]+)?" };
         let all = [
             (JsonType::Null, word("null|None")),

@@ -35,6 +35,12 @@ pub trait CallFormat: Sync {
 
     /// A Lark expression for one call of the tool `name`, given the expression for its `arguments`.
     fn grammar(&self, name: &str, arguments: &str) -> String;
+
+    /// Like `grammar`, but after the first argument's opening tag, any `text` may follow. `None` if
+    /// the format's arguments must always be constrained.
+    fn loose_grammar(&self, _name: &str, _text: &str) -> Option<String> {
+        None
+    }
 }
 
 /// The opening and closing tags around each key, and around each value.

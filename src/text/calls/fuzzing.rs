@@ -17,7 +17,7 @@ const CLOSE: char = '\u{2}';
 /// object.
 pub fn fuzz_calls(bytes: &[u8]) {
     let Some((&choice, text)) = bytes.split_first() else { return };
-    let [allows_parallel, was_cut, has_tag_tokens] = [3, 4, 5].map(|bit| choice >> bit & 1 == 1);
+    let [allows_parallel, was_cut, has_tag_tokens] = [4, 5, 6].map(|bit| choice >> bit & 1 == 1);
     let parameters = json!({"properties": {
         "s": {"type": "string"}, "i": {"type": "integer"}, "a": {"type": "array"},
         "o": {"type": "object"}, "n": {"type": ["string", "null"]}, "e": {"enum": ["1", 2, null]},
@@ -25,7 +25,7 @@ pub fn fuzz_calls(bytes: &[u8]) {
     let toolbox = Toolbox {
         tools: [Tool { name: "f".to_owned(), parameters, ..Tool::default() }].into(),
         allows_parallel,
-        format: FORMATS[usize::from(choice & 7) % FORMATS.len()],
+        format: FORMATS[usize::from(choice & 15) % FORMATS.len()],
         tag_tokens: has_tag_tokens.then_some([TokenId(0), TokenId(1)]),
     };
     let [open, close] = toolbox.format.tags().unwrap_or_default();

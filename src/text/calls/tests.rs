@@ -1,7 +1,7 @@
 use serde_json::{Value as Json, json};
 
 use super::{
-    formats::{BareJson, XING4_0},
+    formats::{BareJson, QwenCoder, XING4_0},
     *,
 };
 use crate::text::{Output, Segment};
@@ -185,6 +185,10 @@ const FRAGMENTS: &[&str] = &[
     "<|tool_call_start|>[",
     "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>ship<｜tool▁sep｜>",
     "<｜tool▁call▁end｜>",
+    "<tool_call>\n<function=ship>\n<parameter=zip>\n",
+    "<parameter=kg>",
+    "\n</parameter>",
+    "</function>",
     "<param_key>",
     "</param_key>",
     "<param_value>",
@@ -265,6 +269,7 @@ fn each_familys_markup_is_recognised_and_read() {
     for text in [
         "<tool_call>ship<arg_key>kg</arg_key><arg_value>3</arg_value></tool_call><tool_call>wait</tool_call>".to_owned(),
         "<|tool_call_start|>\n[{\"name\": \"ship\", \"arguments\": {\"kg\": 3}}, {\"name\": \"wait\", \"arguments\": {}}]\n<|tool_call_end|>".to_owned(),
+        "<tool_call>\n<function=ship>\n<parameter=kg>\n3\n</parameter>\n</function>\n</tool_call>\n<tool_call>\n<function=wait>\n</function>\n</tool_call>".to_owned(),
         deepseek(["ship<｜tool▁sep｜>{\"kg\": 3}", "wait<｜tool▁sep｜>"], ""),
         deepseek(["function<｜tool▁sep｜>ship\n```json\n{\"kg\": 3}\n```", "function<｜tool▁sep｜>wait\n```json\n{}\n```"], "\n"),
     ] {
@@ -359,6 +364,41 @@ fn llamas_answer_is_a_call_only_if_it_starts_with_one_of_an_offered_tool() {
     }
 }
 
+fn is_qwen_coder(format: &dyn CallFormat) -> bool {
+    format.write("f", &json!({})).contains("<function=")
+}
+
+#[test]
+fn qwen_coders_values_lose_only_the_newlines_around_them() {
+    let quoted = example(&QwenCoder, "track", &json!({"a": "1", "b": "2"}));
+    for value in [
+        "",
+        "\n",
+        "\n  if a > b:\n    <div>\n\n",
+        "a\n</parameter>\nb",
+        "</parameter> is a tag, and so is\n</function> here",
+        &format!("Write\n{quoted}\n{quoted}\nto call it."),
+        &quoted,
+    ] {
+        let arguments = json!({"zip": value, "kg": 3});
+        let (call, read) = (example(&QwenCoder, "ship", &arguments), format!("«ship {arguments}»"));
+        check(&QwenCoder, &format!("{call}\n{call}"), &read.repeat(2));
+    }
+}
+
+#[test]
+fn qwen_coders_usual_slips_are_made_up_for() {
+    for body in [
+        "<function=ship><parameter=zip>1</parameter><parameter=either>True</parameter></function>",
+        "\n<function=ship>\n<parameter=zip>\n1\n</parameter>\n<parameter=either>\ntrue\n</function>\n",
+        "\n<function=ship>\n<parameter=zip>\n1\n</parameter>\n<parameter=either>\ntrue\n</parameter>\n",
+        r#"{"name": "ship", "arguments": {"zip": "1", "either": true}}"#,
+    ] {
+        let text = format!("<tool_call>{body}</tool_call>");
+        check(&QwenCoder, &text, r#"«ship {"zip":"1","either":true}»"#);
+    }
+}
+
 #[test]
 fn any_string_comes_back_as_it_was_written() {
     let mut rng = fastrand::Rng::with_seed(8);
@@ -369,7 +409,10 @@ fn any_string_comes_back_as_it_was_written() {
         }
         let expected = format!("«ship {}»", json!({"zip": value}));
 
-        for format in FORMATS {
+        // Qwen3-Coder's values with its own markup in them have a test of their own.
+        let is_plain = !value.contains("<parameter=") && !value.contains("</function>");
+        let is_plain = is_plain && !value.contains("</parameter>");
+        for format in FORMATS.into_iter().filter(|format| is_plain || !is_qwen_coder(*format)) {
             check(format, &example(format, "ship", &json!({"zip": value})), &expected);
         }
     }

@@ -23,8 +23,9 @@ use crate::text::{
     },
 };
 
-/// Any key. It has no whitespace at either end, because the readers would trim that.
-const KEY: &str = r"/[^<\s]([^<]*[^<\s])?/";
+/// Any key. It has no whitespace at either end, because the readers would trim that, and no
+/// angle bracket, which could be part of a tag.
+const KEY: &str = r"/[^<>\s]([^<>]*[^<>\s])?/";
 
 /// A Lark expression for the tool's arguments: between `pair_tags`, or else as a JSON object. If
 /// the schema cannot be compiled, `lark` keeps the error.
@@ -162,7 +163,7 @@ impl<'a> PairsGrammar<'_, 'a> {
         }
         let types = ArgumentTypes::among(self.schema, self.objects, key, self.tool.is_bound())?;
         // If null is allowed too, it does no harm when the string "null" is read as null.
-        let lookalikes = types.lookalikes(!has_all(JsonType::Null));
+        let lookalikes = types.lookalikes(!has_all(JsonType::Null), self.value[1]);
         let (mut options, mut texts, mut others) = (Vec::new(), Vec::new(), Vec::new());
         let is_read = |text: &&str| types.is_read_as_string(text) && !text.contains(self.value[1]);
         for variant in &choices {

@@ -31,15 +31,12 @@ impl Calling<'_> {
     pub(super) fn any_call(self, tools: &[Tool], text: Option<&str>, lark: &mut Lark) -> String {
         let Toolbox { format, tag_tokens, .. } = self.toolbox;
         // Free text could run past a closing tag that is spelled out, so the tag must be a token.
-        let free =
-            format.pair_tags().map(|tags| tags.key[0]).zip(text).filter(|_| tag_tokens.is_some());
-        let body = |tool: &Tool| match free.filter(|_| !tool.is_bound()) {
-            Some((key, text)) => {
-                format!("{} ({SPACE}? {} {text})?", literal(&tool.name), literal(key))
-            }
-            None => {
+        let text = text.filter(|_| tag_tokens.is_some());
+        let body = |tool: &Tool| {
+            let text = text.filter(|_| !tool.is_bound());
+            text.and_then(|text| format.loose_grammar(&tool.name, text)).unwrap_or_else(|| {
                 format.grammar(&tool.name, &arguments::expression(tool, format.pair_tags(), lark))
-            }
+            })
         };
         let bodies = Vec::from_iter(tools.iter().map(body));
         lark.rule(&bodies.join(" | "))

@@ -5,23 +5,25 @@ mod deepseek;
 mod json;
 mod json_list;
 mod pairs;
+mod qwen_coder;
 
 use serde_json::Value as Json;
 
 pub use self::json::JsonCalls;
 #[cfg(test)]
-pub use self::{bare_json::BareJson, pairs::XING4_0};
+pub use self::{bare_json::BareJson, pairs::XING4_0, qwen_coder::QwenCoder};
 use super::{format::CallFormat, reader::CallReader, toolbox::Toolbox};
 use crate::text::segments::Segment;
 
 /// Every format, in the order in which [`format_of`] tries them.
-pub const FORMATS: [&dyn CallFormat; 7] = [
+pub const FORMATS: [&dyn CallFormat; 8] = [
     &JsonCalls,
     &pairs::XING4_0,
     &pairs::GLM,
     &json_list::JsonList,
     &deepseek::V3_1,
     &deepseek::V3,
+    &qwen_coder::QwenCoder,
     &bare_json::BareJson,
 ];
 

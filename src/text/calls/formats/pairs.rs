@@ -15,7 +15,7 @@ use crate::text::{
     calls::{
         format::{CallBody, CallFormat, Closing, PairTags},
         json_arguments::JsonArguments,
-        lark_terms::literal,
+        lark_terms::{SPACE, literal},
         writer::CallWriter,
     },
     jinja::dumps,
@@ -51,44 +51,36 @@ impl CallFormat for Pairs {
     }
 
     fn body(&self) -> Box<dyn CallBody> {
-        let ([open_key, close_key], [open_value, close_value]) = (self.key, self.value);
-        let tags = [
-            (PairTag::OpenKey, open_key),
-            (PairTag::CloseKey, close_key),
-            (PairTag::OpenValue, open_value),
-            (PairTag::CloseValue, close_value),
-        ];
-        Box::new(PairsBody {
-            tags,
-            held: String::new(),
-            state: PairState::Name,
-            text: String::new(),
-        })
+        Box::new(PairsBody::new(PairTags { key: self.key, value: self.value }))
     }
 
     fn grammar(&self, name: &str, arguments: &str) -> String {
         format!("{} {arguments}", literal(name))
     }
+
+    fn loose_grammar(&self, name: &str, text: &str) -> Option<String> {
+        Some(format!("{} ({SPACE}? {} {text})?", literal(name), literal(self.key[0])))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum PairTag {
+pub enum PairTag {
     OpenKey,
     CloseKey,
     OpenValue,
     CloseValue,
 }
 
-struct PairsBody {
+pub struct PairsBody {
     tags: [(PairTag, &'static str); 4],
     /// What may be the start of a tag.
-    held: String,
-    state: PairState,
+    pub held: String,
+    pub state: PairState,
     /// The text of the current name, key or value that has not been passed on yet.
-    text: String,
+    pub text: String,
 }
 
-enum PairState {
+pub enum PairState {
     Name,
     Key,
     AfterKey,
@@ -101,9 +93,9 @@ enum PairState {
 
 /// Tracks where a bare value may end. Offsets are into the text that has not been passed on.
 #[derive(Default)]
-struct ValueEnd {
+pub struct ValueEnd {
     /// The offset of a closing tag that only whitespace has followed so far.
-    candidate: Option<usize>,
+    pub candidate: Option<usize>,
     /// A value may quote whole calls, for instance when the model writes a manual. This counts the
     /// `<arg_value>` tags of quoted calls that are still open. Their closing tags do not end the
     /// real value.
@@ -139,7 +131,17 @@ impl ValueEnd {
 }
 
 impl PairsBody {
-    fn take_character(&mut self, c: char, writer: &mut CallWriter) -> bool {
+    pub fn new(PairTags { key, value }: PairTags) -> Self {
+        let tags = [
+            (PairTag::OpenKey, key[0]),
+            (PairTag::CloseKey, key[1]),
+            (PairTag::OpenValue, value[0]),
+            (PairTag::CloseValue, value[1]),
+        ];
+        Self { tags, held: String::new(), state: PairState::Name, text: String::new() }
+    }
+
+    pub fn take_character(&mut self, c: char, writer: &mut CallWriter) -> bool {
         self.text.push(c);
         match &mut self.state {
             PairState::Name => return writer.may_be_name(&self.text),
@@ -151,7 +153,7 @@ impl PairsBody {
 
     /// Returns false if the tag shows that the body is no call. Missing and doubled tags are
     /// tolerated.
-    fn take_tag(&mut self, tag: PairTag, spelling: &str, writer: &mut CallWriter) -> bool {
+    pub fn take_tag(&mut self, tag: PairTag, spelling: &str, writer: &mut CallWriter) -> bool {
         if let PairState::Value(end) = &mut self.state {
             if let (PairTag::OpenKey, Some(at)) = (tag, end.candidate) {
                 writer.value(&mem::take(&mut self.text)[..at]);
@@ -196,7 +198,7 @@ impl PairsBody {
         true
     }
 
-    fn stream_value(&mut self, writer: &mut CallWriter) {
+    pub fn stream_value(&mut self, writer: &mut CallWriter) {
         if matches!(
             self.state,
             PairState::Value(ValueEnd { candidate: None, first_quoted: None, .. })

@@ -6,12 +6,14 @@ use super::*;
 use crate::text::{Output, calls::CallFormat};
 
 /// What the model picks from when the grammar forbids its text: mostly ways to close what is open.
-const FILLERS: [&str; 14] = [
+const FILLERS: [&str; 16] = [
     "\"",
     "]",
     "}",
     "</param_value>",
     "</arg_value>",
+    "\n</parameter>",
+    "</function>",
     "</tool_call>",
     "[",
     ",",
@@ -84,6 +86,11 @@ impl GrammarRig {
             let is_after_value = || self.tokenizer.decode(&tokens).ends_with("_value>");
             if token.is_none() && is_after_value() && rng.u8(..8) > 0 {
                 rest = b"</tool_call>";
+                token = self.towards(&grammar, rest);
+            }
+            let is_after_parameter = || self.tokenizer.decode(&tokens).ends_with("</parameter>");
+            if token.is_none() && is_after_parameter() && rng.u8(..8) > 0 {
+                rest = b"</function></tool_call>";
                 token = self.towards(&grammar, rest);
             }
             if token.is_none() {
