@@ -48,11 +48,14 @@ pub fn probe(jinja: &Jinja, source: &str) -> (Abilities, Option<&'static dyn Cal
         ..Abilities::default()
     };
 
-    let try_style = |(arguments_as_text, has_no_content)| {
-        let style = CallStyle { arguments_as_text, has_no_content, ..CallStyle::default() };
+    let try_style = |(arguments_as_text, has_no_content, has_short_ids)| {
+        let style =
+            CallStyle { arguments_as_text, has_no_content, has_short_ids, ..CallStyle::default() };
         Some((style, tool_round(jinja, style, "", &CITIES[..1])?))
     };
-    let found = [(false, false), (true, false), (true, true)].into_iter().find_map(try_style);
+    let styles =
+        [(false, false, false), (false, false, true), (true, false, false), (true, true, false)];
+    let found = styles.into_iter().find_map(try_style);
     let format_of = |round: &str| calls::format_of(round, TOOL, &json!({"city": CITIES[0]}));
     let Some((style, format)) = found.and_then(|(style, round)| Some((style, format_of(&round)?)))
     else {
@@ -75,8 +78,7 @@ pub fn probe(jinja: &Jinja, source: &str) -> (Abilities, Option<&'static dyn Cal
 /// Renders an assistant turn that calls the tool for each city, and the results. `None` if the
 /// template drops the remark, a call or the results.
 fn tool_round(jinja: &Jinja, style: CallStyle, remark: &str, cities: &[&str]) -> Option<String> {
-    // Mistral's templates insist on ids of nine characters.
-    let ids = ["call12345", "call67890"];
+    let ids = ["call_probe_1", "call_probe_2"];
     let call = |(city, id)| {
         let function = json!({"name": TOOL, "arguments": {"city": city}});
         json!({"id": id, "type": "function", "function": function})

@@ -5,6 +5,7 @@
 use std::mem;
 
 use serde_json::{Value as Json, json};
+use sha2::{Digest, Sha256};
 
 use super::{
     calls::{self, CallFormat, JsonCalls},
@@ -111,11 +112,14 @@ pub struct CallStyle {
     /// The template takes one call per message, so each call gets a message, followed by its
     /// result.
     pub one_at_a_time: bool,
+    /// Ids must have nine characters, as in Mistral's templates.
+    pub has_short_ids: bool,
 }
 
 impl CallStyle {
     /// Reshapes the messages that have calls. Tool results must be in the order of their calls.
-    pub fn apply(self, messages: Vec<Json>) -> Vec<Json> {
+    pub fn apply(self, mut messages: Vec<Json>) -> Vec<Json> {
+        messages.iter_mut().filter(|_| self.has_short_ids).for_each(shorten_ids);
         let (mut styled, mut messages) = (Vec::new(), messages.into_iter().peekable());
         while let Some(mut message) = messages.next() {
             let Some(Json::Array(mut calls)) = message.get_mut("tool_calls").map(Json::take) else {
@@ -144,6 +148,22 @@ impl CallStyle {
         }
         styled
     }
+}
+
+/// Replaces each call's id by nine characters of its hash, so that a call and its result still match.
+fn shorten_ids(message: &mut Json) {
+    let shorten = |id: &mut Json| {
+        let digest = Sha256::digest(id.as_str().unwrap_or_default());
+        *id = String::from_iter(
+            digest[..9].iter().filter_map(|&byte| char::from_digit(u32::from(byte) % 36, 36)),
+        )
+        .into();
+    };
+    if message["role"] == "tool" {
+        shorten(&mut message["tool_call_id"]);
+    }
+    let calls = message.get_mut("tool_calls").and_then(Json::as_array_mut);
+    calls.into_iter().flatten().filter_map(|call| call.get_mut("id")).for_each(shorten);
 }
 
 /// Fills in a tool's `description` and `parameters`, without which some templates fail.

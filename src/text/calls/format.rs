@@ -7,6 +7,7 @@ use crate::text::segments::CALL_TAGS;
 
 pub trait CallFormat: Sync {
     /// The tags around a body. `None` if the format has none, so that the body is the whole answer.
+    /// The closing tag is empty if a body lasts until the next one, or to the end of the answer.
     fn tags(&self) -> Option<[&'static str; 2]> {
         Some(CALL_TAGS)
     }

@@ -128,7 +128,7 @@ impl CallReader {
                 let first = self.held.remove(0);
                 self.take(first);
             }
-            if let Some(tag) = tags.into_iter().find(|&tag| tag == self.held) {
+            if let Some(tag) = tags.into_iter().find(|&tag| tag == self.held && !tag.is_empty()) {
                 self.held.clear();
                 self.take_tag(tag, tag == tags[0]);
             }

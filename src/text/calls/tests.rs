@@ -183,6 +183,8 @@ const FRAGMENTS: &[&str] = &[
     r#"<tool_call>{"name": "ship", "arguments": {"#,
     r#"{"name": "ship", "parameters": {"#,
     "<|tool_call_start|>[",
+    "[TOOL_CALLS]",
+    "[TOOL_CALLS]ship[ARGS]{",
     "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>ship<｜tool▁sep｜>",
     "<｜tool▁call▁end｜>",
     "<tool_call>\n<function=ship>\n<parameter=zip>\n",
@@ -270,6 +272,8 @@ fn each_familys_markup_is_recognised_and_read() {
         "<tool_call>ship<arg_key>kg</arg_key><arg_value>3</arg_value></tool_call><tool_call>wait</tool_call>".to_owned(),
         "<|tool_call_start|>\n[{\"name\": \"ship\", \"arguments\": {\"kg\": 3}}, {\"name\": \"wait\", \"arguments\": {}}]\n<|tool_call_end|>".to_owned(),
         "<tool_call>\n<function=ship>\n<parameter=kg>\n3\n</parameter>\n</function>\n</tool_call>\n<tool_call>\n<function=wait>\n</function>\n</tool_call>".to_owned(),
+        r#"[TOOL_CALLS] [{"name": "ship", "arguments": {"kg": 3}, "id": "a1b2c3d4e"}, {"name": "wait", "arguments": {}}]"#.to_owned(),
+        r#"[TOOL_CALLS]ship[CALL_ID]a1b2c3d4e[ARGS]{"kg": 3}[TOOL_CALLS]wait[ARGS]{}"#.to_owned(),
         deepseek(["ship<｜tool▁sep｜>{\"kg\": 3}", "wait<｜tool▁sep｜>"], ""),
         deepseek(["function<｜tool▁sep｜>ship\n```json\n{\"kg\": 3}\n```", "function<｜tool▁sep｜>wait\n```json\n{}\n```"], "\n"),
     ] {

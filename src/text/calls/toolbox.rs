@@ -11,7 +11,7 @@ pub struct Toolbox {
     pub allows_parallel: bool,
     pub format: &'static dyn CallFormat,
     /// The tokens of the format's tags. `None` if the vocabulary lacks them, so that they are
-    /// matched as text.
+    /// matched as text. If the format has no closing tag, both are the opening one.
     pub tag_tokens: Option<[TokenId; 2]>,
 }
 
@@ -23,7 +23,9 @@ impl Toolbox {
         allows_parallel: bool,
         tokens_of: impl FnOnce([&str; 2]) -> Option<[TokenId; 2]>,
     ) -> Self {
-        let tag_tokens = format.tags().and_then(tokens_of);
+        let tag_tokens = (format.tags()).and_then(|[open, close]| {
+            tokens_of([open, if close.is_empty() { open } else { close }])
+        });
         Self { tools: tools.into(), allows_parallel, format, tag_tokens }
     }
 }

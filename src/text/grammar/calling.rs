@@ -67,8 +67,9 @@ impl Calling<'_> {
                 // If punctuation follows the opening tag, as in "use `<tool_call>`", the text only
                 // mentions the tag and no call has to follow.
                 let [open, close] = tokens.map(|token| tag(Some(token), ""));
+                let or_close = if close == open { String::new() } else { format!(" | {close}") };
                 let mention = format!("{SPACE}? {}", lark.regex(r#"[`'",.;:)](?s:.*)"#));
-                format!("({text} ({open} ({rest} | {mention}) | {close}))* {text}")
+                format!("({text} ({open} ({rest} | {mention}){or_close}))* {text}")
             }
             None => format!("({} {rest})* {}", lark.text_through(open), lark.regex(ANY_TEXT)),
         }
@@ -77,8 +78,11 @@ impl Calling<'_> {
     /// An expression for a body and its closing tag.
     fn after_opening_tag(self, call: &str, lark: &mut Lark) -> String {
         let Toolbox { format, tag_tokens, .. } = self.toolbox;
-        let close = tag(tag_tokens.map(|tags| tags[1]), format.tags().unwrap_or_default()[1]);
-        lark.rule(&format!("{SPACE}? ({}) {SPACE}? {close}", self.body(call)))
+        let close = match format.tags().unwrap_or_default()[1] {
+            "" => String::new(),
+            close => format!("{SPACE}? {}", tag(tag_tokens.map(|tags| tags[1]), close)),
+        };
+        lark.rule(&format!("{SPACE}? ({}) {close}", self.body(call)))
     }
 
     fn body(self, call: &str) -> String {

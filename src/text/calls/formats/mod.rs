@@ -4,6 +4,7 @@ mod bare_json;
 mod deepseek;
 mod json;
 mod json_list;
+mod mistral;
 mod pairs;
 mod qwen_coder;
 
@@ -16,7 +17,7 @@ use super::{format::CallFormat, reader::CallReader, toolbox::Toolbox};
 use crate::text::segments::Segment;
 
 /// Every format, in the order in which [`format_of`] tries them.
-pub const FORMATS: [&dyn CallFormat; 8] = [
+pub const FORMATS: [&dyn CallFormat; 10] = [
     &JsonCalls,
     &pairs::XING4_0,
     &pairs::GLM,
@@ -24,6 +25,8 @@ pub const FORMATS: [&dyn CallFormat; 8] = [
     &deepseek::V3_1,
     &deepseek::V3,
     &qwen_coder::QwenCoder,
+    &mistral::MistralList,
+    &mistral::Mistral,
     &bare_json::BareJson,
 ];
 
@@ -49,5 +52,5 @@ pub fn inner_tags() -> impl Iterator<Item = &'static str> {
 }
 
 pub fn all_tags() -> impl Iterator<Item = &'static str> {
-    FORMATS.into_iter().filter_map(CallFormat::tags).flatten()
+    FORMATS.into_iter().filter_map(CallFormat::tags).flatten().filter(|tag| !tag.is_empty())
 }
