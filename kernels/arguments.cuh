@@ -106,6 +106,15 @@ struct CopyRowsArguments {
     int copies;  // of each row, side by side in the target
 };
 
+struct CombineArguments {
+    float* x;
+    const float* other;
+    int width;
+    int is_swiglu;  // x = silu(x) * other; otherwise x += factor * other
+    float factor;
+    int unused;
+};
+
 // Experts in host memory. See host_experts.cu.
 constexpr int REGROUP_BLOCK_BYTES = 16 << 10;  // what one thread block writes
 

@@ -1,4 +1,4 @@
-// Row copies and RMSNorm. A block takes one row, in 16-byte loads, and is bound by memory.
+// Row copies, RMSNorm and elementwise ops, which are all bound by memory.
 #include "block.cuh"
 
 // Grid: [rows or moves, copies].
@@ -27,4 +27,13 @@ KERNEL(bias_and_norm, ROW_THREADS, BiasAndNormArguments) {
     if (!part.weight) return;
     const float scale = 1.0f / sqrtf(sum_lanes(squares) / width + part.epsilon);
     for (int i = lane(); i < width; i += WARP) x[i] *= scale * part.weight[i];
+}
+
+// The elementwise steps of a LoRA adapter, in place. Grid: [rows, runs of ROW_THREADS columns].
+KERNEL(combine, ROW_THREADS, CombineArguments) {
+    const int column = blockIdx.y * ROW_THREADS + threadIdx.x;
+    if (column >= a.width) return;
+    const size_t at = size_t(blockIdx.x) * a.width + column;
+    const float x = a.x[at], other = a.other[at];
+    a.x[at] = a.is_swiglu ? x * sigmoid(x) * other : fmaf(a.factor, other, x);
 }

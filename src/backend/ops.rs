@@ -31,6 +31,8 @@ pub trait Backend: Memory {
     type Cache: Send;
     /// The format of the KV cache, unless the user asks for Q8_0.
     const CACHE_FORMAT: Format;
+    /// The inputs of an F16 matrix must be a multiple of this.
+    const INPUTS_MULTIPLE: usize = 1;
 
     /// Refuses a model that the kernels cannot run.
     fn check_needs(_needs: KernelNeeds) -> Result<()> {
@@ -100,6 +102,18 @@ pub trait Backend: Memory {
         matrices: [&Self::Matrix; N],
         outs: [&mut Self::Buffer; N],
     );
+
+    /// `out += factor * x · matrixᵀ`, for a LoRA adapter. `out` must already have its shape.
+    fn add_product(
+        &mut self,
+        x: &Self::Buffer,
+        matrix: &Self::Matrix,
+        factor: f32,
+        out: &mut Self::Buffer,
+    );
+
+    /// `gate = silu(gate) * up`, for a block that `glu` cannot run in one piece.
+    fn swiglu(&mut self, gate: &mut Self::Buffer, up: &Self::Buffer);
 
     /// A projection for a caller that wants only each row's argmax, such as a greedy draft. Outputs
     /// that `sketch` ranks low may be left as minus infinity; rarely, the true maximum is among

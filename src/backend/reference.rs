@@ -163,6 +163,16 @@ impl Backend for Reference {
         }
     }
 
+    fn add_product(&mut self, x: &Rows, matrix: &Vec<Rows>, factor: f32, out: &mut Rows) {
+        for row in 0..x.rows() {
+            add_scaled(out.row_mut(row), factor, &multiply(&matrix[0], x.row(row)));
+        }
+    }
+
+    fn swiglu(&mut self, gate: &mut Rows, up: &Rows) {
+        gate.values_mut().iter_mut().zip(up.values()).for_each(|(g, up)| *g *= sigmoid(*g) * up);
+    }
+
     fn boundary(
         &mut self,
         residual: &mut Residual<Self>,

@@ -50,7 +50,7 @@ use self::{
     feed_forward::FeedForward,
     gate::sum_parts,
     hadamard::rotate_blocks,
-    kernels::{Packing, attention::HeadShape},
+    kernels::{FLOAT_BLOCK, Packing, attention::HeadShape},
     kv_cache::KvCache,
     latent::LatentAttention,
     machine::Machine,
@@ -187,6 +187,7 @@ impl Backend for Cpu {
     type Experts = Glu<Packed>;
     type Cache = KvCache;
     const CACHE_FORMAT: Format = Format::F16;
+    const INPUTS_MULTIPLE: usize = FLOAT_BLOCK;
 
     fn load_matrix(&self, stack: &[HostMatrix]) -> Result<Packed> {
         let packed = self.machine.kernels.pack(stack)?;
@@ -259,6 +260,18 @@ impl Backend for Cpu {
 
     fn project<const N: usize>(&mut self, x: &Rows, matrices: [&Packed; N], outs: [&mut Rows; N]) {
         self.machine.project(x, &self.is_bulk, matrices, outs);
+    }
+
+    fn add_product(&mut self, x: &Rows, matrix: &Packed, factor: f32, out: &mut Rows) {
+        self.machine.add_product(x, matrix, factor, out);
+    }
+
+    fn swiglu(&mut self, gate: &mut Rows, up: &Rows) {
+        let Machine { pool, kernels, profiler, .. } = &mut self.machine;
+        let _lap = profiler.lap("swiglu");
+        pool.each_piece(gate.into(), 1, |row, columns, mut gate| {
+            kernels.swiglu(gate.row_mut(0), &up.row(row)[columns]);
+        });
     }
 
     fn project_for_argmax(

@@ -22,6 +22,7 @@ pub enum Kernel {
     BestTokens,
     BiasAndNorm,
     CollapseStreams,
+    Combine,
     Convolve,
     CopyRows,
     Embed,
@@ -46,11 +47,12 @@ pub enum Kernel {
 
 impl Kernel {
     /// In the enum's order.
-    pub const ALL: [Self; 23] = [
+    pub const ALL: [Self; 24] = [
         Self::Attend,
         Self::BestTokens,
         Self::BiasAndNorm,
         Self::CollapseStreams,
+        Self::Combine,
         Self::Convolve,
         Self::CopyRows,
         Self::Embed,
@@ -78,6 +80,7 @@ impl Kernel {
             Self::BestTokens => "best_tokens",
             Self::BiasAndNorm => "bias_and_norm",
             Self::CollapseStreams => "collapse_streams",
+            Self::Combine => "combine",
             Self::Convolve => "convolve",
             Self::CopyRows => "copy_rows",
             Self::Embed => "embed",

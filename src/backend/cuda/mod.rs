@@ -79,6 +79,7 @@ impl Backend for Cuda {
     type Experts = Experts;
     type Cache = KvCache;
     const CACHE_FORMAT: Format = Format::F16;
+    const INPUTS_MULTIPLE: usize = GROUP;
 
     fn check_needs(needs: KernelNeeds) -> Result<()> {
         let KernelNeeds {
@@ -180,6 +181,16 @@ impl Backend for Cuda {
         self.matmul.run(&std::array::from_fn::<_, N, _>(|i| {
             Product::new(matrices[i], x.view(), outs[i].view())
         }));
+    }
+
+    fn add_product(&mut self, x: &Buffer, matrix: &Matrix, factor: f32, out: &mut Buffer) {
+        self.addend.reshape(x.rows, matrix.outputs);
+        self.matmul.run(&[Product::new(matrix, x.view(), self.addend.view())]);
+        self.launch_combine(out, &self.addend, Some(factor));
+    }
+
+    fn swiglu(&mut self, gate: &mut Buffer, up: &Buffer) {
+        self.launch_combine(gate, up, None);
     }
 
     fn boundary(

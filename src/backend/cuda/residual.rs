@@ -85,6 +85,24 @@ impl Cuda {
         unsafe { self.device.queue().push(launch, &arguments) };
     }
 
+    /// `x += factor * other`, or without a factor, `x = silu(x) * other`.
+    pub(super) fn launch_combine(&self, x: &Buffer, other: &Buffer, factor: Option<f32>) {
+        assert_eq!([x.rows, x.width], [other.rows, other.width]);
+        let arguments = CombineArguments {
+            x: x.address(),
+            other: other.address(),
+            width: x.width as u32,
+            is_swiglu: factor.is_none().into(),
+            factor: factor.unwrap_or_default(),
+            unused: 0,
+        };
+        let grid = [x.rows, x.width.div_ceil(ROW_THREADS), 1];
+        // SAFETY: the shapes were checked.
+        unsafe {
+            self.device.queue().push(Launch::new(Kernel::Combine, grid, ROW_THREADS, 0), &arguments)
+        };
+    }
+
     pub(super) fn launch_boundary(
         &mut self,
         residual: &mut Residual<Self>,

@@ -27,6 +27,8 @@ pub struct Cuda {
     pub(super) absorbed: Buffer,
     /// `[rows, heads, latent]`: MLA's output, before the value's up-projection.
     pub(super) attended: Buffer,
+    /// The product of `add_product`.
+    pub(super) addend: Buffer,
     /// `BoundaryArguments::partials`
     pub(super) gate_partials: Allocation,
 }
@@ -47,6 +49,7 @@ impl Cuda {
             embedded: Buffer::empty(device),
             absorbed: Buffer::empty(device),
             attended: Buffer::empty(device),
+            addend: Buffer::empty(device),
             gate_partials: Allocation::empty(device),
         }
     }

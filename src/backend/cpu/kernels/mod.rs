@@ -41,6 +41,7 @@ use self::{
     read_order::ReadOrder,
 };
 pub use self::{
+    float_layouts::FLOAT_BLOCK,
     gemm::{Gemm, MAX_TILE_ROWS, even_runs},
     kv_head::KvHead,
     layout_of::packed_bytes,
