@@ -114,7 +114,7 @@ mod tests {
 
     #[test]
     fn flags_that_would_change_results_are_refused_by_name() {
-        let error = check("x --lora=a.gguf").unwrap_err().to_string();
-        assert!(error.starts_with("--lora is not supported; "), "{error}");
+        let error = check("x --control-vector=a.gguf").unwrap_err().to_string();
+        assert!(error.starts_with("--control-vector is not supported; "), "{error}");
     }
 }

@@ -9,7 +9,9 @@ use crate::weights::hub::{self, Room};
 
 /// A download is refused if the model would not fit on the `devices`.
 pub fn find_model(flags: &Flags, devices: &Devices) -> Result<Model> {
-    let open = |path: &Path, typed| Model::at(path, typed, flags)?.check_context(flags);
+    let open = |path: &Path, typed| {
+        Model::at(path, typed, flags)?.with_adapters(flags)?.check_context(flags)
+    };
     match (&flags.model, &flags.hf_repo) {
         (Some(path), None) if hints::is_like_repository(path) => {
             bail!("{0}: no such file or folder; to download it, give -hf {0}", path.display())

@@ -209,7 +209,6 @@ const SETTINGS: &[(Fate, &str)] = &[
          --pooling <value> LLAMA_ARG_POOLING
          --embd-normalize <value>
          --spm-infill
-         --lora-init-without-apply
          --control-vector-layer-range <value> <value>
          --models-max <value> LLAMA_ARG_MODELS_MAX
          --models-memory-margin <value> LLAMA_ARG_MODELS_MEMORY_MARGIN
@@ -231,10 +230,12 @@ const SETTINGS: &[(Fate, &str)] = &[
          --no-cors-credentials LLAMA_ARG_NO_CORS_CREDENTIALS",
     ),
     (
-        Refused("merge the adapter or vector into the weights first"),
-        "--lora <value> LLAMA_ARG_LORA
-         --lora-scaled <value>
-         --control-vector <value>
+        Refused("adapters cannot be switched while the server runs, so leave out those that you do not want"),
+        "--lora-init-without-apply",
+    ),
+    (
+        Refused("merge the vector into the weights first"),
+        "--control-vector <value>
          --control-vector-scaled <value>",
     ),
     (

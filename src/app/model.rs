@@ -9,7 +9,9 @@ use super::{
     flags::{Flags, Speculation},
 };
 use crate::{
-    model::{Family, ModelConfig, check_tensors, family_of, open_checkpoint, read_config},
+    model::{
+        Family, ModelConfig, add_adapter, check_tensors, family_of, open_checkpoint, read_config,
+    },
     text::Tokenizer,
     weights::Checkpoint,
 };
@@ -36,6 +38,19 @@ impl Model {
         checkpoint.rope = flags.overrides.rope();
         let config = read_config(&checkpoint).context(typed.clone())?;
         Ok(Self { family: family_of(&checkpoint)?, config, typed, checkpoint })
+    }
+
+    pub fn with_adapters(mut self, flags: &Flags) -> Result<Self> {
+        for (number, (path, scale)) in flags.overrides.adapters().enumerate() {
+            // The model is checked alone first, so that a later fault is known to be an adapter's.
+            if number == 0 {
+                check_tensors(&self.config, &self.checkpoint).context(self.typed.clone())?;
+            }
+            add_adapter(&mut self.checkpoint, path, scale)
+                .and_then(|()| check_tensors(&self.config, &self.checkpoint))
+                .with_context(|| format!("LoRA adapter {}", path.display()))?;
+        }
+        Ok(self)
     }
 
     pub fn check_context(self, flags: &Flags) -> Result<Self> {

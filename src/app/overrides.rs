@@ -1,5 +1,7 @@
 //! The flags that take the place of a model's own settings, with llama-server's meanings.
 
+use std::path::{Path, PathBuf};
+
 use clap::{Args, ValueEnum};
 use serde_json::Value;
 
@@ -10,6 +12,12 @@ pub struct OverrideFlags {
     /// Replace settings of the model, as in xing4_0.context_length=int:524288. The types are int, float, bool and str
     #[arg(long, value_name = "KEY=TYPE:VALUE,...", value_parser = key_overrides)]
     override_kv: Vec<KeyOverrides>,
+    /// LoRA adapters to apply: PEFT folders or GGUF files
+    #[arg(long, env = "LLAMA_ARG_LORA", value_name = "PATH,...", value_delimiter = ',')]
+    lora: Vec<PathBuf>,
+    /// LoRA adapters, each with the factor by which to scale it
+    #[arg(long, value_name = "PATH:SCALE,...", value_delimiter = ',', value_parser = scaled_path)]
+    lora_scaled: Vec<(PathBuf, f32)>,
     /// The RoPE scaling method, for a longer context [default: the model's, or linear]
     #[arg(long, env = "LLAMA_ARG_ROPE_SCALING_TYPE", value_enum)]
     rope_scaling: Option<Scaling>,
@@ -50,9 +58,22 @@ enum Scaling {
 #[derive(Clone)]
 struct KeyOverrides(Vec<KeyOverride>);
 
+fn scaled_path(text: &str) -> Result<(PathBuf, f32), &'static str> {
+    let parse =
+        |(path, scale): (&str, &str)| Some((path.into(), scale.trim().parse::<f32>().ok()?));
+    let parsed = text.rsplit_once(':').and_then(parse);
+    parsed.filter(|(_, scale)| scale.is_finite()).ok_or("expected PATH:SCALE, as in style.gguf:0.5")
+}
+
 impl OverrideFlags {
     pub fn keys(&self) -> Vec<KeyOverride> {
         self.override_kv.iter().flat_map(|argument| argument.0.clone()).collect()
+    }
+
+    /// Each LoRA adapter with its scale.
+    pub fn adapters(&self) -> impl Iterator<Item = (&Path, f32)> {
+        let scaled = self.lora_scaled.iter().map(|(path, scale)| (&**path, *scale));
+        self.lora.iter().map(|path| (&**path, 1.0)).chain(scaled)
     }
 
     pub fn rope(&self) -> RopeOverrides {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use super::config::ModelConfig;
 use crate::{
     backend::{Backend, ExpertsPlace, Norm},
-    weights::{Checkpoint, HostMatrix},
+    weights::{Checkpoint, HostMatrix, LowRankChange},
 };
 
 pub struct Loader<'a, B> {
@@ -65,6 +65,11 @@ impl<'a, B: Backend> Loader<'a, B> {
 
     pub fn matrix(&self, role: &str, shape: [usize; 2]) -> Result<B::Matrix> {
         self.upload(role, &[self.host_matrix(role, shape)?])
+    }
+
+    /// What LoRA adapters add to a matrix.
+    pub fn changes(&self, role: &str, shape: [usize; 2]) -> Result<Vec<LowRankChange>> {
+        self.checkpoint.changes(&self.full_name(role), shape)
     }
 
     /// A router or a hyper-connection's projection, which is never quantised at load.

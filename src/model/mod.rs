@@ -43,7 +43,7 @@ pub use self::{
     kv_cache::{KvCacheSize, MOST_RING_DRAFTS, RING_REWIND, needs_rings},
     load::{Placement, Weights},
     mtp::{DraftedRows, MtpOutput, Previous},
-    open::{open_checkpoint, read_config},
+    open::{add_adapter, open_checkpoint, read_config},
     pass::Pass,
     row_cost::RowCost,
     unread::check_tensors,

@@ -10,11 +10,27 @@ use super::{
     families::{family_of, find_dialect},
     unread::check_settings,
 };
-use crate::weights::{self, Checkpoint, KeyOverride};
+use crate::weights::{self, Adapter, Checkpoint, KeyOverride};
 
 /// Opens a GGUF file or a Hugging Face folder, in the dialect of its family.
 pub fn open_checkpoint(path: &Path, overrides: &[KeyOverride]) -> Result<Checkpoint> {
     weights::open(path, overrides, find_dialect)
+}
+
+/// Adds the LoRA adapter at `path`, times `strength`. `check_tensors` then checks that it fits.
+pub fn add_adapter(checkpoint: &mut Checkpoint, path: &Path, strength: f32) -> Result<()> {
+    let (adapter, family) = (Adapter::open(path, strength)?, family_of(checkpoint)?);
+    if let Some(architecture) = adapter.architecture.as_deref() {
+        // llama.cpp's converter writes Mistral as Llama.
+        let is_mistral = (architecture, family.name) == ("llama", "mistral");
+        ensure!(
+            is_mistral || family.architectures.contains(&architecture),
+            "this adapter is for a {architecture:.80} model, and not for a {} one",
+            family.name
+        );
+    }
+    checkpoint.add_adapter(adapter, &family.dialect);
+    Ok(())
 }
 
 /// Asks the checkpoint's family for its layers, and refuses settings that the family did not follow.

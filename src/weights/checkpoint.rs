@@ -15,8 +15,10 @@ use serde_json::{Map, Value};
 
 use super::{
     config::{RawConfig, UnreadSetting},
+    dialect::Dialect,
     digest,
     fp8::ScaleGrid,
+    lora::{Adapter, AdapterScale, LowRankChange},
     names::{self, TensorKind},
     overrides::RopeOverrides,
     tensor::{HostMatrix, Tensor},
@@ -29,6 +31,16 @@ pub enum Naming {
     Gguf,
     /// Holds the family's `Dialect::tensor_names`.
     HuggingFace(&'static [(&'static str, &'static str)]),
+}
+
+impl Naming {
+    fn translate(self, gguf_name: &str) -> String {
+        let own = match self {
+            Self::HuggingFace(own) => names::hugging_face(gguf_name, own),
+            Self::Gguf => None,
+        };
+        own.unwrap_or_else(|| gguf_name.to_owned())
+    }
 }
 
 pub struct TensorSize {
@@ -52,10 +64,24 @@ pub struct UnreadTensor<'a> {
     pub is_blank: bool,
 }
 
+/// An adapter whose tensors have joined the checkpoint's, under the names of `factor_names`.
+#[derive(Clone, Copy, Debug)]
+struct Joined {
+    naming: Naming,
+    scale: AdapterScale,
+    pairs_adjacent: bool,
+}
+
+/// These show in errors, so they count the adapters from 1.
+fn factor_names(changed: &str, adapter: usize) -> [String; 2] {
+    ["A", "B"].map(|factor| format!("{changed} ({factor} of LoRA adapter {})", adapter + 1))
+}
+
 pub struct Checkpoint {
     config: RawConfig,
     tensors: Tensors,
     naming: Naming,
+    adapters: Vec<Joined>,
     /// The tensors that have been read so far. Only a dry run keeps this.
     read: Option<Mutex<HashSet<String>>>,
     pub rope: RopeOverrides,
@@ -75,6 +101,7 @@ impl Checkpoint {
             config,
             tensors,
             naming,
+            adapters: Vec::new(),
             read: None,
             rope: RopeOverrides::default(),
             quantize_on_load: false,
@@ -98,6 +125,7 @@ impl Checkpoint {
     pub fn dry_run(&self) -> Self {
         Self {
             read: Some(Mutex::default()),
+            adapters: self.adapters.clone(),
             ..Self::new(self.config.clone(), self.tensors.clone(), self.naming)
         }
     }
@@ -159,6 +187,7 @@ impl Checkpoint {
             config,
             tensors,
             naming,
+            adapters,
             rope,
             quantize_on_load,
             read: _,
@@ -166,7 +195,8 @@ impl Checkpoint {
             max_tokens: _,
             text: _,
         } = self;
-        let settings = format!("{} {naming:?} {rope:?} {quantize_on_load}", config.values);
+        let settings =
+            format!("{} {naming:?} {adapters:?} {rope:?} {quantize_on_load}", config.values);
         digest::of_model(&settings, &tensors.usable, on_hashed)
     }
 
@@ -227,12 +257,38 @@ impl Checkpoint {
         Ok(stack)
     }
 
+    /// The adapter's tensors then count in the digest and the sizes, and are refused if nothing reads them.
+    pub fn add_adapter(&mut self, adapter: Adapter, dialect: &Dialect) {
+        for (changed, factors) in adapter.factors {
+            self.tensors
+                .usable
+                .extend(factor_names(&changed, self.adapters.len()).into_iter().zip(factors));
+        }
+        let is_gguf = adapter.architecture.is_some();
+        self.adapters.push(Joined {
+            naming: if is_gguf { Naming::Gguf } else { Naming::HuggingFace(dialect.tensor_names) },
+            scale: adapter.scale,
+            pairs_adjacent: is_gguf && dialect.gguf_rope_interleave,
+        });
+    }
+
+    /// What the adapters add to the matrix `name`.
+    pub fn changes(&self, name: &str, [outputs, inputs]: [usize; 2]) -> Result<Vec<LowRankChange>> {
+        let mut changes = Vec::new();
+        for (number, &Joined { naming, scale, pairs_adjacent }) in self.adapters.iter().enumerate()
+        {
+            let [down, up] = factor_names(&naming.translate(name), number);
+            let Some(tensor) = self.tensors.usable.get(&down) else { continue };
+            let rank = tensor.shape.iter().rev().nth(1).map_or(1, |&rank| rank.max(1));
+            let (down, up) =
+                (self.find(&down, &[rank, inputs])?, self.find(&up, &[outputs, rank])?);
+            changes.push(LowRankChange { down, up, scale: scale.at_rank(rank), pairs_adjacent });
+        }
+        Ok(changes)
+    }
+
     fn stored_name(&self, name: &str) -> String {
-        let usual = match self.naming {
-            Naming::HuggingFace(own) => names::hugging_face(name, own),
-            Naming::Gguf => None,
-        };
-        let usual = usual.unwrap_or_else(|| name.to_owned());
+        let usual = self.naming.translate(name);
         // Some converters leave `.weight` off some names. So does Transformers where it stacks the experts.
         let bare = usual
             .strip_suffix(".weight")

@@ -13,6 +13,8 @@ mod fp8;
 mod gguf;
 pub mod hub;
 mod locate;
+mod lora;
+mod lora_files;
 mod names;
 mod overrides;
 mod tensor;
@@ -32,6 +34,7 @@ pub use self::{
     digest::of_file as file_digest,
     embedding::Embedding,
     folder::read_text,
+    lora::{Adapter, LowRankChange},
     names::TensorKind,
     overrides::{KeyOverride, RopeOverrides},
     tensor::{HostMatrix, Tensor},

@@ -141,6 +141,11 @@ impl HostMatrix {
         Self { format: Format::F32, rows: values.len() / columns, columns, bytes }
     }
 
+    pub fn f16_from(values: &[f32], columns: usize) -> Self {
+        let bytes = Vec::from_iter(values.iter().flat_map(|&x| f16::from_f32(x).to_le_bytes()));
+        Self { format: Format::F16, rows: values.len() / columns, columns, bytes: bytes.into() }
+    }
+
     pub fn picked_rows(&self, rows: impl ExactSizeIterator<Item = usize>) -> Self {
         let rows = Vec::from_iter(rows.map(|row| self.row(row)));
         Self { rows: rows.len(), bytes: rows.concat().into(), ..*self }
@@ -166,9 +171,7 @@ impl HostMatrix {
     /// Quantised blocks run along rows and cannot be transposed, so a quantised matrix comes out in F16.
     pub fn transposed(&self) -> Self {
         if self.format.block_len() > 1 {
-            let halves = self.to_f32().into_iter().flat_map(|x| f16::from_f32(x).to_le_bytes());
-            return Self { format: Format::F16, bytes: Vec::from_iter(halves).into(), ..*self }
-                .transposed();
+            return Self::f16_from(&self.to_f32(), self.columns).transposed();
         }
         let size = self.format.block_bytes();
         let mut bytes = Vec::with_capacity(self.bytes.len());

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::linear::{Linear, project};
 use crate::{
     backend::{Backend, Glu, Moe},
     model::{
@@ -13,13 +14,22 @@ use crate::{
 
 pub enum FeedForward<B: Backend> {
     Dense(Glu<B::Matrix>),
+    /// A dense block that a LoRA adapter changes, and so cannot run as one op.
+    Adapted(Glu<Linear<B>>),
     Moe(Moe<B>),
 }
 
 impl<B: Backend> FeedForward<B> {
     pub fn load(loader: &Loader<B>, spec: FeedForwardSpec) -> Result<Self> {
         Ok(match spec {
-            FeedForwardSpec::Dense { width } => Self::Dense(load_glu(loader, "", width)?),
+            FeedForwardSpec::Dense { width } => {
+                let glu =
+                    load_glu(loader, "", width, |role, shape| Linear::load(loader, role, shape))?;
+                match glu.gate.is_adapted() || glu.up.is_adapted() || glu.down.is_adapted() {
+                    true => Self::Adapted(glu),
+                    false => Self::Dense(glu.try_map(|linear| Ok(linear.matrix))?),
+                }
+            }
             FeedForwardSpec::Moe(moe) => Self::Moe(load_moe(loader, moe)?),
         })
     }
@@ -27,17 +37,27 @@ impl<B: Backend> FeedForward<B> {
     pub fn forward(&self, Workspace { backend, buffers: b, .. }: &mut Workspace<B>) {
         match self {
             Self::Dense(glu) => backend.glu(&b.normed, glu, &mut b.update),
+            Self::Adapted(Glu { gate, up, down }) => {
+                project(backend, &b.normed, [gate, up], [&mut b.gate, &mut b.up], &mut b.reduced);
+                backend.swiglu(&mut b.gate, &b.up);
+                project(backend, &b.gate, [down], [&mut b.update], &mut b.reduced);
+            }
             Self::Moe(moe) => backend.moe(&b.normed, moe, &mut b.update),
         }
     }
 }
 
-fn load_glu<B: Backend>(loader: &Loader<B>, suffix: &str, width: usize) -> Result<Glu<B::Matrix>> {
+fn load_glu<B: Backend, M>(
+    loader: &Loader<B>,
+    suffix: &str,
+    width: usize,
+    load: impl Fn(&str, [usize; 2]) -> Result<M>,
+) -> Result<Glu<M>> {
     let hidden = loader.config.hidden;
     Ok(Glu {
-        gate: loader.matrix(&format!("ffn_gate{suffix}"), [width, hidden])?,
-        up: loader.matrix(&format!("ffn_up{suffix}"), [width, hidden])?,
-        down: loader.matrix(&format!("ffn_down{suffix}"), [hidden, width])?,
+        gate: load(&format!("ffn_gate{suffix}"), [width, hidden])?,
+        up: load(&format!("ffn_up{suffix}"), [width, hidden])?,
+        down: load(&format!("ffn_down{suffix}"), [hidden, width])?,
     })
 }
 
@@ -64,6 +84,10 @@ fn load_moe<B: Backend>(loader: &Loader<B>, spec: MoeSpec) -> Result<Moe<B>> {
         },
         routing,
         experts: loader.backend.load_experts(experts, loader.experts_place())?,
-        shared: (shared_width > 0).then(|| load_glu(loader, "_shexp", shared_width)).transpose()?,
+        shared: (shared_width > 0)
+            .then(|| {
+                load_glu(loader, "_shexp", shared_width, |role, shape| loader.matrix(role, shape))
+            })
+            .transpose()?,
     })
 }

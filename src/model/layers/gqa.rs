@@ -3,6 +3,7 @@
 
 use anyhow::Result;
 
+use super::linear::{Linear, project, reorder_heads};
 use crate::{
     backend::{Backend, BiasAndNorm, GroupedHeads, Rope},
     model::{
@@ -14,10 +15,10 @@ use crate::{
 const MERGED: &str = "attn_qkv";
 
 pub struct Gqa<B: Backend> {
-    query: B::Matrix,
-    key: B::Matrix,
-    value: B::Matrix,
-    output: B::Matrix,
+    query: Linear<B>,
+    key: Linear<B>,
+    value: Linear<B>,
+    output: Linear<B>,
     /// For the queries, the keys and the values.
     biases_and_norms: Option<[BiasAndNorm<B>; 3]>,
     heads: GroupedHeads,
@@ -32,9 +33,16 @@ impl<B: Backend> Gqa<B> {
             .has(MERGED)
             .then(|| loader.host_matrix(MERGED, [queries + 2 * keys, hidden]))
             .transpose()?;
-        let part = |role, first, rows| match &merged {
-            Some(merged) => loader.upload(MERGED, &[merged.take_rows(first, rows)]),
-            None => loader.matrix(role, [rows, hidden]),
+        let part = |role, first, rows| {
+            let matrix = match &merged {
+                Some(merged) => loader.upload(MERGED, &[merged.take_rows(first, rows)]),
+                None => loader.matrix(role, [rows, hidden]),
+            }?;
+            let mut changes = loader.changes(role, [rows, hidden])?;
+            for change in changes.iter_mut().filter(|_| role != "attn_v") {
+                reorder_heads(change, heads.width, rope.pairing);
+            }
+            Linear::new(loader, matrix, &changes)
         };
         let bias = |role, first: usize, len| match merged {
             Some(_) => {
@@ -62,7 +70,7 @@ impl<B: Backend> Gqa<B> {
             query: part("attn_q", 0, queries)?,
             key: part("attn_k", queries, keys)?,
             value: part("attn_v", queries + keys, keys)?,
-            output: loader.matrix("attn_output", [hidden, queries])?,
+            output: Linear::load(loader, "attn_output", [hidden, queries])?,
             heads,
             rope,
         })
@@ -77,7 +85,7 @@ impl<B: Backend> Gqa<B> {
         let Workspace { backend, buffers: b, .. } = workspace;
         let (rope, batch) = (&self.rope, &batches[cache.batch]);
         let outs = [&mut b.queries, &mut b.keys, &mut b.values];
-        backend.project(&b.normed, [&self.query, &self.key, &self.value], outs);
+        project(backend, &b.normed, [&self.query, &self.key, &self.value], outs, &mut b.reduced);
         if let Some([query, key, value]) = &self.biases_and_norms {
             backend.bias_and_norm([
                 (&mut b.queries, query),
@@ -87,7 +95,7 @@ impl<B: Backend> Gqa<B> {
         }
         backend.store_grouped(&mut b.keys, &b.values, rope, batch, &mut cache.kv);
         backend.attend_grouped(&mut b.queries, self.heads, rope, batch, &cache.kv, &mut b.attended);
-        backend.project(&b.attended, [&self.output], [&mut b.update]);
+        project(backend, &b.attended, [&self.output], [&mut b.update], &mut b.reduced);
     }
 
     /// Fills the KV cache without attending.
@@ -98,7 +106,13 @@ impl<B: Backend> Gqa<B> {
         cache: &mut LayerCache<B>,
     ) {
         let Workspace { backend, buffers: b, .. } = workspace;
-        backend.project(&b.normed, [&self.key, &self.value], [&mut b.keys, &mut b.values]);
+        project(
+            backend,
+            &b.normed,
+            [&self.key, &self.value],
+            [&mut b.keys, &mut b.values],
+            &mut b.reduced,
+        );
         if let Some([_, key, value]) = &self.biases_and_norms {
             backend.bias_and_norm([(&mut b.keys, key), (&mut b.values, value)]);
         }

@@ -7,7 +7,10 @@
 
 use anyhow::{Result, ensure};
 
-use super::indexer::Indexer;
+use super::{
+    indexer::Indexer,
+    linear::{Linear, merged, project},
+};
 use crate::{
     backend::{Backend, Batch, LatentHeads, Norm, PAGE_TOKENS, Rope, TAPS},
     model::{
@@ -24,13 +27,13 @@ use crate::{
 
 pub struct Mla<B: Backend> {
     /// Gives the queries, or their low-rank form if there is a `query_up`.
-    query: B::Matrix,
-    query_up: Option<(Norm<B>, B::Matrix)>,
+    query: Linear<B>,
+    query_up: Option<(Norm<B>, Linear<B>)>,
     /// Gives the latent and the RoPE key, side by side.
-    latent_down: B::Matrix,
+    latent_down: Linear<B>,
     latent_norm: Norm<B>,
     heads: LatentHeads<B>,
-    output: B::Matrix,
+    output: Linear<B>,
     rope: Rope<B>,
     /// The weights of each [`Convolution`], `[TAPS, channels]`.
     taps: Option<[B::Vector; 3]>,
@@ -61,7 +64,7 @@ impl<B: Backend> Mla<B> {
         let query_up = |rank| {
             anyhow::Ok((
                 loader.norm_over("attn_q_a_norm", rank, norm_epsilon)?,
-                loader.matrix("attn_q_b", [queries, rank])?,
+                Linear::load(loader, "attn_q_b", [queries, rank])?,
             ))
         };
         let attention = AttentionSpec::Mla(spec);
@@ -72,14 +75,14 @@ impl<B: Backend> Mla<B> {
         let indexer = |(indexer, rank)| Indexer::load(loader, indexer, rank, rope_dim);
         Ok(Self {
             query: match query_rank {
-                Some(rank) => loader.matrix("attn_q_a", [rank, hidden]),
-                None => loader.matrix("attn_q", [queries, hidden]),
+                Some(rank) => Linear::load(loader, "attn_q_a", [rank, hidden]),
+                None => Linear::load(loader, "attn_q", [queries, hidden]),
             }?,
             query_up: query_rank.map(query_up).transpose()?,
-            latent_down: loader.matrix("attn_kv_a_mqa", [latent + rope_dim, hidden])?,
+            latent_down: Linear::load(loader, "attn_kv_a_mqa", [latent + rope_dim, hidden])?,
             latent_norm: loader.norm_over("attn_kv_a_norm", latent, norm_epsilon)?,
             heads: load_heads(loader, spec)?,
-            output: loader.matrix("attn_output", [hidden, heads * value_dim])?,
+            output: Linear::load(loader, "attn_output", [hidden, heads * value_dim])?,
             sinks: (spec.scope.sinks() > 0).then(|| load_sinks(loader, spec, &rope)).transpose()?,
             taps: attention
                 .convolutions()
@@ -99,7 +102,13 @@ impl<B: Backend> Mla<B> {
         let Workspace { backend, buffers: b, .. } = workspace;
         let LayerCache { kv, batch, index_keys, convolutions, .. } = cache;
         let query = if self.query_up.is_some() { &mut b.low_rank } else { &mut b.queries };
-        backend.project(&b.normed, [&self.query, &self.latent_down], [query, &mut b.keys]);
+        project(
+            backend,
+            &b.normed,
+            [&self.query, &self.latent_down],
+            [query, &mut b.keys],
+            &mut b.reduced,
+        );
         self.convolve(Convolution::Query, backend, &mut b.low_rank, batches, convolutions);
         self.convolve(Convolution::Latent, backend, &mut b.keys, batches, convolutions);
 
@@ -116,7 +125,7 @@ impl<B: Backend> Mla<B> {
             indexer.select(backend, b, &self.rope, &mut batches[*batch], keys);
         }
         if let Some((_, up)) = &self.query_up {
-            backend.project(&b.low_rank, [up], [&mut b.queries]);
+            project(backend, &b.low_rank, [up], [&mut b.queries], &mut b.reduced);
         }
         backend.attend_latent(
             &mut b.queries,
@@ -127,7 +136,7 @@ impl<B: Backend> Mla<B> {
             &mut b.attended,
         );
         self.convolve(Convolution::Output, backend, &mut b.attended, batches, convolutions);
-        backend.project(&b.attended, [&self.output], [&mut b.update]);
+        project(backend, &b.attended, [&self.output], [&mut b.update], &mut b.reduced);
     }
 
     /// Does nothing in a layer without convolutions.
@@ -157,7 +166,7 @@ impl<B: Backend> Mla<B> {
         cache: &mut LayerCache<B>,
     ) {
         let Workspace { backend, buffers: b, .. } = workspace;
-        backend.project(&b.normed, [&self.latent_down], [&mut b.keys]);
+        project(backend, &b.normed, [&self.latent_down], [&mut b.keys], &mut b.reduced);
         let latent = (&mut b.keys, &self.latent_norm);
         backend.store_latent(latent, None, &self.rope, &batches[cache.batch], &mut cache.kv);
     }
@@ -217,19 +226,29 @@ fn load_taps<B: Backend>(
 /// `attn_kv_b`. Newer GGUFs hold them apart, with the first one already transposed.
 fn load_heads<B: Backend>(loader: &Loader<B>, spec: MlaSpec) -> Result<LatentHeads<B>> {
     let MlaSpec { heads, latent, nope_dim, value_dim, scale, .. } = spec;
-    let ([absorb, expand], roles) = if loader.has("attn_k_b") || !loader.has("attn_kv_b") {
+    let joined_shape = [heads * (nope_dim + value_dim), latent];
+    let split = |joined: HostMatrix| -> [Vec<HostMatrix>; 2] {
+        let joined = joined.split(heads);
+        let absorb = joined.iter().map(|head| head.take_rows(0, nope_dim).transposed()).collect();
+        [absorb, joined.iter().map(|head| head.take_rows(nope_dim, value_dim)).collect()]
+    };
+    let ([mut absorb, mut expand], roles) = if loader.has("attn_k_b") || !loader.has("attn_kv_b") {
         let absorb = loader.host_stack("attn_k_b", [heads, latent, nope_dim])?;
         (
             [absorb, loader.host_stack("attn_v_b", [heads, value_dim, latent])?],
             ["attn_k_b", "attn_v_b"],
         )
     } else {
-        let joined =
-            loader.host_matrix("attn_kv_b", [heads * (nope_dim + value_dim), latent])?.split(heads);
-        let absorb = joined.iter().map(|head| head.take_rows(0, nope_dim).transposed()).collect();
-        let expand = joined.iter().map(|head| head.take_rows(nope_dim, value_dim)).collect();
-        ([absorb, expand], ["attn_kv_b"; 2])
+        (split(loader.host_matrix("attn_kv_b", joined_shape)?), ["attn_kv_b"; 2])
     };
+    let changes = loader.changes("attn_kv_b", joined_shape)?;
+    if !changes.is_empty() {
+        let halves = absorb.iter().zip(&expand);
+        let joined = Vec::from_iter(
+            halves.flat_map(|(key, value)| [key.transposed().to_f32(), value.to_f32()].concat()),
+        );
+        [absorb, expand] = split(merged(&HostMatrix::from_f32(&joined, latent), &changes));
+    }
     // An MTP head never gets bulk rows.
     let may_expand =
         matches!(spec.scope, Scope::Full) && loader.layer < Some(loader.config.layers.len());

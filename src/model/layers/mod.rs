@@ -5,4 +5,5 @@ mod gqa;
 pub mod hyper;
 mod indexer;
 pub mod layer;
+mod linear;
 mod mla;

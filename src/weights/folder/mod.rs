@@ -11,9 +11,9 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 pub use self::{
-    files::read_text,
+    files::{read_json, read_text},
     settings::CONFIG,
-    shards::{SHARD_INDEX, shard_names},
+    shards::{SHARD_INDEX, read_shard, shard_names},
 };
 use self::{
     generation::{Generation, token_ids},

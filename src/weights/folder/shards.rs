@@ -49,7 +49,7 @@ pub fn read(folder: &Path, is_tied: bool) -> Result<Tensors> {
     Ok(tensors)
 }
 
-fn read_shard(path: &Path, tensors: &mut Tensors) -> Result<()> {
+pub fn read_shard(path: &Path, tensors: &mut Tensors) -> Result<()> {
     let file = Bytes::map(path)?;
     let (header_len, header) = match SafeTensors::read_metadata(&file) {
         Err(

@@ -7,10 +7,10 @@ mod metadata;
 pub mod testing;
 mod text;
 
-use std::path::Path;
+use std::{collections::HashMap, path::Path};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 pub use self::extent::ends_inside_header;
 pub use self::metadata::config_name;
@@ -19,7 +19,7 @@ use super::{
     checkpoint::{Checkpoint, Naming, Tensors},
     dialect::FindDialect,
     overrides::KeyOverride,
-    tensor::Bytes,
+    tensor::{Bytes, Tensor},
 };
 
 pub fn open(
@@ -43,6 +43,10 @@ pub fn open(
             model.tensors.extend(shard.tensors);
         }
     }
+    ensure!(
+        !model.metadata.contains_key("adapter.type"),
+        "this is an adapter; pass it with --lora, and its model with -m"
+    );
     ensure!(!model.tensors.is_empty(), "the file holds no tensors");
     let is_new =
         |(key, _): &&KeyOverride| !model.metadata.contains_key(key) && !key.starts_with("general.");
@@ -62,6 +66,11 @@ pub fn open(
     let mut checkpoint = Checkpoint::new(config, tensors, Naming::Gguf);
     (checkpoint.sampling, checkpoint.text) = (sampling, text);
     Ok(checkpoint)
+}
+
+/// One file's metadata and tensors, with no meaning given to them.
+pub fn read_container(path: &Path) -> Result<(Map<String, Value>, HashMap<String, Tensor>)> {
+    Container::parse(&Bytes::map(path)?).map(|file| (file.metadata, file.tensors))
 }
 
 /// A file name of the form `stem-00001-of-00003.gguf`.
