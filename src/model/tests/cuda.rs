@@ -75,6 +75,11 @@ fn so_do_its_relatives() {
 }
 
 #[test]
+fn adapters_give_the_logits_of_peft() {
+    super::lora::check(cuda, F16_CACHE);
+}
+
+#[test]
 fn every_deepseek_gives_the_golden_logits() {
     DEEPSEEKS
         .into_iter()

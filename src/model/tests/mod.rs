@@ -6,6 +6,7 @@ mod families;
 mod files;
 mod fp8;
 mod golden;
+mod lora;
 mod quantized;
 mod relatives;
 mod settings;
