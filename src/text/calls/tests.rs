@@ -277,7 +277,8 @@ fn each_familys_markup_is_recognised_and_read() {
         deepseek(["ship<｜tool▁sep｜>{\"kg\": 3}", "wait<｜tool▁sep｜>"], ""),
         deepseek(["function<｜tool▁sep｜>ship\n```json\n{\"kg\": 3}\n```", "function<｜tool▁sep｜>wait\n```json\n{}\n```"], "\n"),
     ] {
-        let format = format_of(&text, "ship", &json!({"kg": 3})).expect(&text);
+        let rendering = format!("Call like this: {}\nNow: {text}", text.replace("ship", "example"));
+        let format = format_of(&rendering, "ship", &json!({"kg": 3})).expect(&text);
         check(format, &format!("Sure.{text}"), r#"Sure.«ship {"kg":3}»«wait {}»"#);
     }
 }

@@ -33,17 +33,19 @@ pub const FORMATS: [&dyn CallFormat; 10] = [
 /// Detects a template's format. `rendering` is its output for a conversation with one known call,
 /// and the first format that reads this call back from it wins.
 pub fn format_of(rendering: &str, name: &str, arguments: &Json) -> Option<&'static dyn CallFormat> {
-    let call = [
-        Segment::Call { index: 0, name: name.to_owned() },
-        Segment::Arguments { index: 0, json: arguments.to_string() },
-        Segment::CallEnd,
-    ];
+    // The template's own example of a call may come first, so the index can be any.
+    let is_the_call = |found: &[Segment]| match found {
+        [Segment::Call { name: called, .. }, Segment::Arguments { json, .. }, Segment::CallEnd] => {
+            (&**called, json) == (name, &arguments.to_string())
+        }
+        _ => false,
+    };
     FORMATS.into_iter().find(|&format| {
         if format.tags().is_none() {
             return rendering.contains(&format!("\n\n{}", format.write(name, arguments)));
         }
         let tools = Toolbox { tools: [].into(), allows_parallel: true, format, tag_tokens: None };
-        CallReader::new(tools).read(rendering).segments().windows(3).any(|found| found == call)
+        CallReader::new(tools).read(rendering).segments().windows(3).any(is_the_call)
     })
 }
 
