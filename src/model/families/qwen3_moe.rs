@@ -45,6 +45,9 @@ struct Settings {
     mlp_only_layers: Option<Vec<usize>>,
     use_sliding_window: Option<bool>,
     sliding_window: Option<usize>,
+    /// Qwen3-Coder sets this. Transformers ignores it, and always has the norms.
+    #[serde(rename = "use_qk_norm")]
+    _use_qk_norm: Option<bool>,
 }
 
 fn configure(checkpoint: &Checkpoint) -> Result<ModelConfig> {

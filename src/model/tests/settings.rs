@@ -245,6 +245,14 @@ fn what_changes_nothing_still_loads() {
 }
 
 #[test]
+fn so_do_the_spare_settings_of_qwen3_coder() {
+    const QWEN: &str = "qwen3_moe-tiny";
+    let spare =
+        json!({"use_qk_norm": true, "qkv_bias": false, "shared_expert_intermediate_size": 0});
+    assert!(logits(with_settings(QWEN, &spare), QWEN) == logits(fixture(QWEN), QWEN));
+}
+
+#[test]
 fn a_tensor_that_nothing_reads_is_refused_by_name() {
     for name in [
         "lm_head.bias",
