@@ -27,7 +27,7 @@ const OTHER_KINDS: [&str; 8] = [
     "use_qalora",
 ];
 /// With these values of `init_lora_weights`, PEFT changes the base model before it adds the adapter.
-const CHANGING_INITS: [&str; 5] = ["pissa", "olora", "corda", "loftq", "lora_ga"];
+const CHANGING_INITS: [&str; 6] = ["astra", "pissa", "olora", "corda", "loftq", "lora_ga"];
 
 impl Adapter {
     /// `path` is a GGUF, a PEFT folder, or one of that folder's two files.
@@ -83,7 +83,7 @@ fn peft_scale(config: &Map<String, Value>, strength: f32) -> Result<AdapterScale
         let is_empty = get(key).as_object().is_some_and(Map::is_empty);
         ensure!(is_empty || is_neutral(get(key), &false.into()), "{key} is not supported");
     }
-    let init = get("init_lora_weights").as_str().unwrap_or_default();
+    let init = get("init_lora_weights").as_str().unwrap_or_default().to_lowercase();
     ensure!(
         !CHANGING_INITS.iter().any(|kind| init.starts_with(kind)),
         "init_lora_weights {init:.80} is not supported; have PEFT convert the adapter to plain LoRA"

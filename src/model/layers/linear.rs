@@ -5,6 +5,7 @@
 //! one, whose rank is the sum of theirs.
 
 use anyhow::{Result, ensure};
+use half::f16;
 
 use crate::{
     backend::{Backend, Pairing},
@@ -43,14 +44,9 @@ impl<B: Backend> Linear<B> {
             down.extend(change.down.to_f32());
         }
         down.resize(rank * inputs, 0.0);
-        ensure!(
-            down.iter().chain(&up).all(|x| x.is_finite()),
-            "a LoRA adapter holds NaN or an infinity"
-        );
         let factor = up.iter().fold(f32::MIN_POSITIVE, |largest, x| largest.max(x.abs()));
         up.iter_mut().for_each(|x| *x /= factor);
-        let load =
-            |values, columns| loader.backend.load_matrix(&[HostMatrix::f16_from(values, columns)]);
+        let load = |values, columns| loader.backend.load_matrix(&[to_f16(values, columns)?]);
         let low_rank = LowRank { down: load(&down, inputs)?, up: load(&up, rank)?, factor };
         Ok(Self { matrix, low_rank: Some(low_rank) })
     }
@@ -102,7 +98,7 @@ pub fn reorder_heads(change: &mut LowRankChange, width: usize, pairing: Pairing)
 
 /// `matrix` with its changes added, in F16. This is for MLA's up-projections, which attention uses
 /// in ways that leave no place for a product beside them.
-pub fn merged(matrix: &HostMatrix, changes: &[LowRankChange]) -> HostMatrix {
+pub fn merged(matrix: &HostMatrix, changes: &[LowRankChange]) -> Result<HostMatrix> {
     let mut sum = matrix.to_f32();
     for LowRankChange { down, up, scale, .. } in changes {
         let (rank, down) = (down.rows, down.to_f32());
@@ -112,5 +108,11 @@ pub fn merged(matrix: &HostMatrix, changes: &[LowRankChange]) -> HostMatrix {
             }
         }
     }
-    HostMatrix::f16_from(&sum, matrix.columns)
+    to_f16(&sum, matrix.columns)
+}
+
+fn to_f16(values: &[f32], columns: usize) -> Result<HostMatrix> {
+    let fits = values.iter().all(|x| x.abs() <= f16::MAX.to_f32());
+    ensure!(fits, "a LoRA adapter holds NaN, or with its scale gives weights that are too large");
+    Ok(HostMatrix::f16_from(values, columns))
 }

@@ -247,7 +247,7 @@ fn load_heads<B: Backend>(loader: &Loader<B>, spec: MlaSpec) -> Result<LatentHea
         let joined = Vec::from_iter(
             halves.flat_map(|(key, value)| [key.transposed().to_f32(), value.to_f32()].concat()),
         );
-        [absorb, expand] = split(merged(&HostMatrix::from_f32(&joined, latent), &changes));
+        [absorb, expand] = split(merged(&HostMatrix::from_f32(&joined, latent), &changes)?);
     }
     // An MTP head never gets bulk rows.
     let may_expand =

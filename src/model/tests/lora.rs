@@ -104,6 +104,7 @@ fn another_kind_of_adapter_is_refused_by_name() {
         ("peft_type", json!("IA3")),
         ("alpha_pattern", json!({"q_proj": 3})),
         ("init_lora_weights", json!("pissa_niter_4")),
+        ("init_lora_weights", json!("OLoRA")),
     ] {
         let mut settings: Value =
             serde_json::from_slice(&fs::read(source.join(config)).unwrap()).unwrap();
