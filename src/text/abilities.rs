@@ -67,9 +67,17 @@ pub fn probe(jinja: &Jinja, source: &str) -> (Abilities, Option<&'static dyn Cal
         let tools = abilities.tools && !source.contains("tool_calls");
         return (Abilities { tools, lacks_call_format, ..abilities }, None);
     };
+    // Mistral's templates skip calls and their results when they check that the roles alternate.
+    let fails = |style: CallStyle, remark, later: &[Json]| {
+        let messages = [round_messages(remark, &CITIES[..1]), later.into()].concat();
+        render(jinja, style.apply(messages).into(), offered()).is_empty()
+    };
+    let later = [turn("assistant", "reply"), turn("user", "next")];
     let call_style = CallStyle {
         one_at_a_time: tool_round(jinja, style, "", &CITIES).is_none(),
-        text_apart: tool_round(jinja, style, REMARK, &CITIES[..1]).is_none(),
+        text_apart: tool_round(jinja, style, REMARK, &CITIES[..1]).is_none()
+            && !fails(CallStyle { text_apart: true, ..style }, REMARK, &later),
+        needs_reply_to_results: fails(style, "", &later[1..]),
         ..style
     };
     (Abilities { calls: true, call_style, ..abilities }, Some(format))
@@ -78,6 +86,12 @@ pub fn probe(jinja: &Jinja, source: &str) -> (Abilities, Option<&'static dyn Cal
 /// Renders an assistant turn that calls the tool for each city, and the results. `None` if the
 /// template drops the remark, a call or the results.
 fn tool_round(jinja: &Jinja, style: CallStyle, remark: &str, cities: &[&str]) -> Option<String> {
+    let round = render(jinja, style.apply(round_messages(remark, cities)).into(), offered());
+    let is_whole = cities.iter().chain(&[remark, "probe-result"]).all(|part| round.contains(part));
+    is_whole.then_some(round)
+}
+
+fn round_messages(remark: &str, cities: &[&str]) -> Vec<Json> {
     let ids = ["call_probe_1", "call_probe_2"];
     let call = |(city, id)| {
         let function = json!({"name": TOOL, "arguments": {"city": city}});
@@ -88,9 +102,7 @@ fn tool_round(jinja: &Jinja, style: CallStyle, remark: &str, cities: &[&str]) ->
     let mut messages = vec![turn("user", "first"), turn("assistant", remark)];
     messages[1]["tool_calls"] = cities.iter().zip(ids).map(call).collect();
     messages.extend(ids[..cities.len()].iter().map(result));
-    let round = render(jinja, style.apply(messages).into(), offered());
-    let is_whole = cities.iter().chain(&[remark, "probe-result"]).all(|part| round.contains(part));
-    is_whole.then_some(round)
+    messages
 }
 
 fn offered() -> Json {

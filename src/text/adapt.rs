@@ -114,14 +114,21 @@ pub struct CallStyle {
     pub one_at_a_time: bool,
     /// Ids must have nine characters, as in Mistral's templates.
     pub has_short_ids: bool,
+    /// A user may not speak straight after a tool, so a blank assistant message goes between them.
+    pub needs_reply_to_results: bool,
 }
 
 impl CallStyle {
     /// Reshapes the messages that have calls. Tool results must be in the order of their calls.
     pub fn apply(self, mut messages: Vec<Json>) -> Vec<Json> {
         messages.iter_mut().filter(|_| self.has_short_ids).for_each(shorten_ids);
-        let (mut styled, mut messages) = (Vec::new(), messages.into_iter().peekable());
+        let (mut styled, mut messages) = (Vec::<Json>::new(), messages.into_iter().peekable());
         while let Some(mut message) = messages.next() {
+            let follows_result = styled.last().is_some_and(|last| last["role"] == "tool");
+            if self.needs_reply_to_results && follows_result && message["role"] == "user" {
+                // Some of these templates refuse an empty one.
+                styled.push(json!({"role": "assistant", "content": " "}));
+            }
             let Some(Json::Array(mut calls)) = message.get_mut("tool_calls").map(Json::take) else {
                 styled.push(message);
                 continue;

@@ -217,6 +217,25 @@ fn a_late_system_message_becomes_user_text_where_the_template_would_lose_it() {
 }
 
 #[test]
+fn a_template_as_strict_as_mistrals_takes_any_history_of_calls() {
+    let template = "{% for m in messages if m.role != 'tool' and not m.tool_calls %}\
+        {% if (m.role == 'user') != (loop.index0 % 2 == 0) %}{{ raise_exception('order') }}{% endif %}\
+        {% endfor %}{% for m in messages %}{% for c in m.tool_calls or [] %}\
+        {% if c.id | length != 9 %}{{ raise_exception('id') }}{% endif %}\
+        [TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}{% endfor %}\
+        {% if not m.tool_calls %}({{ m.content }}){% endif %}{% endfor %}";
+    let call = json!({"id": "call_1", "function": {"name": "f", "arguments": {}}});
+    let round = [
+        json!({"role": "assistant", "content": "Wait.", "tool_calls": [call]}),
+        json!({"role": "tool", "tool_call_id": "call_1", "content": "R"}),
+    ];
+    let user = [json!({"role": "user", "content": "U"})];
+    let messages = [&user[..], &round, &round, &user].concat();
+    let text = render(template, conversation(messages.into(), Ending::Answer));
+    assert_eq!(text, format!("(U){}( )(U)", "[TOOL_CALLS]f[ARGS]{}(R)".repeat(2)));
+}
+
+#[test]
 fn a_final_message_can_be_continued() {
     let messages =
         json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well, "}]);
