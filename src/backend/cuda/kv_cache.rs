@@ -61,7 +61,8 @@ impl KvCache {
 /// Describes `cache`, and the batch's place in it, to a kernel.
 pub fn paging(batch: &Batch<Cuda>, rows: usize, cache: &KvCache) -> Paging {
     assert_eq!(batch.positions.values.len(), rows);
-    debug_assert!(batch.pages.values.iter().all(|&page| (page as usize) < cache.pages));
+    #[cfg(test)]
+    assert!(batch.pages.values.iter().all(|&page| (page as usize) < cache.pages));
     let selection = batch.selection.as_ref();
     Paging {
         positions: batch.positions.memory.address(),
