@@ -11,7 +11,7 @@ use super::{
     matmul_plan::{Band, Matmul, MatmulPlan, Product},
     view::MatrixView,
 };
-use crate::backend::{host::Rows, scalar::add_scaled};
+use crate::backend::host::Rows;
 
 /// Fewer activations than this are prepared on one thread, since starting a parallel region would
 /// take longer than the work.
@@ -20,8 +20,6 @@ const SHARED_PREPARATION_VALUES: usize = 1 << 12;
 thread_local! {
     /// A tile's rows after SwiGLU.
     static GATED: RefCell<Vec<f32>> = RefCell::default();
-    /// Part of a product, before it is added to the output.
-    static ADDEND: RefCell<Rows> = RefCell::default();
 }
 
 impl Machine {
@@ -40,9 +38,12 @@ impl Machine {
     /// `out += factor * x · stackᵀ`
     pub fn add_product(&mut self, x: &Rows, stack: &Packed, factor: f32, out: &mut Rows) {
         assert_eq!([out.rows(), out.width()], [x.rows(), stack.outputs]);
-        let matmuls = [Matmul { input: &Input::new(x, Grouping::Whole, &[]), stack }];
+        let mut scaled = Rows::default();
+        scaled.reshape(x.rows(), x.width());
+        scaled.values_mut().iter_mut().zip(x.values()).for_each(|(out, x)| *out = factor * x);
+        let matmuls = [Matmul { input: &Input::new(&scaled, Grouping::Whole, &[]), stack }];
         self.plan_and_prepare(&matmuls);
-        self.multiply_prepared(&matmuls, &[out.into()], Some(factor));
+        self.multiply_prepared(&matmuls, &[out.into()], true);
     }
 
     /// A batched GEMM, for MLA. Matrix `h` of the stack multiplies the first columns of head `h` of
@@ -61,7 +62,7 @@ impl Machine {
         });
         let (matmuls, outs): (Vec<_>, Vec<_>) = shaped.unzip();
         self.plan_and_prepare(&matmuls);
-        self.multiply_prepared(&matmuls, &outs, None);
+        self.multiply_prepared(&matmuls, &outs, false);
     }
 
     fn plan_and_prepare(&mut self, matmuls: &[Matmul]) {
@@ -84,8 +85,7 @@ impl Machine {
         }
     }
 
-    /// With a `factor`, the products are scaled by it and added to `outs`.
-    fn multiply_prepared(&mut self, matmuls: &[Matmul], outs: &[MatrixView], factor: Option<f32>) {
+    fn multiply_prepared(&mut self, matmuls: &[Matmul], outs: &[MatrixView], is_added: bool) {
         let Self { pool, kernels, profiler, plan, .. } = self;
         let MatmulPlan { bands, products, prepared, .. } = plan;
         let _lap = profiler.weighed_lap(|| {
@@ -104,23 +104,17 @@ impl Machine {
                 let columns = column + outputs.start..column + outputs.end;
                 // SAFETY: units cover their matrix's rectangle once, and `Input::output_shape` has
                 // checked that those lie apart.
-                let mut out = unsafe { outs[matmul].part(band.rows.clone(), columns) };
+                let out = unsafe { outs[matmul].part(band.rows.clone(), columns) };
                 let activations = match band.words.is_empty() {
                     true => bytemuck::cast_slice(band.activations(matmuls, band.rows.start)),
                     false => &prepared[band.words.clone()],
                 };
-                let (gemm, width) = (band.gemm(matmuls, &**kernels), outputs.len());
-                let weights = stack.panels(band.matrix, outputs);
-                let Some(factor) = factor else {
-                    gemm.multiply(weights, activations, out);
-                    continue;
-                };
-                ADDEND.with_borrow_mut(|addend| {
-                    addend.reshape(out.rows(), width);
-                    gemm.multiply(weights, activations, addend.into());
-                    (0..out.rows())
-                        .for_each(|row| add_scaled(out.row_mut(row), factor, addend.row(row)));
-                });
+                let (gemm, weights) =
+                    (band.gemm(matmuls, &**kernels), stack.panels(band.matrix, outputs));
+                match is_added {
+                    true => gemm.multiply_add(weights, activations, out),
+                    false => gemm.multiply(weights, activations, out),
+                }
             }
         });
     }

@@ -73,7 +73,7 @@ impl<S: Simd, L: FloatLayout> Gemm for FloatGemm<S, L> {
         } else {
             for rows in tiles.clone() {
                 let x = &x[rows.start * inputs..rows.end * inputs];
-                self.multiply_tile(weights, x, &mut out.rows_mut(rows));
+                self.multiply_tile(weights, x, true, &mut out.rows_mut(rows));
             }
         }
         // Only `SlimBf16` has outliers: the weights that it stored as zero.
@@ -85,6 +85,15 @@ impl<S: Simd, L: FloatLayout> Gemm for FloatGemm<S, L> {
             }
         }
     }
+
+    /// With few inputs, the traffic to `out` takes the time, so each tile goes along its rows in order.
+    fn multiply_add(&self, weights: Panels, prepared: &[u32], mut out: MatrixView) {
+        let (x, inputs) = (bytemuck::cast_slice::<_, f32>(prepared), weights.matrix.inputs);
+        for rows in even_runs(0..out.rows(), self.tile_rows(out.rows())) {
+            let x = &x[rows.start * inputs..rows.end * inputs];
+            self.multiply_tile(weights, x, false, &mut out.rows_mut(rows));
+        }
+    }
 }
 
 impl<S: Simd, L: FloatLayout> FloatGemm<S, L> {
@@ -92,25 +101,25 @@ impl<S: Simd, L: FloatLayout> FloatGemm<S, L> {
     /// registers free to convert weights to f32. Even `ReadOrder::Sequential` gets two if it can, to
     /// hide FMA latency. AVX-512 gets no more than two, since with four the compiler does not
     /// unroll the inner loop.
-    fn multiply_tile(&self, weights: Panels, x: &[f32], out: &mut MatrixView) {
+    fn multiply_tile(&self, weights: Panels, x: &[f32], is_first: bool, out: &mut MatrixView) {
         let is_multi_stream = weights.matrix.read_order == ReadOrder::MultiStream;
         match (out.rows(), S::REGISTERS > 16) {
             (1, false) if is_multi_stream && weights.count > 2 => {
-                self.sweep::<4, 1>(weights, x, out)
+                self.sweep::<4, 1>(weights, x, is_first, out)
             }
-            (1, _) if weights.count == 1 => self.sweep::<1, 1>(weights, x, out),
-            (1, _) => self.sweep::<2, 1>(weights, x, out),
-            (2, _) => self.sweep::<2, 2>(weights, x, out),
-            (3, _) => self.sweep::<2, 3>(weights, x, out),
-            (4, _) => self.sweep::<2, 4>(weights, x, out),
-            (5, true) => self.sweep::<2, 5>(weights, x, out),
-            (6, true) => self.sweep::<2, 6>(weights, x, out),
-            (7, true) => self.sweep::<2, 7>(weights, x, out),
-            (_, true) => self.sweep::<2, 8>(weights, x, out),
-            (5, false) => self.sweep::<1, 5>(weights, x, out),
-            (6, false) => self.sweep::<1, 6>(weights, x, out),
-            (7, false) => self.sweep::<1, 7>(weights, x, out),
-            (_, false) => self.sweep::<1, 8>(weights, x, out),
+            (1, _) if weights.count == 1 => self.sweep::<1, 1>(weights, x, is_first, out),
+            (1, _) => self.sweep::<2, 1>(weights, x, is_first, out),
+            (2, _) => self.sweep::<2, 2>(weights, x, is_first, out),
+            (3, _) => self.sweep::<2, 3>(weights, x, is_first, out),
+            (4, _) => self.sweep::<2, 4>(weights, x, is_first, out),
+            (5, true) => self.sweep::<2, 5>(weights, x, is_first, out),
+            (6, true) => self.sweep::<2, 6>(weights, x, is_first, out),
+            (7, true) => self.sweep::<2, 7>(weights, x, is_first, out),
+            (_, true) => self.sweep::<2, 8>(weights, x, is_first, out),
+            (5, false) => self.sweep::<1, 5>(weights, x, is_first, out),
+            (6, false) => self.sweep::<1, 6>(weights, x, is_first, out),
+            (7, false) => self.sweep::<1, 7>(weights, x, is_first, out),
+            (_, false) => self.sweep::<1, 8>(weights, x, is_first, out),
         }
     }
 
@@ -118,13 +127,17 @@ impl<S: Simd, L: FloatLayout> FloatGemm<S, L> {
         &self,
         weights: Panels,
         x: &[f32],
+        is_first: bool,
         out: &mut MatrixView,
     ) {
         let (palette, prefetch_bytes) =
             (&weights.matrix.palette, weights.matrix.read_order.prefetch_bytes(PANELS, ROWS));
-        for indices in weights.in_streams::<PANELS>() {
+        for (i, in_streams) in weights.in_streams::<PANELS>().enumerate() {
+            // Streams may go over the last panel twice, which would add it twice.
+            let indices =
+                if is_first { in_streams } else { from_fn(|p| weights.clamp(i * PANELS + p)) };
             let panels = indices.map(|index| weights.panel(index));
-            let tile = Tile { panels, indices, palette, prefetch_bytes, x, is_first: true };
+            let tile = Tile { panels, indices, palette, prefetch_bytes, x, is_first };
             tile.add::<S, L, ROWS>(self.0, out);
         }
     }

@@ -29,6 +29,11 @@ pub trait Gemm: Sync {
     fn prepare(&self, rows: &[&[f32]], tile: &mut [u32]);
     /// `out[i][j] = rows[i] · weights[j]`, with the rows' tiles one after another in `prepared`.
     fn multiply(&self, weights: Panels, prepared: &[u32], out: MatrixView);
+    /// Adds the product to `out`. This is for a LoRA adapter's F16 matrix with few inputs, so only the
+    /// float kernel has it.
+    fn multiply_add(&self, _weights: Panels, _prepared: &[u32], _out: MatrixView) {
+        unreachable!("adapters are loaded as F16")
+    }
 }
 
 /// Cuts `range` into the fewest runs of at most `longest`, all of about the same length.
