@@ -12,6 +12,12 @@ pub trait CallFormat: Sync {
         Some(CALL_TAGS)
     }
 
+    /// How a body starts, if models sometimes leave out the opening tag. At the start of a line, this
+    /// text then opens a body by itself.
+    fn bare_opening(&self) -> Option<&'static str> {
+        None
+    }
+
     /// The tags within a body, which some vocabularies have as special tokens.
     fn inner_tags(&self) -> Vec<&'static str> {
         Vec::new()

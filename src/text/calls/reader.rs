@@ -163,13 +163,22 @@ impl CallReader {
         if self.is_over() {
             return;
         }
+        if self.open.is_none() && self.may_open_bare_body(c) {
+            self.open_body("");
+        }
         let Some(open) = &mut self.open else { return self.say(c) };
         if !open.body.push(c, &mut self.writer) {
-            self.close(Closing::Cut);
-            self.say(c);
+            let held_call = self.close(Closing::Cut);
+            if held_call { self.take(c) } else { self.say(c) }
         } else if self.writer.calls == open.calls_before {
             open.text.push(c);
         }
+    }
+
+    /// If the rest of the opening does not follow, the body gives its text back as content.
+    fn may_open_bare_body(&self, c: char) -> bool {
+        let starts_line = !self.has_said || self.follows_call || self.space.ends_with('\n');
+        starts_line && self.format.bare_opening().is_some_and(|opening| opening.starts_with(c))
     }
 
     fn open_body(&mut self, tag: &str) {

@@ -405,6 +405,18 @@ fn qwen_coders_usual_slips_are_made_up_for() {
 }
 
 #[test]
+fn qwen_coders_call_may_lack_its_opening_tag_at_the_start_of_a_line() {
+    let (call, read) =
+        ("<function=ship>\n<parameter=kg>\n3\n</parameter>\n</function>", r#"«ship {"kg":3}»"#);
+    check(&QwenCoder, &format!("On it.\n\n{call}\n</tool_call>"), &format!("On it.{read}"));
+    check(&QwenCoder, &format!("{call}\n</tool_call>\n{call}"), &read.repeat(2));
+    for text in [&format!("Write {call}"), "<div>\n<fun\n<function=sum>\n<", "a\n  <function=ship>"]
+    {
+        check(&QwenCoder, text, text);
+    }
+}
+
+#[test]
 fn any_string_comes_back_as_it_was_written() {
     let mut rng = fastrand::Rng::with_seed(8);
     for _ in 0..2000 {

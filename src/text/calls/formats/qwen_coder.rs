@@ -45,6 +45,10 @@ impl CallFormat for QwenCoder {
         Some(TAGS)
     }
 
+    fn bare_opening(&self) -> Option<&'static str> {
+        Some(OPEN_FUNCTION)
+    }
+
     fn body(&self) -> Box<dyn CallBody> {
         let pairs = PairsBody::new(TAGS);
         Box::new(Body { pairs, key: KeyPlace::Outside, quotes_a_function: false })
