@@ -1,12 +1,14 @@
 //! What every CPU op runs on: the threads, and the kernels for this processor.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result};
 
 use super::{kernels::Kernels, matmul_plan::MatmulPlan, pool::Pool, profiler::Profiler};
 
 pub struct Machine {
     pub pool: Pool,
-    pub kernels: Box<dyn Kernels>,
+    pub kernels: Arc<dyn Kernels>,
     pub profiler: Profiler,
     /// Reused from one matrix product to the next.
     pub plan: MatmulPlan,
@@ -17,6 +19,13 @@ impl Machine {
         let profiler = Profiler::default();
         let pool = Pool::new(threads, profiler.clone())
             .with_context(|| format!("cannot start {threads} threads"))?;
-        Ok(Self { pool, kernels, profiler, plan: MatmulPlan::default() })
+        Ok(Self { pool, kernels: kernels.into(), profiler, plan: MatmulPlan::default() })
+    }
+
+    /// Another machine on the same threads.
+    pub fn sibling(&self) -> Self {
+        let Self { pool, kernels, profiler, .. } = self;
+        let (pool, kernels, profiler) = (pool.clone(), Arc::clone(kernels), profiler.clone());
+        Self { pool, kernels, profiler, plan: MatmulPlan::default() }
     }
 }

@@ -104,8 +104,18 @@ impl Cpu {
     pub fn new(threads: usize, instructions: Option<InstructionSet>) -> Result<Self> {
         let instructions = instructions.or(InstructionSet::available().next());
         let kernels = instructions.unwrap_or(InstructionSet::Portable).kernels()?;
-        Ok(Self {
-            machine: Machine::new(threads, kernels)?,
+        Machine::new(threads, kernels).map(Self::on)
+    }
+
+    /// A back end for a second model. It shares this one's threads, since two pools would spin
+    /// on the same cores.
+    pub fn sibling(&self) -> Self {
+        Self::on(self.machine.sibling())
+    }
+
+    fn on(machine: Machine) -> Self {
+        Self {
+            machine,
             attention: AttentionScratch::default(),
             indexer_scores: Rows::default(),
             rope_table: RopeTable::default(),
@@ -115,7 +125,7 @@ impl Cpu {
             rotated_values: Rows::default(),
             is_bulk: Vec::new(),
             uses_bulk_rows: AtomicBool::new(false),
-        })
+        }
     }
 
     pub fn describe(&self) -> String {

@@ -11,7 +11,7 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     ptr,
     sync::{
-        Arc,
+        Arc, Mutex, PoisonError,
         atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::*},
     },
     thread::{self, JoinHandle},
@@ -57,28 +57,36 @@ struct Shared {
     closing: AtomicBool,
 }
 
+/// Clones share the threads, and take turns with them.
+#[derive(Clone)]
 pub struct Pool {
-    shared: Arc<Shared>,
-    workers: Vec<JoinHandle<()>>,
+    workers: Arc<Workers>,
     profiler: Profiler,
+}
+
+struct Workers {
+    shared: Arc<Shared>,
+    handles: Vec<JoinHandle<()>>,
+    /// Held by the pool whose region is running.
+    turn: Mutex<()>,
 }
 
 impl Pool {
     pub fn new(threads: usize, profiler: Profiler) -> std::io::Result<Self> {
         let shared = Arc::new(Shared { threads: threads.max(1), ..Shared::default() });
-        let mut pool = Self { shared, workers: Vec::new(), profiler };
+        let mut workers = Workers { shared, handles: Vec::new(), turn: Mutex::default() };
         for i in 1..threads {
-            let shared = Arc::clone(&pool.shared);
-            pool.workers.push(
+            let shared = Arc::clone(&workers.shared);
+            workers.handles.push(
                 thread::Builder::new().name(format!("cpu-{i}")).spawn(move || shared.serve())?,
             );
         }
-        Ok(pool)
+        Ok(Self { workers: Arc::new(workers), profiler })
     }
 
     /// How many threads to cut work for. While scaling is being predicted, those are imagined.
     pub fn threads(&self) -> usize {
-        self.profiler.imagined_threads().unwrap_or(self.shared.threads)
+        self.profiler.imagined_threads().unwrap_or(self.workers.shared.threads)
     }
 
     /// Calls `run` once for each of `0..tasks`, and returns when all are done.
@@ -122,13 +130,14 @@ impl Pool {
     }
 
     fn share_out(&mut self, region: &Region, longest_run: usize) {
-        let (shared, tasks) = (&*self.shared, region.tasks);
+        let (Workers { shared, handles, turn }, tasks) = (&*self.workers, region.tasks);
+        let _turn = turn.lock().unwrap_or_else(PoisonError::into_inner);
         shared.region.store(ptr::from_ref(region).cast_mut().cast(), Relaxed);
         shared.longest_run.store(longest_run, Relaxed);
         shared.unfinished.0.store(tasks, Relaxed);
         shared.unclaimed.0.store(tasks, SeqCst);
         if shared.sleepers.0.load(SeqCst) > 0 {
-            self.workers.iter().for_each(|worker| worker.thread().unpark());
+            handles.iter().for_each(|worker| worker.thread().unpark());
         }
         shared.work();
         while !spin_until(|| shared.unfinished.0.load(Acquire) == 0) {}
@@ -136,10 +145,10 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for Workers {
     fn drop(&mut self) {
         self.shared.closing.store(true, SeqCst);
-        for worker in mem::take(&mut self.workers) {
+        for worker in mem::take(&mut self.handles) {
             worker.thread().unpark();
             let _ = worker.join();
         }
