@@ -1,7 +1,6 @@
 //! Works out from a prompt whether its output starts inside reasoning, and tells the sampler.
 
 use super::{
-    segments::{CLOSE_REASONING, OPEN_REASONING},
     template::{ChatTemplate, Ending},
     tokenizer::Tokenizer,
 };
@@ -26,21 +25,21 @@ impl Reasoning {
         prompt: &str,
         ending: Ending,
     ) -> Self {
+        let [open, close] = tokenizer.think_spellings();
         // The template has opened the reasoning if `<think>` ends the prompt. An unclosed `<think>`
         // earlier in the prompt counts only if the last message is being continued; otherwise it is
         // just text in some message.
         let is_open = |(_, rest): (&str, &str)| {
-            rest.trim().is_empty()
-                || (ending == Ending::Continue && !rest.contains(CLOSE_REASONING))
+            rest.trim().is_empty() || (ending == Ending::Continue && !rest.contains(close))
         };
-        if prompt.rsplit_once(OPEN_REASONING).is_some_and(is_open) {
+        if prompt.rsplit_once(open).is_some_and(is_open) {
             Self::Open
         } else if tokenizer.think_tags().is_none()
-            && !template.source.contains(CLOSE_REASONING)
-            && !template.source.contains(OPEN_REASONING)
+            && !template.source.contains(close)
+            && !template.source.contains(open)
         {
             Self::Ignored
-        } else if prompt.trim_end().ends_with(CLOSE_REASONING) {
+        } else if prompt.trim_end().ends_with(close) {
             Self::Over
         } else {
             Self::Possible

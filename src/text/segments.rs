@@ -3,13 +3,17 @@
 
 pub const OPEN_REASONING: &str = "<think>";
 pub const CLOSE_REASONING: &str = "</think>";
+/// Magistral's vocabulary has these in place of the two above.
+pub const MISTRAL_THINK_TAGS: [&str; 2] = ["[THINK]", "[/THINK]"];
 pub const CALL_TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
 
 /// The special tokens that a model writes within its turn. All others are control tokens, such as
 /// role markers, which give a conversation its structure.
-pub const MARKUP: [&str; 6] = [
+pub const MARKUP: [&str; 8] = [
     OPEN_REASONING,
     CLOSE_REASONING,
+    MISTRAL_THINK_TAGS[0],
+    MISTRAL_THINK_TAGS[1],
     CALL_TAGS[0],
     CALL_TAGS[1],
     "<tool_response>",

@@ -17,7 +17,7 @@ use super::{
     calls,
     pipeline::{self, SPACE_MARK},
     quoting::{MARK, without_marks},
-    segments::{CLOSE_REASONING, MARKUP, OPEN_REASONING},
+    segments::{CLOSE_REASONING, MARKUP, MISTRAL_THINK_TAGS, OPEN_REASONING},
     windows::{PlacedToken, encode_in_windows},
 };
 use crate::{
@@ -226,6 +226,16 @@ impl Tokenizer {
         self.table.len()
     }
 
+    /// The first id that has another text in `other`. Padding is not compared, and neither are added
+    /// tokens, which the models of one family often rename.
+    pub fn first_difference(&self, other: &Self) -> Option<TokenId> {
+        let is_text = |kind: &PieceKind| matches!(kind, PieceKind::Normal | PieceKind::Byte);
+        let mut pairs = self.table.iter().zip(&other.table);
+        let found =
+            pairs.position(|((a, own), (b, theirs))| is_text(own) && is_text(theirs) && a != b);
+        found.map(|id| TokenId(id as u32))
+    }
+
     /// The token whose piece in the vocabulary is exactly `piece`.
     pub fn find(&self, piece: &str) -> Option<TokenId> {
         self.pipeline.token_to_id(piece).map(TokenId)
@@ -251,7 +261,12 @@ impl Tokenizer {
     }
 
     pub(super) fn think_tags(&self) -> Option<[TokenId; 2]> {
-        self.tags([OPEN_REASONING, CLOSE_REASONING])
+        self.tags(self.think_spellings())
+    }
+
+    pub(super) fn think_spellings(&self) -> [&'static str; 2] {
+        self.tags(MISTRAL_THINK_TAGS)
+            .map_or([OPEN_REASONING, CLOSE_REASONING], |_| MISTRAL_THINK_TAGS)
     }
 
     /// Matchers for `<think>` and `</think>`, whether they are tokens or are spelled in several.

@@ -103,3 +103,18 @@ def test_a_template_gets_todays_date():
     before = time.strftime("%d %b %Y")
     text = rendered(XING, "--chat-template", "{{ date_string | default('26 Jul 2024') }}")
     assert text in (before, time.strftime("%d %b %Y"))
+
+
+def test_mistrals_think_tags_hold_reasoning(tmp_path):
+    folder = copy(FIXTURES / "deepseek3-tiny", tmp_path)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    for token, tag in zip(tokenizer["added_tokens"][-2:], ["[THINK]", "[/THINK]"], strict=True):
+        if token["content"] in vocabulary:
+            vocabulary[tag] = vocabulary.pop(token["content"])
+        token |= {"content": tag, "special": True}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with Actor(tmp_path, "--chat-template", "chatml", model=folder) as server:
+        server.will_say("[THINK]Hm.[/THINK]Yes")
+        message = server.chat(user("Hi"), temperature=0).choices[0].message
+        assert (message.reasoning_content, message.content) == ("Hm.", "Yes")
