@@ -17,11 +17,12 @@ use super::{
     bench_report::{Scaling, ops, table},
     defaults,
     devices::Devices,
+    drafter::{open_draft_file, with_drafter},
     find_model::find_model,
     flags::{Flags, Speculation},
     gpu::Gpu,
     machine::gigabytes,
-    model::Model,
+    model::{Drafter, Model},
     output::print,
     start::{Meter, Started, cpu, start},
     synthetic,
@@ -117,22 +118,23 @@ pub fn run(mut bench: BenchFlags) -> Result<()> {
     bench.flags.parallel = bench.streams.get().max(2).into();
     let devices = Devices::open(&bench.flags)?;
     let model = match bench.synthetic {
-        Some(layers) => Model::new(
-            synthetic::checkpoint(layers.get().into()),
-            format!("synthetic Xing4.0 of {layers} layers"),
-            &bench.flags,
-        )?,
+        Some(layers) => {
+            let name = format!("synthetic Xing4.0 of {layers} layers");
+            let model = Model::new(synthetic::checkpoint(layers.get().into()), name, &bench.flags)?;
+            with_drafter(model, open_draft_file(&bench.flags)?, &bench.flags)?
+        }
         None => find_model(&bench.flags, &devices)?,
     };
     // Random prompts make a model repeat itself, which would flatter prompt lookup.
     if bench.flags.spec_type.is_empty() {
-        let has_mtp =
-            bench.flags.spec_draft_model.is_some() || model.config.has_mtp(&model.checkpoint);
-        bench.flags.spec_type =
-            vec![if has_mtp { Speculation::DraftMtp } else { Speculation::None }];
+        bench.flags.spec_type = vec![match model.drafter {
+            Drafter::None => Speculation::None,
+            Drafter::OwnMtp | Drafter::MtpFile(_) => Speculation::DraftMtp,
+            Drafter::Model(_) => Speculation::DraftSimple,
+        }];
     }
     let started = start(&bench.flags, &model, devices)?;
-    let has_mtp = started.engine.config.speculation.uses_mtp();
+    let has_mtp = started.engine.config.speculation.uses_model();
     // The text comes line by line, because each measurement can take minutes.
     let say = |line: String| if bench.json { Ok(()) } else { print(line) };
     say(format!("{}: {}\n", model.typed, started.summary))?;

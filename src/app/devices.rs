@@ -64,14 +64,8 @@ impl Devices {
         Ok(Self { gpus, notice: None })
     }
 
-    /// For the memory that is free now. `mtp` is where the MTP heads come from. The outer error is a
-    /// device's.
-    pub fn plan(
-        &self,
-        flags: &Flags,
-        model: &Model,
-        mtp: Option<&Model>,
-    ) -> Result<Result<Plan, TooLarge>> {
+    /// For the memory that is free now. The outer error is a device's.
+    pub fn plan(&self, flags: &Flags, model: &Model) -> Result<Result<Plan, TooLarge>> {
         let memory = |gpu: &Gpu| {
             Ok(GpuMemory {
                 number: gpu.number(),
@@ -80,7 +74,7 @@ impl Devices {
             })
         };
         let gpus = self.gpus.iter().map(memory).collect::<Result<_>>()?;
-        let (machine, sizes) = (Machine { host: MemoryBudget::measure()?, gpus }, model.sizes(mtp));
+        let (machine, sizes) = (Machine { host: MemoryBudget::measure()?, gpus }, model.sizes());
         Ok(fit(sizes, &Wishes::of(flags, &sizes.footprint()), &machine))
     }
 }

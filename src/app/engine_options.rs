@@ -18,8 +18,8 @@ pub struct EngineOptions {
     pub shared_prompt_rows: Option<usize>,
     pub is_kv_q8_0: bool,
     pub max_model_len: Option<usize>,
-    pub fewest_mtp_drafts: usize,
-    pub most_mtp_drafts: usize,
+    pub fewest_model_drafts: usize,
+    pub most_model_drafts: usize,
     pub most_looked_up_drafts: usize,
 }
 
@@ -30,8 +30,8 @@ impl EngineOptions {
             shared_prompt_rows: flags.shared_ubatch_size.map(|rows| rows.get() as usize),
             is_kv_q8_0: flags.cache_type_k == CacheType::Q8_0,
             max_model_len: flags.max_model_len.map(|len| len.get() as usize),
-            fewest_mtp_drafts: flags.spec_draft_n_min.into(),
-            most_mtp_drafts: flags.most_drafts(Speculation::DraftMtp),
+            fewest_model_drafts: flags.spec_draft_n_min.into(),
+            most_model_drafts: flags.most_model_drafts(),
             most_looked_up_drafts: flags.most_drafts(Speculation::NgramSimple),
         }
     }
@@ -52,16 +52,21 @@ impl EngineOptions {
     }
 
     /// The user's bounds on drafts, within what the model allows.
-    pub fn speculation(self, config: &ModelConfig, has_mtp: bool) -> SpeculationConfig {
+    pub fn speculation(
+        self,
+        config: &ModelConfig,
+        has_mtp: bool,
+        has_draft_model: bool,
+    ) -> SpeculationConfig {
         let most = if needs_rings(config) { MOST_RING_DRAFTS } else { usize::MAX };
-        let depth = match (has_mtp, config.is_mtp_chained) {
-            (false, _) => 0,
-            (true, true) => config.mtp_heads.len(),
-            (true, false) => usize::MAX,
+        let depth = match (has_mtp, has_draft_model) {
+            (false, false) => 0,
+            (true, _) if config.is_mtp_chained => config.mtp_heads.len(),
+            _ => usize::MAX,
         };
-        let most_mtp = self.most_mtp_drafts.min(most).min(depth);
+        let depth = self.most_model_drafts.min(most).min(depth);
         SpeculationConfig {
-            mtp: self.fewest_mtp_drafts.min(most_mtp)..=most_mtp,
+            depth: self.fewest_model_drafts.min(depth)..=depth,
             most_looked_up: self.most_looked_up_drafts.min(most),
         }
     }

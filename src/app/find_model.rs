@@ -4,13 +4,21 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
-use super::{devices::Devices, flags::Flags, hints, model::Model};
+use super::{
+    devices::Devices,
+    drafter::{open_draft_file, with_drafter},
+    flags::Flags,
+    hints,
+    model::Model,
+};
 use crate::weights::hub::{self, Room};
 
 /// A download is refused if the model would not fit on the `devices`.
 pub fn find_model(flags: &Flags, devices: &Devices) -> Result<Model> {
+    let file = open_draft_file(flags)?;
     let open = |path: &Path, typed| {
-        Model::at(path, typed, flags)?.with_adapters(flags)?.check_context(flags)
+        let model = Model::at(path, typed, flags)?.with_adapters(flags)?.check_context(flags)?;
+        with_drafter(model, file.clone(), flags)
     };
     match (&flags.model, &flags.hf_repo) {
         (Some(path), None) if hints::is_like_repository(path) => {
@@ -23,12 +31,10 @@ pub fn find_model(flags: &Flags, devices: &Devices) -> Result<Model> {
         (None, Some(name)) => {
             let (file, token) = (flags.hf_file.as_deref(), flags.hf_token.as_deref());
             let wanted = hub::Wanted { name, file, token, offline: flags.offline };
-            let separate = Model::open_mtp_file(flags)?;
             let check = |path: &Path| {
                 let model = open(path, name.clone())?;
                 model.tokenizer()?;
-                let mtp = model.mtp_source(separate.as_ref(), flags);
-                let plan = devices.plan(flags, &model, mtp)?.context(name.clone())?;
+                let plan = devices.plan(flags, &model)?.context(name.clone())?;
                 Ok(if plan.has_room { Room::Ample } else { Room::Tight })
             };
             open(&hub::fetch(wanted, &check)?, name.clone())

@@ -221,7 +221,7 @@ pub struct Flags {
         help_heading = "Speculation"
     )]
     pub spec_type: Vec<Speculation>,
-    /// (-md) A file that holds the model's MTP head
+    /// (-md) A small model with the same vocabulary, which drafts for this one; or a file with this model's MTP head
     #[arg(
         long,
         alias = "model-draft",
@@ -229,10 +229,19 @@ pub struct Flags {
         help_heading = "Speculation"
     )]
     pub spec_draft_model: Option<PathBuf>,
-    /// Most tokens drafted in a step [default: 3 with MTP, 7 with prompt lookup]
+    /// (-hfd) Like -md, downloaded from Hugging Face
+    #[arg(
+        long,
+        alias = "hf-repo-draft",
+        env = "LLAMA_ARG_SPEC_DRAFT_HF_REPO",
+        value_name = "OWNER/REPO[:QUANT]",
+        help_heading = "Speculation"
+    )]
+    pub spec_draft_hf: Option<String>,
+    /// Most tokens drafted in a step [default: 3 with MTP or a draft model, 7 with prompt lookup]
     #[arg(long, aliases = ["draft", "draft-max", "draft-n"], env = "LLAMA_ARG_SPEC_DRAFT_N_MAX", help_heading = "Speculation")]
     pub spec_draft_n_max: Option<u8>,
-    /// Fewest tokens that MTP drafts in a step; set it equal to --spec-draft-n-max to fix the depth
+    /// Fewest tokens that MTP or a draft model drafts in a step; set it equal to --spec-draft-n-max to fix the depth
     #[arg(long, aliases = ["draft-min", "draft-n-min"], env = "LLAMA_ARG_SPEC_DRAFT_N_MIN", default_value_t = 0, help_heading = "Speculation")]
     pub spec_draft_n_min: u8,
 
@@ -325,8 +334,13 @@ impl Flags {
         let types = &self.spec_type;
         let mut since_none = types.iter().rev().take_while(|&&kind| kind != Speculation::None);
         let is_on = types.is_empty() || since_none.any(|&kind| kind == source);
-        let default = if source == Speculation::DraftMtp { 3 } else { 7 };
+        let default = if source == Speculation::NgramSimple { 7 } else { 3 };
         if is_on { self.spec_draft_n_max.unwrap_or(default).into() } else { 0 }
+    }
+
+    /// The same for MTP or a draft model, whichever is on.
+    pub fn most_model_drafts(&self) -> usize {
+        self.most_drafts(Speculation::DraftMtp).max(self.most_drafts(Speculation::DraftSimple))
     }
 }
 
@@ -368,11 +382,14 @@ pub enum Speculation {
     None,
     #[value(alias = "mtp")]
     DraftMtp,
+    /// The small model of -md or -hfd
+    #[value(alias = "draft")]
+    DraftSimple,
     /// Prompt lookup. llama-server's other ngram types are read as this one
     #[value(aliases = ["ngram", "ngram-mod", "ngram-cache", "ngram-map-k", "ngram-map-k4v"])]
     NgramSimple,
-    /// llama-server's kinds of draft model, which are skipped with a warning
-    #[value(name = "draft-simple", hide = true, aliases = ["draft-eagle3", "draft-dflash", "draft-dflash2", "draft-dspark", "draft-lilicorr"])]
+    /// llama-server's other kinds of draft model, which are skipped with a warning
+    #[value(name = "draft-eagle3", hide = true, aliases = ["draft-dflash", "draft-dflash2", "draft-dspark", "draft-lilicorr"])]
     Unsupported,
 }
 

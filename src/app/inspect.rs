@@ -77,13 +77,11 @@ pub fn run(InspectFlags { path, json, mut flags }: InspectFlags) -> Result<()> {
     let devices = Devices::open(&flags)?;
     let model = find_model(&flags, &devices)?;
     let Model { checkpoint, config, .. } = &model;
-    let separate = Model::open_mtp_file(&flags)?;
-    let mtp = model.mtp_source(separate.as_ref(), &flags);
-    let plan = devices.plan(&flags, &model, mtp)?;
-    let wishes = Wishes::of(&flags, &model.sizes(mtp).footprint());
-    let (usage, step_rows) = usage_on_cpu(model.sizes(mtp), &wishes);
+    let plan = devices.plan(&flags, &model)?;
+    let wishes = Wishes::of(&flags, &model.sizes().footprint());
+    let (usage, step_rows) = usage_on_cpu(model.sizes(), &wishes);
 
-    let has_mtp = config.has_mtp(&separate.as_ref().unwrap_or(&model).checkpoint);
+    let has_mtp = config.has_mtp(&model.mtp().unwrap_or(&model).checkpoint);
     let tokens = wishes.kv_tokens.unwrap_or(DEFAULT_TOKENS.min(config.context));
     let per_token = usage.per_page.div_ceil(PAGE_TOKENS);
     let parts = [usage.weights, tokens * per_token, usage.rings, usage.working];

@@ -24,6 +24,7 @@ const SETTINGS: &[(Fate, &str)] = &[
     (Means("--hf-file"), "-hff <value>"),
     (Means("--hf-token"), "-hft <value>"),
     (Means("--spec-draft-model"), "-md <value>"),
+    (Means("--spec-draft-hf"), "-hfd -hfrd <value>"),
     (Means("--device"), "-dev <value>"),
     (Means("--n-gpu-layers"), "-ngl <value>"),
     (Means("--tensor-split"), "-ts <value>"),
@@ -118,7 +119,6 @@ const SETTINGS: &[(Fate, &str)] = &[
         "--spec-default
          -lcs --lookup-cache-static <value>
          -lcd --lookup-cache-dynamic <value>
-         --spec-draft-hf -hfd -hfrd --hf-repo-draft <value> LLAMA_ARG_SPEC_DRAFT_HF_REPO
          --spec-draft-threads -td --threads-draft <value>
          --spec-draft-threads-batch -tbd --threads-batch-draft <value>
          --spec-draft-cpu-mask -Cd --cpu-mask-draft <value>

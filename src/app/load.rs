@@ -24,7 +24,7 @@ use crate::{
 pub fn load(flags: &Flags) -> Result<Service> {
     let devices = Devices::open(flags)?;
     let model = find_model(flags, &devices)?;
-    let Model { typed, checkpoint, family, config } = &model;
+    let Model { typed, checkpoint, family, config, .. } = &model;
     let assets = checkpoint.text().context(typed.clone())?;
     let template = match template_override(flags)? {
         Some((origin, source)) => ChatTemplate::new(assets, Some(&source)).context(origin),

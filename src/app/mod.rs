@@ -7,6 +7,7 @@ mod bench_report;
 mod byte_size;
 mod defaults;
 mod devices;
+mod drafter;
 mod engine_options;
 mod find_model;
 mod fit;

@@ -1,13 +1,10 @@
 //! A model whose files are open, and whose settings have been read.
 
-use std::path::Path;
+use std::{path::Path, rc::Rc};
 
 use anyhow::{Context, Result, bail};
 
-use super::{
-    fit::ModelSizes,
-    flags::{Flags, Speculation},
-};
+use super::{fit::ModelSizes, flags::Flags};
 use crate::{
     model::{
         Family, ModelConfig, add_adapter, check_tensors, family_of, open_checkpoint, read_config,
@@ -22,6 +19,16 @@ pub struct Model {
     pub checkpoint: Checkpoint,
     pub family: &'static Family,
     pub config: ModelConfig,
+    pub drafter: Drafter,
+}
+
+/// What drafts for a model, besides prompt lookup.
+#[derive(Clone)]
+pub enum Drafter {
+    None,
+    OwnMtp,
+    MtpFile(Rc<Model>),
+    Model(Rc<Model>),
 }
 
 impl Model {
@@ -36,8 +43,12 @@ impl Model {
     pub fn new(mut checkpoint: Checkpoint, typed: String, flags: &Flags) -> Result<Self> {
         checkpoint.quantize_on_load = flags.quantize.is_some();
         checkpoint.rope = flags.overrides.rope();
-        let config = read_config(&checkpoint).context(typed.clone())?;
-        Ok(Self { family: family_of(&checkpoint)?, config, typed, checkpoint })
+        Self::of(checkpoint, typed)
+    }
+
+    pub fn of(checkpoint: Checkpoint, typed: String) -> Result<Self> {
+        let (config, drafter) = (read_config(&checkpoint).context(typed.clone())?, Drafter::None);
+        Ok(Self { family: family_of(&checkpoint)?, config, typed, checkpoint, drafter })
     }
 
     pub fn with_adapters(mut self, flags: &Flags) -> Result<Self> {
@@ -73,27 +84,25 @@ impl Model {
             .context(typed.clone())
     }
 
-    pub fn sizes<'a>(&'a self, mtp: Option<&'a Self>) -> ModelSizes<'a> {
-        ModelSizes {
-            config: &self.config,
-            trunk: &self.checkpoint,
-            mtp: mtp.map(|mtp| &mtp.checkpoint),
+    /// The file that the MTP heads come from, if they are to be used.
+    pub fn mtp(&self) -> Option<&Self> {
+        match &self.drafter {
+            Drafter::OwnMtp => Some(self),
+            Drafter::MtpFile(file) => Some(file),
+            Drafter::None | Drafter::Model(_) => None,
         }
     }
 
-    /// The file of -md, if it is to be used.
-    pub fn open_mtp_file(flags: &Flags) -> Result<Option<Self>> {
-        let path = flags
-            .spec_draft_model
-            .as_ref()
-            .filter(|_| flags.most_drafts(Speculation::DraftMtp) > 0);
-        path.map(|path| Self::at(path, path.display().to_string(), flags)).transpose()
+    pub fn draft_model(&self) -> Option<&Self> {
+        if let Drafter::Model(model) = &self.drafter { Some(model) } else { None }
     }
 
-    /// The file that the MTP heads are to come from: the `separate` one, or else this one.
-    pub fn mtp_source<'a>(&'a self, separate: Option<&'a Self>, flags: &Flags) -> Option<&'a Self> {
-        let is_own =
-            flags.most_drafts(Speculation::DraftMtp) > 0 && self.config.has_mtp(&self.checkpoint);
-        separate.or(is_own.then_some(self))
+    pub fn sizes(&self) -> ModelSizes<'_> {
+        ModelSizes {
+            config: &self.config,
+            trunk: &self.checkpoint,
+            mtp: self.mtp().map(|mtp| &mtp.checkpoint),
+            draft: self.draft_model().map(|draft| (&draft.config, &draft.checkpoint)),
+        }
     }
 }

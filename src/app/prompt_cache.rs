@@ -13,27 +13,22 @@ use crate::{
 
 /// `device` describes whatever else changes the bits or their layout, such as the kernels and the KV
 /// cache's type. This reads all of the weights, so call it before they are loaded.
-pub fn open(
-    flags: &Flags,
-    model: &Model,
-    mtp: Option<&Model>,
-    device: &str,
-) -> Result<Option<DiskCache>> {
+pub fn open(flags: &Flags, model: &Model, device: &str) -> Result<Option<DiskCache>> {
     let Some(folder) = &flags.prompt_cache_dir else { return Ok(None) };
     let open = || {
         // The fingerprint may take a minute, and a mistyped folder should not.
         DiskCache::check_folder(folder)?;
-        DiskCache::open(folder, flags.prompt_cache_size, fingerprint(model, mtp, device)?)
+        DiskCache::open(folder, flags.prompt_cache_size, fingerprint(model, device)?)
     };
     open().map(Some).with_context(|| format!("--prompt-cache-dir {}", folder.display()))
 }
 
-fn fingerprint(model: &Model, mtp: Option<&Model>, device: &str) -> Result<Digest> {
+fn fingerprint(model: &Model, device: &str) -> Result<Digest> {
     // Any change to the kernels changes the executable, even if the version stays the same.
     let build = executable().and_then(|path| weights::file_digest(&path));
     let build = Digest(build.context("cannot read the server's own executable")?);
     let trunk = content(model);
-    let heads = mtp.map(|mtp| if ptr::eq(mtp, model) { trunk } else { content(mtp) });
+    let heads = model.mtp().map(|mtp| if ptr::eq(mtp, model) { trunk } else { content(mtp) });
     Ok(build.chain(&trunk).chain(heads.as_slice().as_flattened()).chain(device.as_bytes()))
 }
 

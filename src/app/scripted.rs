@@ -57,7 +57,7 @@ pub fn start(script: PathBuf, flags: &Flags, model: &Model) -> Result<Started> {
             row_cost: RowCost::FLAT,
         },
         kv_cache: KvCacheCapacity { pages: context.div_ceil(PAGE_TOKENS), rings: 0 },
-        speculation: SpeculationConfig { mtp: MOST_DRAFTS..=MOST_DRAFTS, most_looked_up: 0 },
+        speculation: SpeculationConfig { depth: MOST_DRAFTS..=MOST_DRAFTS, most_looked_up: 0 },
     };
     let engine = Engine::start(Box::new(Actor { script, tokenizer }), config, None)?;
     let summary = "played from a script".to_owned();

@@ -23,7 +23,7 @@ use crate::{
     engine::{Engine, EngineConfig, KvCacheCapacity, SchedulerConfig, SpeculationConfig},
     model::{KvCacheSize, Placement, RowCost, Weights},
     progress,
-    worker::{ModelWorker, StepLimits},
+    worker::{DraftModel, ModelWorker, StepLimits},
 };
 
 /// The CPU's default for `SchedulerConfig::shared_prompt_rows`. A full chunk through all layers takes
@@ -49,19 +49,15 @@ pub struct Started {
 struct Startup<'a> {
     flags: &'a Flags,
     model: &'a Model,
-    /// The file that the MTP heads come from, if MTP is on.
-    mtp: Option<&'a Model>,
     options: EngineOptions,
     plan: Plan,
 }
 
 pub fn start(flags: &Flags, model: &Model, devices: Devices) -> Result<Started> {
-    let separate = Model::open_mtp_file(flags)?;
-    let mtp = model.mtp_source(separate.as_ref(), flags);
-    let plan = devices.plan(flags, model, mtp)?.context(model.typed.clone())?;
+    let plan = devices.plan(flags, model)?.context(model.typed.clone())?;
     let Devices { mut gpus, notice } = devices;
     gpus.retain(|gpu| plan.gpus.iter().any(|share| share.number == gpu.number()));
-    let startup = Startup { flags, model, mtp, options: EngineOptions::of(flags), plan };
+    let startup = Startup { flags, model, options: EngineOptions::of(flags), plan };
     let started = if gpus.is_empty() { startup.on_host() } else { startup.on_gpus(gpus) }?;
     // Notices are logged only after loading, so that a failed load prints just its error.
     if let Some(reason) = notice {
@@ -88,15 +84,32 @@ pub fn cpu(flags: &Flags) -> Result<Cpu> {
     Cpu::new(positive(flags.threads).unwrap_or_else(default_threads), instructions)
 }
 
+fn load<B: Backend>(model: &Model, placement: Placement<B>) -> Result<Weights<B>> {
+    let Model { typed, checkpoint, config, .. } = model;
+    let bar = progress::begin("reading layers", config.layers.len() as u64, "{pos}/{len}");
+    let mut weights =
+        Weights::load(placement, config, checkpoint, || bar.inc(1)).context(typed.clone())?;
+    if let Some(mtp) = model.mtp() {
+        weights.load_mtp(&mtp.checkpoint, checkpoint).context(mtp.typed.clone())?;
+    }
+    Ok(weights)
+}
+
 impl Startup<'_> {
     fn on_host(&self) -> Result<Started> {
         if self.flags.cpu_kernels == Kernels::Reference {
-            return self.run(Placement::on(Reference), "reference kernels", "reference");
+            return self.run(
+                Placement::on(Reference),
+                || Reference,
+                "reference kernels",
+                "reference",
+            );
         }
         let cpu = cpu(self.flags)?;
         let (device, arithmetic) = (cpu.describe(), cpu.arithmetic());
         let meter = Some(Meter::Host(cpu.profiler()));
-        Ok(Started { meter, ..self.run(Placement::on(cpu), &device, &arithmetic)? })
+        let sibling = cpu.sibling();
+        Ok(Started { meter, ..self.run(Placement::on(cpu), || sibling, &device, &arithmetic)? })
     }
 
     /// `gpus` are those of the plan.
@@ -130,14 +143,17 @@ impl Startup<'_> {
             placement = placement
                 .with_stage(gpu.backend(&for_experts, Some(residual_bytes)), share.layers.len());
         }
-        let started = self.run(placement, &device, &format!("{arithmetic:?}"))?;
+        let for_drafts = || last.backend(&for_experts, None);
+        let started = self.run(placement, for_drafts, &device, &format!("{arithmetic:?}"))?;
         Ok(Started { meter: Some(Meter::Gpus(gpus)), ..started })
     }
 
-    /// `arithmetic` names all that determines how the devices round.
+    /// `arithmetic` names all that determines how the devices round. A draft model runs on the last
+    /// device, with the back end from `for_drafts`.
     fn run<B: Backend>(
         &self,
         placement: Placement<B>,
+        for_drafts: impl FnOnce() -> B,
         device: &str,
         arithmetic: &str,
     ) -> Result<Started> {
@@ -146,8 +162,15 @@ impl Startup<'_> {
         let size = KvCacheSize { pages, ..options.kv_cache_size(model, plan.step_rows) };
         let ring_bytes = size.bytes(model, 0..model.layers.len(), B::CACHE_FORMAT).ring;
         let kind = format!("{arithmetic}, Q8_0 {}, rings of {ring_bytes}", size.is_q8_0);
-        let disk = prompt_cache::open(self.flags, self.model, self.mtp, &kind)?;
-        let mut worker = ModelWorker::new(self.load(placement)?.with_kv_cache(size)?);
+        let disk = prompt_cache::open(self.flags, self.model, &kind)?;
+        let decoder = load(self.model, placement)?.with_kv_cache(size)?;
+        let draft_model = self.model.draft_model().map(|draft| -> Result<_> {
+            let weights = load(draft, Placement::on(for_drafts()))?;
+            let decoder = weights.with_kv_cache(size).context(draft.typed.clone())?;
+            Ok(DraftModel::new(decoder, pages, model.vocabulary))
+        });
+        let (has_mtp, has_draft_model) = (self.model.mtp().is_some(), draft_model.is_some());
+        let mut worker = ModelWorker::new(decoder).with_draft_model(draft_model.transpose()?);
         if B::HAS_DRY_RUN {
             let (rows, sequences, context) = (plan.step_rows, options.slots, plan.context);
             worker.allocate_for(StepLimits { rows, sequences, context }).with_context(|| {
@@ -157,21 +180,10 @@ impl Startup<'_> {
         let config = EngineConfig {
             scheduler: self.scheduler(),
             kv_cache: KvCacheCapacity { pages, rings: size.rings },
-            speculation: options.speculation(model, self.mtp.is_some()),
+            speculation: options.speculation(model, has_mtp, has_draft_model),
         };
         let summary = self.summary(device, &config.speculation);
         Ok(Started { engine: Engine::start(Box::new(worker), config, disk)?, meter: None, summary })
-    }
-
-    fn load<B: Backend>(&self, placement: Placement<B>) -> Result<Weights<B>> {
-        let Model { typed, checkpoint, config, .. } = self.model;
-        let bar = progress::begin("reading layers", config.layers.len() as u64, "{pos}/{len}");
-        let mut weights =
-            Weights::load(placement, config, checkpoint, || bar.inc(1)).context(typed.clone())?;
-        if let Some(mtp) = self.mtp {
-            weights.load_mtp(&mtp.checkpoint, checkpoint).context(mtp.typed.clone())?;
-        }
-        Ok(weights)
     }
 
     /// Steps must stay short, and what makes them long is the work on the CPU.
@@ -197,11 +209,12 @@ impl Startup<'_> {
     }
 
     fn summary(&self, device: &str, speculation: &SpeculationConfig) -> String {
-        let mtp =
-            format!("MTP with {} to {} drafts", speculation.mtp.start(), speculation.mtp.end());
-        let drafts = match (speculation.uses_mtp(), speculation.most_looked_up > 0) {
-            (true, true) => mtp + " and prompt lookup",
-            (true, false) => mtp,
+        let source = self.model.draft_model().map_or("MTP", |draft| &draft.typed);
+        let (fewest, most) = speculation.depth.clone().into_inner();
+        let by_model = format!("{source} with {fewest} to {most} drafts");
+        let drafts = match (speculation.uses_model(), speculation.most_looked_up > 0) {
+            (true, true) => by_model + " and prompt lookup",
+            (true, false) => by_model,
             (false, true) => "prompt lookup".to_owned(),
             (false, false) => "no speculation".to_owned(),
         };
@@ -217,20 +230,25 @@ impl Startup<'_> {
     }
 
     fn log_unused_flags(&self) {
-        let Self { flags, model, mtp, options, .. } = *self;
-        if flags.spec_draft_model.is_some() && options.most_mtp_drafts == 0 {
-            tracing::warn!("MTP is off, so -md is not used");
+        let Self { flags, model, options, .. } = *self;
+        let has_file = flags.spec_draft_model.is_some() || flags.spec_draft_hf.is_some();
+        if has_file && options.most_model_drafts == 0 {
+            tracing::warn!("MTP and draft models are off, so -md and -hfd are not used");
         }
-        if options.most_mtp_drafts > 0 && !flags.spec_type.is_empty() && mtp.is_none() {
+        let is_named = |kind| !flags.spec_type.is_empty() && flags.most_drafts(kind) > 0;
+        if is_named(Speculation::DraftMtp) && model.mtp().is_none() {
             tracing::warn!("{} has no MTP head, so MTP is off", model.typed);
+        }
+        if is_named(Speculation::DraftSimple) && !has_file {
+            tracing::warn!("--spec-type draft-simple needs a draft model, from -md or -hfd");
         }
         if flags.spec_type.contains(&Speculation::Unsupported) {
             tracing::warn!(
-                "--spec-type: only draft-mtp and the ngram types are supported and used"
+                "--spec-type: only draft-mtp, draft-simple and the ngram types are used"
             );
         }
         let (patterns, experts) =
-            (&flags.placement.override_tensor, model.sizes(mtp).footprint().expert_bytes());
+            (&flags.placement.override_tensor, model.sizes().footprint().expert_bytes());
         match tensor_patterns::host_expert_layers(patterns, &experts) {
             _ if patterns.is_empty() => {}
             0 => tracing::warn!("-ot has no effect: it can only keep routed experts on the CPU"),

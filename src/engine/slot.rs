@@ -96,7 +96,7 @@ impl Slot {
         if is_last {
             kv_cache.prepare_commit(&mut self.kv, tokens);
         }
-        Share { sequence: self.sequence.id, tokens, drafts: DraftPlan::Mtp(0), layers, is_last }
+        Share { sequence: self.sequence.id, tokens, drafts: DraftPlan::ByModel(0), layers, is_last }
     }
 
     /// Plans the row of a decoding sequence, and at most `draft_rows` drafts, through all `layers`.
@@ -139,6 +139,7 @@ impl Slot {
         Span {
             tokens: &tokens[start..end],
             start,
+            earlier: &tokens[..start],
             kv: self.kv.table(),
             bulk_pages: bulk.pages(),
             drafts: share.drafts.for_worker(tokens),

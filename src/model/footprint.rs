@@ -40,10 +40,12 @@ pub struct LayerFootprint {
 pub struct Footprint {
     /// The trunk's layers, and then the MTP heads.
     pub layers: Vec<LayerFootprint>,
-    /// With the final norm, and what the MTP heads need of the trunk.
+    /// With the final norm, what the MTP heads need of the trunk, and any draft model.
     pub lm_head: WeightBytes,
     /// A generous estimate of the bytes of activations for one row of a step.
     pub per_row: usize,
+    /// A draft model, with its own `per_row`.
+    pub draft_model: Option<(ModelConfig, usize)>,
 }
 
 impl Footprint {
@@ -79,7 +81,19 @@ impl Footprint {
             lm_head.on_gpu += embedding;
             lm_head.on_cpu += config.vocabulary * config.hidden / 32 * 9;
         }
-        Self { layers, lm_head, per_row: size_of::<f32>() * activations_per_row(config) }
+        let per_row = size_of::<f32>() * activations_per_row(config);
+        Self { layers, lm_head, per_row, draft_model: None }
+    }
+
+    /// A draft model runs whole on the device that has the LM head.
+    pub fn with_draft_model(mut self, config: &ModelConfig, checkpoint: &Checkpoint) -> Self {
+        let draft = Self::of(config, checkpoint, None);
+        let layers = draft.layers.iter().flat_map(|layer| [layer.experts, layer.rest]);
+        for part in layers.chain([draft.lm_head]) {
+            self.lm_head.on_gpu += part.on_gpu;
+            self.lm_head.on_cpu += part.on_cpu;
+        }
+        Self { draft_model: Some((config.clone(), draft.per_row)), ..self }
     }
 
     /// The size of each layer's routed experts.

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::{
     backend::{Backend, Memory, Norm, Residual, ResidualEntry},
-    token::{Shortlist, TailRequest},
+    token::{Shortlist, TailRequest, TokenId},
 };
 
 pub struct Workspace<B: Backend> {
@@ -40,6 +40,7 @@ pub struct Buffers<M: Memory> {
     /// Some rows of another buffer.
     pub picked: M::Buffer,
     logits: M::Buffer,
+    best_tokens: M::Index,
 }
 
 pub fn empty_residual<M: Memory>(memory: &M) -> Residual<M> {
@@ -66,6 +67,7 @@ impl<B: Backend> Workspace<B> {
             joined: empty(),
             picked: empty(),
             logits: empty(),
+            best_tokens: backend.index(),
         };
         let mover = Mover { host: Vec::new(), moves: backend.index() };
         Self { backend, buffers, mover, hidden }
@@ -107,14 +109,16 @@ impl<B: Backend> Workspace<B> {
         lm_head: &B::Matrix,
         sketch: Option<&mut B::Sketch>,
     ) -> Logits<'_, B> {
-        let Self { backend, buffers: Buffers { picked, logits, .. }, mover, .. } = self;
-        backend.reshape(picked, rows.len(), self.hidden);
+        let Self { backend, buffers: Buffers { picked, logits, best_tokens, .. }, mover, .. } =
+            self;
+        let count = rows.len();
+        backend.reshape(picked, count, self.hidden);
         mover.copy(backend, hidden, rows.zip(0..), picked);
         match sketch {
             Some(sketch) => backend.project_for_argmax(picked, lm_head, sketch, logits),
             None => backend.project(picked, [lm_head], [logits]),
         }
-        Logits { backend, buffer: logits }
+        Logits { backend, buffer: logits, rows: count, best_tokens }
     }
 }
 
@@ -122,6 +126,8 @@ impl<B: Backend> Workspace<B> {
 pub struct Logits<'a, B: Backend> {
     backend: &'a mut B,
     buffer: &'a B::Buffer,
+    rows: usize,
+    best_tokens: &'a mut B::Index,
 }
 
 impl<B: Backend> Logits<'_, B> {
@@ -137,6 +143,12 @@ impl<B: Backend> Logits<'_, B> {
     /// Writes each row's best token to `tokens`, from place `first` on, without waiting.
     pub fn choose_best(&mut self, tokens: &mut B::Index, first: usize) {
         self.backend.choose_best(self.buffer, tokens, first);
+    }
+
+    pub fn best_tokens(self) -> Result<Vec<TokenId>> {
+        self.backend.write_index(self.best_tokens, &vec![0; self.rows]);
+        self.backend.choose_best(self.buffer, self.best_tokens, 0);
+        Ok(self.backend.read_index(self.best_tokens)?.iter().copied().map(TokenId).collect())
     }
 
     /// `[rows, vocabulary]`

@@ -7,8 +7,9 @@
 use anyhow::Result;
 
 use super::{
-    drafter::BACKLOG_ROWS,
+    draft_model::{CATCH_UP_ROWS, DraftModel, SMALL_GAP},
     model_worker::{LOGIT_ROWS, ModelWorker},
+    mtp_drafter::BACKLOG_ROWS,
     step::{Drafts, KvTable, Outcome, Span},
 };
 use crate::{
@@ -44,7 +45,7 @@ impl<B: Backend> ModelWorker<B> {
         }
         self.decoder.logits(&self.hidden, 0..LOGIT_ROWS).shortlists(|_| None)?;
 
-        if let Some(drafter) = &mut self.drafter {
+        if let Some(drafter) = &mut self.mtp_drafter {
             let mut passes = Vec::from_iter((0..sequences).map(|_| None));
             let prompt = [span(&tokens, &pages, 0, &mut passes[0])];
             drafter.observe(
@@ -61,6 +62,22 @@ impl<B: Backend> ModelWorker<B> {
             drafter.propose(&mut self.decoder, &streams, &mut outcomes)?;
         }
         self.decoder.set_dry_run(false);
+        if let Some(model) = &mut self.draft_model {
+            model.allocate_for(sequences, &pages)?;
+        }
+        self.decoder.synchronize()
+    }
+}
+
+impl<B: Backend> DraftModel<B> {
+    fn allocate_for(&mut self, sequences: usize, pages: &[PageId]) -> Result<()> {
+        let mut batch = HostBatch::default();
+        let rows = CATCH_UP_ROWS.max(sequences * (SMALL_GAP + 1));
+        batch.push(vec![TokenId(0); rows], 0, pages, RingId(0));
+        self.decoder.set_dry_run(true);
+        self.forward(batch, &[0])?;
+        self.decoder.logits(&self.hidden, 0..sequences).best_tokens()?;
+        self.decoder.set_dry_run(false);
         self.decoder.synchronize()
     }
 }
@@ -75,9 +92,10 @@ fn span<'a>(
         tokens,
         // Later heads of a chain have no rows at a sequence's first positions.
         start: PAGE_TOKENS,
+        earlier: &[TokenId(0); PAGE_TOKENS],
         kv: KvTable { pages, ring: RingId(0) },
         bulk_pages: &[],
-        drafts: Drafts::Mtp(drafts),
+        drafts: Drafts::ByModel(drafts),
         sampler: None,
         scoring: None,
         layers: 0..1,

@@ -1,11 +1,13 @@
 //! Runs one step: draft, forward pass, sample and verify. What goes into a step is the engine's choice.
 
-mod drafter;
+mod draft_model;
 mod dry_run;
 mod model_worker;
+mod mtp_drafter;
 mod step;
 
 pub use self::{
+    draft_model::{CATCH_UP_ROWS, DraftModel},
     dry_run::StepLimits,
     model_worker::ModelWorker,
     step::{Drafts, Fault, KvCopies, KvTable, Outcome, Scoring, Span, Step, Worker, contain},

@@ -7,7 +7,8 @@
 use anyhow::Result;
 
 use super::{
-    drafter::Drafter,
+    draft_model::DraftModel,
+    mtp_drafter::MtpDrafter,
     step::{Drafts, Fault, Outcome, Span, Step, Worker, contain},
 };
 use crate::{
@@ -22,7 +23,8 @@ pub const LOGIT_ROWS: usize = 64;
 
 pub struct ModelWorker<B: Backend> {
     pub(super) decoder: Decoder<B>,
-    pub(super) drafter: Option<Drafter<B>>,
+    pub(super) mtp_drafter: Option<MtpDrafter<B>>,
+    pub(super) draft_model: Option<DraftModel<B>>,
     /// The trunk's output in the last pass.
     pub(super) hidden: B::Buffer,
     candidates: Candidates,
@@ -49,7 +51,7 @@ enum Purpose {
 impl<B: Backend> Worker for ModelWorker<B> {
     fn run(&mut self, Step { kv_copies, spans: step }: &mut Step) -> Result<Vec<Outcome>> {
         let given = |span: &Span| match span.drafts {
-            Drafts::Mtp(_) => Vec::new(),
+            Drafts::ByModel(_) => Vec::new(),
             Drafts::Given(tokens) => tokens.to_vec(),
         };
         let mut outcomes = Vec::from_iter(
@@ -69,6 +71,10 @@ impl<B: Backend> Worker for ModelWorker<B> {
         Ok(outcomes)
     }
 
+    fn catch_up(&mut self, spans: &[Span]) -> Result<()> {
+        self.draft_model.as_mut().map_or(Ok(()), |model| model.catch_up(spans))
+    }
+
     fn uses_bulk_rows(&self) -> bool {
         self.decoder.uses_bulk_rows()
     }
@@ -80,6 +86,9 @@ impl<B: Backend> Worker for ModelWorker<B> {
 
     fn write_kv(&mut self, part: KvPart, bytes: &[u8]) -> Result<()> {
         self.complete_kv_cache()?;
+        if let (Some(model), KvPart::Page(page)) = (&mut self.draft_model, part) {
+            model.forget(page);
+        }
         self.decoder.write_kv(part, bytes)
     }
 }
@@ -88,18 +97,27 @@ impl<B: Backend> ModelWorker<B> {
     /// Stores the MTP head's backlog. A page that is read would otherwise lack those rows, and one
     /// that is written could later be overwritten by them.
     fn complete_kv_cache(&mut self) -> Result<()> {
-        self.drafter.as_mut().map_or(Ok(()), |drafter| drafter.store_backlog(&mut self.decoder))
+        self.mtp_drafter.as_mut().map_or(Ok(()), |drafter| drafter.store_backlog(&mut self.decoder))
     }
 
     pub fn new(mut decoder: Decoder<B>) -> Self {
-        let (drafter, hidden) = (Drafter::new(&mut decoder), decoder.hidden_states(0));
-        Self { decoder, drafter, hidden, candidates: Candidates::default() }
+        let (mtp_drafter, hidden) = (MtpDrafter::new(&mut decoder), decoder.hidden_states(0));
+        Self { decoder, mtp_drafter, draft_model: None, hidden, candidates: Candidates::default() }
+    }
+
+    /// For a decoder that has no MTP heads loaded.
+    pub fn with_draft_model(self, draft_model: Option<DraftModel<B>>) -> Self {
+        assert!(self.mtp_drafter.is_none() || draft_model.is_none());
+        Self { draft_model, ..self }
     }
 
     /// `spans` are all whole, or else there is only one.
     fn run_pass(&mut self, spans: &mut [Span], outcomes: &mut [Outcome]) -> Result<()> {
-        if let Some(drafter) = &mut self.drafter {
+        if let Some(drafter) = &mut self.mtp_drafter {
             drafter.propose(&mut self.decoder, spans, outcomes)?;
+        }
+        if let Some(model) = &mut self.draft_model {
+            model.propose(spans, outcomes)?;
         }
         let (rows, first_rows) = lay_out(spans, outcomes);
         let mut pass = spans[0].pass.take().map_or_else(|| self.decoder.begin(rows), Ok)?;
@@ -108,17 +126,20 @@ impl<B: Backend> ModelWorker<B> {
             *spans[0].pass = Some(pass);
             return Ok(());
         }
-        let wanted = self.finish(pass, wanted_rows(spans, &first_rows))?;
+        let wanted = self.finish(pass, wanted_rows(spans, outcomes, &first_rows))?;
         self.sample(spans, &wanted, outcomes)?;
-        if let Some(drafter) = &mut self.drafter {
+        if let Some(drafter) = &mut self.mtp_drafter {
             drafter.observe(&mut self.decoder, spans, outcomes, &self.hidden, &first_rows)?;
+        }
+        if let Some(model) = &mut self.draft_model {
+            model.observe(spans, outcomes);
         }
         Ok(())
     }
 
     /// MTP heads read every row's hidden state.
     pub(super) fn may_skip_rows(&self) -> bool {
-        self.drafter.is_none() && self.decoder.can_skip_rows()
+        self.mtp_drafter.is_none() && self.decoder.can_skip_rows()
     }
 
     /// Runs the rest of the trunk. Returns `wanted`, renumbered to index `self.hidden` if the pass has
@@ -224,7 +245,7 @@ fn lay_out(step: &[Span], outcomes: &[Outcome]) -> (HostBatch, Vec<usize>) {
     (rows, first_rows)
 }
 
-fn wanted_rows(step: &[Span], first_rows: &[usize]) -> Vec<LogitRow> {
+fn wanted_rows(step: &[Span], outcomes: &[Outcome], first_rows: &[usize]) -> Vec<LogitRow> {
     let mut wanted = Vec::new();
     for (index, (span, first_row)) in step.iter().zip(first_rows).enumerate() {
         let mut want =
@@ -235,7 +256,7 @@ fn wanted_rows(step: &[Span], first_rows: &[usize]) -> Vec<LogitRow> {
             }
         }
         if span.sampler.is_some() {
-            (0..=span.drafts.count())
+            (0..=outcomes[index].drafts.len())
                 .for_each(|depth| want(span.tokens.len() - 1 + depth, Purpose::Sample { depth }));
         }
     }

@@ -17,7 +17,7 @@ use crate::{
 
 pub const BACKLOG_ROWS: usize = 32;
 
-pub struct Drafter<B: Backend> {
+pub struct MtpDrafter<B: Backend> {
     is_chained: bool,
     /// One for each head.
     outputs: Vec<MtpOutput<B>>,
@@ -34,7 +34,7 @@ pub struct Drafter<B: Backend> {
     backlog_inputs: B::Buffer,
 }
 
-impl<B: Backend> Drafter<B> {
+impl<B: Backend> MtpDrafter<B> {
     /// `None` if no MTP head is loaded.
     pub fn new(decoder: &mut Decoder<B>) -> Option<Self> {
         (decoder.mtp_heads() > 0).then(|| Self {
@@ -245,5 +245,5 @@ fn page_at(span: &Span, position: usize) -> PageId {
 }
 
 fn asks_mtp(span: &Span) -> bool {
-    matches!(span.drafts, Drafts::Mtp(1..))
+    matches!(span.drafts, Drafts::ByModel(1..))
 }

@@ -15,6 +15,12 @@ pub trait Worker {
     /// Gives one outcome for each span, in order. After an error, the worker is of no more use.
     fn run(&mut self, step: &mut Step) -> anyhow::Result<Vec<Outcome>>;
 
+    /// Lets a draft model compute some of the rows that it lacks before it can draft for these spans.
+    /// Without this, a span that asks for drafts may get none.
+    fn catch_up(&mut self, _spans: &[Span]) -> anyhow::Result<()> {
+        Ok(())
+    }
+
     /// Whether `Span::bulk_pages` changes its results.
     fn uses_bulk_rows(&self) -> bool {
         false
@@ -52,6 +58,8 @@ pub struct Span<'a> {
     pub tokens: &'a [TokenId],
     /// The position of the first of them. All positions before it are in the KV cache.
     pub start: usize,
+    /// The tokens at those positions.
+    pub earlier: &'a [TokenId],
     pub kv: KvTable<'a>,
     /// Says for each of the sequence's first pages whether it holds bulk rows. Later pages do not.
     pub bulk_pages: &'a [bool],
@@ -84,15 +92,15 @@ impl Span<'_> {
 
 #[derive(Clone, Copy)]
 pub enum Drafts<'a> {
-    /// The model's MTP heads are to make this many.
-    Mtp(usize),
+    /// The MTP heads or the draft model are to make this many.
+    ByModel(usize),
     Given(&'a [TokenId]),
 }
 
 impl Drafts<'_> {
     pub fn count(self) -> usize {
         match self {
-            Self::Mtp(count) => count,
+            Self::ByModel(count) => count,
             Self::Given(tokens) => tokens.len(),
         }
     }

@@ -56,6 +56,12 @@ def leave_partial(hub, data):
     (hub.cache / f"blobs/{sha256(GGUF)}.incomplete").write_bytes(data)
 
 
+def test_a_draft_model_is_downloaded(hub):
+    hub.files = {"x.gguf": OTHER_GGUF}
+    with Server("-m", FIXTURES / "llama-tiny", "-hfd", "owner/repo", env=hub.env) as server:
+        assert "owner/repo with 0 to 3 drafts" in server.log()
+
+
 def test_a_lone_gguf_is_resumed_cached_and_then_starts_offline(hub):
     name = "sub/x #1 é-BF16.gguf"
     hub.files, hub.breaks_off_after = {"README.md": b"", name: GGUF}, 1_000_000

@@ -111,7 +111,9 @@ def test_a_wrong_folder_or_draft_file_is_named(tmp_path):
     os.truncate(folder / "model.safetensors", 100_000)
     assert "model.safetensors: the file is cut off" in refusal("-m", folder)
     trunk = GGUFS / "trunk-bf16.gguf"
-    assert f"{trunk}: there is no MTP head" in refusal("-m", XING, "-md", trunk)
+    assert f"{trunk}: there is no MTP head" in refusal(
+        "-m", XING, "-md", trunk, "--spec-type", "mtp"
+    )
 
 
 def test_logits_that_are_not_numbers_fail_the_request_but_not_the_server(tmp_path):

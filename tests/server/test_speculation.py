@@ -1,11 +1,16 @@
 """Speculation changes nothing but speed, on quantised weights too."""
 
+import json
+import shutil
 from collections import Counter
 from contextlib import ExitStack
 
+import gguf
+import numpy as np
 import pytest
-from harness import GREEDY, NO_THINKING, PARCEL, XING, Server, tool, user
+from harness import FIXTURES, GREEDY, NO_THINKING, PARCEL, XING, Server, refusal, tool, user
 
+QWEN = FIXTURES / "qwen2-tiny"
 QUESTION = user("Name ten rivers")
 
 
@@ -61,3 +66,44 @@ def test_a_banned_token_never_shows_and_drafts_go_on(servers):
     ((commonest, _),) = Counter(tokens()).most_common(1)
     samplers = {"min_p": 0.1, "top_n_sigma": 1, "repeat_penalty": 1.2}
     assert commonest not in tokens(logit_bias=[[commonest, False]], **samplers)
+
+
+def padded(tmp_path, extra):
+    """The Qwen2 fixture, with so many more rows of zeros in its embedding."""
+    folder = shutil.copytree(QWEN, tmp_path / "draft", ignore=shutil.ignore_patterns("*.gguf"))
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"vocab_size": 768 + extra}))
+    data = (folder / "model.safetensors").read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    header, body = json.loads(data[8:start]), data[start:]
+    embedding = header["model.embed_tokens.weight"]
+    end, more = embedding["data_offsets"][1], bytes(2 * extra * config["hidden_size"])
+    for tensor in header.values():
+        if "data_offsets" in tensor:
+            tensor["data_offsets"] = [at + len(more) * (at >= end) for at in tensor["data_offsets"]]
+    embedding["shape"][0] += extra
+    text = json.dumps(header).encode()
+    weights = len(text).to_bytes(8, "little") + text + body[:end] + more + body[end:]
+    (folder / "model.safetensors").write_bytes(weights)
+    return folder
+
+
+def test_a_draft_model_may_differ_in_padding_and_changes_no_answer(tmp_path):
+    def reply(model, *flags):
+        with Server("-m", model, "-c", "512", *flags) as server:
+            prompt = [*range(300, 600), 767 + 128 * (model != QWEN)]
+            return server.complete(prompt, GREEDY, max_tokens=60, logprobs=1)
+
+    wider, always = padded(tmp_path, 128), ["--spec-type", "draft-simple", "--draft-min", "3"]
+    for model, draft in [(QWEN, wider), (wider, QWEN / "model-f16.gguf")]:
+        plain, drafted = reply(model, "--spec-type", "none"), reply(model, "-md", draft, *always)
+        assert drafted.choices == plain.choices and drafted.timings["draft_n_accepted"] > 15
+
+
+def test_a_draft_model_with_another_vocabulary_is_refused_with_the_reason(tmp_path):
+    line = refusal("-m", QWEN, "-md", padded(tmp_path, 129))
+    assert f"cannot draft for {QWEN}: its vocabulary has 897 tokens, and not 768" in line
+    file = shutil.copy(QWEN / "model-f16.gguf", tmp_path)
+    tokens = gguf.GGUFReader(file, "r+").fields["tokenizer.ggml.tokens"]
+    tokens.parts[tokens.data[700]][:] = np.uint8(ord("~"))
+    assert 'its vocabulary differs: token 700 is "~' in refusal("-m", QWEN, "-md", file)

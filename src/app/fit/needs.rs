@@ -8,6 +8,7 @@ use crate::{
     backend::PAGE_TOKENS,
     model::{Footprint, ModelConfig},
     weights::Checkpoint,
+    worker::CATCH_UP_ROWS,
 };
 
 /// An allowance for what the footprint leaves out on a GPU, such as routers in f32. The weights' size is
@@ -36,11 +37,15 @@ pub struct ModelSizes<'a> {
     pub trunk: &'a Checkpoint,
     /// Where the MTP heads come from, if they are to be loaded.
     pub mtp: Option<&'a Checkpoint>,
+    pub draft: Option<(&'a ModelConfig, &'a Checkpoint)>,
 }
 
 impl ModelSizes<'_> {
     pub fn footprint(self) -> Footprint {
-        Footprint::of(self.config, self.trunk, self.mtp)
+        let trunk = Footprint::of(self.config, self.trunk, self.mtp);
+        self.draft
+            .into_iter()
+            .fold(trunk, |trunk, (config, draft)| trunk.with_draft_model(config, draft))
     }
 }
 
@@ -120,8 +125,10 @@ impl Needs<'_> {
             }
         }
         usage.weights += if is_last { self.footprint.lm_head.on_gpu } else { 0 };
+        let back_ends = 1 + usize::from(is_last && self.footprint.draft_model.is_some());
         // One layer's experts arrive from the host while another's are in use.
-        usage.working += overhead + 2 * largest_streamed + usage.weights / UNCOUNTED_DIVISOR;
+        usage.working +=
+            back_ends * overhead + 2 * largest_streamed + usage.weights / UNCOUNTED_DIVISOR;
         usage
     }
 
@@ -153,7 +160,13 @@ impl Needs<'_> {
     fn without_weights(self, shape: Shape, layers: &Range<usize>) -> Usage {
         let size = self.wishes.options.kv_cache_size(self.config, shape.step_rows);
         let kv = size.bytes(self.config, self.with_mtp_heads(layers), self.wishes.kv_format);
-        let working = shape.step_rows * self.footprint.per_row;
-        Usage { weights: 0, pinned: 0, rings: size.rings * kv.ring, working, per_page: kv.page }
+        let (mut working, mut per_page) = (shape.step_rows * self.footprint.per_row, kv.page);
+        if let Some((draft, per_row)) = &self.footprint.draft_model
+            && layers.end == self.layers()
+        {
+            working += CATCH_UP_ROWS * per_row;
+            per_page += size.bytes(draft, 0..draft.layers.len(), self.wishes.kv_format).page;
+        }
+        Usage { weights: 0, pinned: 0, rings: size.rings * kv.ring, working, per_page }
     }
 }

@@ -102,7 +102,10 @@ fn remedies(model: ModelSizes, needs: Needs, machine: &Machine) -> Vec<String> {
         if_fits("-np 1", with_options(EngineOptions { slots: 1, ..wishes.options })),
         if_fits("-ctk q8_0", with_options(EngineOptions { is_kv_q8_0: true, ..wishes.options })),
         if_fits("--quantize q8_0", quantized.and_then(|model| lighter(model.footprint()))),
-        if_fits("--spec-type none", lighter(ModelSizes { mtp: None, ..model }.footprint())),
+        if_fits(
+            "--spec-type none",
+            lighter(ModelSizes { mtp: None, draft: None, ..model }.footprint()),
+        ),
         if_fits("--device cpu", search(needs, &Machine { gpus: Vec::new(), ..*machine })),
         if_fits(
             "--fit off (which counts on swap)",

@@ -66,7 +66,7 @@ fn plan(trunk: &Checkpoint, machine: &Machine, line: &str) -> Result<Plan, TooLa
     let flags = Flags::parse_from(translate(words.map(Into::into)).unwrap().kept);
     let config = &read_config(trunk).unwrap();
     let mtp = (config.has_mtp(trunk) && flags.spec_type.is_empty()).then_some(trunk);
-    let model = ModelSizes { config, trunk, mtp };
+    let model = ModelSizes { config, trunk, mtp, draft: None };
     let gpus = if flags.placement.forbids_gpus() { Vec::new() } else { machine.gpus.clone() };
     fit(model, &Wishes::of(&flags, &model.footprint()), &Machine { gpus, ..*machine })
 }

@@ -1,6 +1,6 @@
-//! Chooses the depth: how many tokens the MTP heads draft in a step.
+//! Chooses the depth: how many tokens the MTP heads or the draft model draft in a step.
 //!
-//! A draft is not free: it runs an MTP head, and its row activates more experts in the trunk.
+//! A draft is not free: it runs a model, and its row activates more experts in the trunk.
 //! Whether it pays depends on the text, the load and the machine, so both sides are measured: how
 //! often drafts are accepted, and how long a step takes at each depth for each number of sequences.
 
@@ -88,6 +88,15 @@ impl DepthPolicy {
     fn seconds(&self, sequences: usize, depth: usize) -> Option<f64> {
         let time = self.step_times.get(&(sequences, depth))?;
         (time.observed >= WARM_UP_STEPS).then_some(time.seconds)
+    }
+
+    /// How much longer a decode step's tokens would have taken without its drafts, if it had any.
+    pub fn saved_seconds(&self, outcomes: &[Outcome], time: Duration) -> Option<f64> {
+        outcomes.iter().find(|outcome| !outcome.drafts.is_empty())?;
+        let tokens: usize = outcomes.iter().map(|outcome| outcome.sampled.len()).sum();
+        let plain = self.seconds(outcomes.len(), 0)? * tokens as f64 / outcomes.len() as f64;
+        // A stall has nothing to do with the drafts.
+        Some((plain - time.as_secs_f64()).max(-plain))
     }
 
     pub fn choose(&mut self, sequences: usize) -> usize {

@@ -55,6 +55,17 @@ fn so_it_does_on_deepseek_and_openpangu() {
 }
 
 #[test]
+fn a_draft_model_shares_the_gpu() {
+    let trunk = Cuda::for_test("");
+    let host = Arc::new(std::sync::Mutex::new(cpu().last));
+    let beside = Cuda::new(&trunk.device(), host);
+    let mut rig = super::draft_model::rig([trunk, beside], ["qwen2-tiny"; 2], 8);
+    let id = rig.add(request(&Golden::xing().tokens("b.input_ids"), 13, samplers()[0].clone(), 0));
+    rig.run(3);
+    assert_eq!(rig.transcripts[&id].steps.iter().map(Outcome::accepted_drafts).sum::<usize>(), 9);
+}
+
+#[test]
 fn so_it_does_with_bulk_rows_in_any_chunks_and_after_a_prefix_hit() {
     let cuda = || Placement::on(Cuda::for_test("attention_stretch=128,attention_chunk=64"));
     check_bulk_rows(cuda);

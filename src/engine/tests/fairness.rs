@@ -70,7 +70,7 @@ impl Server {
             if layers == 1 { step_rows.min(128) } else { step_rows.div_ceil(4) };
         config.scheduler =
             SchedulerConfig { slots, shared_prompt_rows, layers, ..config.scheduler };
-        config.speculation = SpeculationConfig { mtp: 0..=3, most_looked_up: 7 };
+        config.speculation = SpeculationConfig { depth: 0..=3, most_looked_up: 7 };
         Self { core: Core::new(Box::new(InstantWorker), &config), clients: Vec::new(), steps: 0 }
     }
 

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "cuda")]
 mod cuda;
+mod draft_model;
 mod fairness;
 mod fake_worker;
 mod layered;
@@ -58,7 +59,7 @@ fn config(pages: usize, step_rows: usize) -> EngineConfig {
             row_cost: RowCost::FLAT,
         },
         kv_cache: KvCacheCapacity { pages, rings: 0 },
-        speculation: SpeculationConfig { mtp: 0..=0, most_looked_up: 0 },
+        speculation: SpeculationConfig { depth: 0..=0, most_looked_up: 0 },
     }
 }
 
@@ -117,10 +118,11 @@ impl<W: Worker> Rig<W> {
         self.scheduler.admit();
         let plan = self
             .scheduler
-            .plan(Duration::ZERO, |_| DraftLimits { mtp: depth, lookup: self.most_looked_up });
+            .plan(Duration::ZERO, |_| DraftLimits { depth, lookup: self.most_looked_up });
         let mut step = self.scheduler.step(&plan);
         assert!(!step.spans.is_empty(), "no progress");
         let shown = step.spans.iter().map(show).collect();
+        self.worker.catch_up(&step.spans).unwrap();
         let outcomes = self.worker.run(&mut step).unwrap();
         for (id, progress) in self.scheduler.commit(plan, outcomes) {
             let transcript = self.transcripts.get_mut(&id).unwrap();

@@ -210,6 +210,23 @@ fn so_it_does_on_llamas_relatives() {
 }
 
 #[test]
+fn glms_mtp_head_drafts_what_one_pass_over_the_same_tokens_would() {
+    let (model, mut known) = ("glm4_moe-tiny", prompt());
+    let (mut rig, mut whole) =
+        (rig_for(cpu(), model, 8, 64), load_sized(cpu(), &[model], cache_size(8)).unwrap());
+    let id = rig.add(request(&known, 9, samplers()[0].clone(), 0));
+    rig.run(1);
+    let steps = &rig.transcripts[&id].steps;
+    assert!(steps.iter().filter(|step| !step.drafts.is_empty()).count() >= 3);
+    for step in steps {
+        let logits = whole.run_sequence(&known, 64).draft;
+        let expected = crate::token::best_token(&logits[logits.len() - 768..]);
+        assert!(step.drafts.iter().all(|&draft| draft == expected));
+        known.extend(step.sampled.iter().map(|sampled| sampled.token));
+    }
+}
+
+#[test]
 fn so_it_does_on_openpangu() {
     check_everything(OPENPANGU);
 }
