@@ -4,7 +4,7 @@ import json
 
 import gguf
 import pytest
-from harness import FIXTURES, GGUFS, GREEDY, XING, Actor, Server, refusal, user
+from harness import FIXTURES, GGUFS, GREEDY, XING, Actor, Server, refusal, user, wait_until
 from test_templates import LLAMA, copy
 
 TRUNK = GGUFS / "trunk-bf16.gguf"
@@ -126,3 +126,19 @@ def test_a_gguf_without_token_types_reads_and_writes_the_same(tmp_path, model):
 
     bare = rewritten(model, tmp_path / "bare.gguf", without="tokenizer.ggml.token_type")
     assert trial(bare) == trial(model)
+
+
+def test_lora_flags_add_up_and_are_kept_apart_in_the_cache_on_disk(tmp_path):
+    def scores(*flags):
+        model = ["-m", FIXTURES / "llama-tiny", "--prompt-cache-dir", tmp_path]
+        with Server(*model, *flags) as server:
+            reply = server.complete(list(range(5, 45)), max_tokens=1, temperature=0, logprobs=1)
+            wait_until(
+                lambda: any(path.is_file() and path.stat().st_size for path in tmp_path.rglob("*"))
+            )
+            assert reply.usage.prompt_tokens_details.cached_tokens == 0
+            return reply.choices[0].logprobs.token_logprobs
+
+    folder, file = FIXTURES / "lora/all", FIXTURES / "lora/all.gguf"
+    whole, halves = scores("--lora", folder), scores("--lora-scaled", f"{folder}:0.5,{file}:0.5")
+    assert halves == pytest.approx(whole, abs=0.02) and scores() != pytest.approx(whole, abs=0.02)
