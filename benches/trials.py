@@ -5,13 +5,20 @@
 
 It needs a model that was trained to think and to call tools. Answers are greedy. Each trial prints
 its verdict, and the exit status is 1 if any has failed.
+
+With `--pi PROGRAM`, the coding agent pi (`npm install @mariozechner/pi-coding-agent`) also has to
+mend a file in a temporary folder. It runs offline, and can only read and write that one file.
 """
 
 import argparse
 import json
+import os
+import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from race import Server, serve
@@ -24,6 +31,10 @@ PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "req
 FUNCTION = {"name": NAME, "description": DESCRIPTION, "parameters": PARAMETERS}
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 SUM = "What is 17 + 25? Be brief."
+# An extension for pi, whose tools would otherwise follow any path that the model makes up.
+GUARD = """export default (pi) => pi.on("tool_call", ({ input }) =>
+  ["add.py", "./add.py", `${process.cwd()}/add.py`].includes(input.path)
+    ? undefined : { block: true, reason: "The path is add.py" });"""
 
 
 def asking(question: str) -> list[Json]:
@@ -141,7 +152,30 @@ def follows_a_schema(server: Server) -> None:
     assert json.loads(answer["content"]) == {"name": "Ada", "age": 36}, answer
 
 
-def trials() -> Iterator[tuple[str, Callable[[Server], None]]]:
+def mends_a_file(pi: str, server: Server) -> None:
+    provider = {"baseUrl": server.url + "/v1", "api": "openai-completions", "apiKey": "none"}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        providers = {"xingserve": provider | {"models": [{"id": "any"}]}}
+        (folder / "models.json").write_text(json.dumps({"providers": providers}))
+        (folder / "add.py").write_text("def add(a, b):\n    return a - b\n")
+        (folder / "guard.js").write_text(GUARD)
+        # Asked for both at once, a small model writes before it has read.
+        prompts = ["Read ./add.py.", "It subtracts. Write ./add.py again, so that it adds."]
+        flags = ["--model", "xingserve/any", "--tools", "read,write", "--no-session"]
+        flags += ["--append-system-prompt", "/no_think", "--extension", f"{name}/guard.js"]
+        flags += ["--print", *prompts]
+        settings = {"PI_CODING_AGENT_DIR": name, "PI_OFFLINE": "1", "PI_TELEMETRY": "0"}
+        env = {"PATH": os.environ["PATH"], "HOME": name} | settings
+        said = subprocess.check_output(
+            [pi, *flags], cwd=folder, env=env, stdin=subprocess.DEVNULL, timeout=900
+        )
+        assert "return a + b" in (folder / "add.py").read_text(), said
+
+
+def trials(pi: str | None) -> Iterator[tuple[str, Callable[[Server], None]]]:
+    if pi:
+        yield "mends_a_file", partial(mends_a_file, pi)
     for trial in [thinks, does_not_think, keeps_to_a_budget, follows_a_schema, uses_a_result]:
         yield trial.__name__, trial
     for protocol in [chat_calls, responses_calls, messages_calls]:
@@ -155,13 +189,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("server")
     parser.add_argument("model")
+    parser.add_argument("--pi", help="the path of the coding agent")
     args, failures = parser.parse_args(), 0
-    with serve(args.server, args.model, ["-c", "4096"]) as server:
-        for name, trial in trials():
+    with serve(args.server, args.model, ["-c", "8192", "--temp", "0", "-n", "400"]) as server:
+        for name, trial in trials(args.pi):
             try:
                 trial(server)
                 print(f"passed  {name}", flush=True)
-            except (AssertionError, LookupError, OSError, ValueError) as error:
+            except (
+                AssertionError,
+                LookupError,
+                OSError,
+                ValueError,
+                subprocess.SubprocessError,
+            ) as error:
                 failures += 1
                 print(f"FAILED  {name}: {error!r}", flush=True)
     sys.exit(failures > 0)
