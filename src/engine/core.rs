@@ -145,10 +145,10 @@ impl Core {
         }
         let mut step = self.scheduler.step(&plan);
         let catch_up_start = Instant::now();
-        if self.speculation.may_catch_up() {
-            self.worker.catch_up(&step.spans)?;
-        }
+        let rows_per_token = self.speculation.catch_up_rows_per_token(self.last_step_time);
+        let rows = self.worker.catch_up(&step.spans, rows_per_token)?;
         let catch_up = catch_up_start.elapsed();
+        self.speculation.observe_catch_up(rows, catch_up);
         let outcomes = self.worker.run(&mut step)?;
         // All sequences wait for the disk, and the worker has only copied their rings.
         if outcomes.is_empty() {
@@ -158,7 +158,7 @@ impl Core {
         }
         let end = Instant::now();
         self.last_step_time = end - start;
-        self.speculation.observe(&step.spans, &outcomes, end - start - catch_up, catch_up);
+        self.speculation.observe(&step.spans, &outcomes, end - start - catch_up);
 
         self.stats.spans += step.spans.len() as u64;
         let longest = step.spans.iter().map(|span| span.start + span.tokens.len()).max();

@@ -140,6 +140,7 @@ impl Slot {
             tokens: &tokens[start..end],
             start,
             earlier: &tokens[..start],
+            tokens_left: max_len.saturating_sub(tokens.len()),
             kv: self.kv.table(),
             bulk_pages: bulk.pages(),
             drafts: share.drafts.for_worker(tokens),

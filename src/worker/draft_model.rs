@@ -40,21 +40,23 @@ impl<B: Backend> DraftModel<B> {
         }
     }
 
-    /// Computes some of the rows that the spans lack before they can draft.
-    pub fn catch_up(&mut self, spans: &[Span]) -> Result<()> {
+    /// See `Worker::catch_up`.
+    pub fn catch_up(&mut self, spans: &[Span], rows_per_token: f64) -> Result<usize> {
         let mut rows = HostBatch::default();
         for span in spans {
             let first = self.first_missing(span);
-            if self.is_asked(span) && span.start - first > SMALL_GAP {
+            let worthwhile = SMALL_GAP + 1..=(rows_per_token * span.tokens_left as f64) as usize;
+            if self.is_asked(span) && worthwhile.contains(&(span.start - first)) {
                 let end = span.start.min(first + CATCH_UP_ROWS - rows.rows());
                 self.push(&mut rows, span, &[], first..end);
             }
         }
-        if rows.rows() > 0 {
+        let count = rows.rows();
+        if count > 0 {
             self.forward(rows, &[])?;
             self.decoder.synchronize()?;
         }
-        Ok(())
+        Ok(count)
     }
 
     /// Adds to each outcome the drafts that its span asks for, unless that span has yet to catch up.

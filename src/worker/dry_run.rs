@@ -93,6 +93,7 @@ fn span<'a>(
         // Later heads of a chain have no rows at a sequence's first positions.
         start: PAGE_TOKENS,
         earlier: &[TokenId(0); PAGE_TOKENS],
+        tokens_left: 1 + drafts,
         kv: KvTable { pages, ring: RingId(0) },
         bulk_pages: &[],
         drafts: Drafts::ByModel(drafts),

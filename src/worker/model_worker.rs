@@ -71,8 +71,8 @@ impl<B: Backend> Worker for ModelWorker<B> {
         Ok(outcomes)
     }
 
-    fn catch_up(&mut self, spans: &[Span]) -> Result<()> {
-        self.draft_model.as_mut().map_or(Ok(()), |model| model.catch_up(spans))
+    fn catch_up(&mut self, spans: &[Span], rows_per_token: f64) -> Result<usize> {
+        self.draft_model.as_mut().map_or(Ok(0), |model| model.catch_up(spans, rows_per_token))
     }
 
     fn uses_bulk_rows(&self) -> bool {

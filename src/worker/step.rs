@@ -16,9 +16,10 @@ pub trait Worker {
     fn run(&mut self, step: &mut Step) -> anyhow::Result<Vec<Outcome>>;
 
     /// Lets a draft model compute some of the rows that it lacks before it can draft for these spans.
-    /// Without this, a span that asks for drafts may get none.
-    fn catch_up(&mut self, _spans: &[Span]) -> anyhow::Result<()> {
-        Ok(())
+    /// Without this, a span that asks for drafts may get none. A span is passed over if it lacks more than
+    /// `rows_per_token` for each token that it may still generate. Returns the number of rows computed.
+    fn catch_up(&mut self, _spans: &[Span], _rows_per_token: f64) -> anyhow::Result<usize> {
+        Ok(0)
     }
 
     /// Whether `Span::bulk_pages` changes its results.
@@ -60,6 +61,8 @@ pub struct Span<'a> {
     pub start: usize,
     /// The tokens at those positions.
     pub earlier: &'a [TokenId],
+    /// The most tokens that the sequence may still generate.
+    pub tokens_left: usize,
     pub kv: KvTable<'a>,
     /// Says for each of the sequence's first pages whether it holds bulk rows. Later pages do not.
     pub bulk_pages: &'a [bool],

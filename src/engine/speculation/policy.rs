@@ -44,8 +44,15 @@ impl SpeculationPolicy {
         Self { depth: DepthPolicy::new(depth), most_looked_up, catch_up, is_behind: false }
     }
 
-    pub fn may_catch_up(&self) -> bool {
-        self.catch_up.as_ref().is_none_or(CatchUpBudget::is_open)
+    /// For `Worker::catch_up`.
+    pub fn catch_up_rows_per_token(&self, step_time: Duration) -> f64 {
+        self.catch_up.as_ref().map_or(f64::INFINITY, |budget| budget.rows_per_token(step_time))
+    }
+
+    pub fn observe_catch_up(&mut self, rows: usize, time: Duration) {
+        if let Some(budget) = self.catch_up.as_mut().filter(|_| rows > 0) {
+            budget.spend(rows, time);
+        }
     }
 
     /// The draft limits for a step in which this many `sequences` decode.
@@ -59,13 +66,7 @@ impl SpeculationPolicy {
     }
 
     /// `time` is that of the step, without the draft model's time for catching up before it.
-    pub fn observe(
-        &mut self,
-        step: &[Span],
-        outcomes: &[Outcome],
-        time: Duration,
-        catch_up: Duration,
-    ) {
+    pub fn observe(&mut self, step: &[Span], outcomes: &[Outcome], time: Duration) {
         let uses_model = |span: &Span| matches!(span.drafts, Drafts::ByModel(_));
         let is_plain_decode =
             step.iter().all(|span| span.tokens.len() == 1 && span.is_whole() && uses_model(span));
@@ -76,7 +77,6 @@ impl SpeculationPolicy {
         }
         if let Some(budget) = &mut self.catch_up {
             let saved = self.depth.saved_seconds(outcomes, time).filter(|_| is_plain_decode);
-            budget.spend(catch_up);
             budget.earn(time, saved.unwrap_or(0.0));
         }
         self.depth.observe(

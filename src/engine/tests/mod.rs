@@ -122,7 +122,7 @@ impl<W: Worker> Rig<W> {
         let mut step = self.scheduler.step(&plan);
         assert!(!step.spans.is_empty(), "no progress");
         let shown = step.spans.iter().map(show).collect();
-        self.worker.catch_up(&step.spans).unwrap();
+        self.worker.catch_up(&step.spans, f64::INFINITY).unwrap();
         let outcomes = self.worker.run(&mut step).unwrap();
         for (id, progress) in self.scheduler.commit(plan, outcomes) {
             let transcript = self.transcripts.get_mut(&id).unwrap();
