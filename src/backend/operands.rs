@@ -205,3 +205,13 @@ pub struct Groups {
     /// Whether a group's score is the sum of its two best experts' scores, and not its best one's.
     pub counts_two: bool,
 }
+
+/// A LoRA adapter's change to a matrix: `factor * up · down`. Both matrices are F16.
+pub struct LowRank<M> {
+    /// `[rank, inputs]`
+    pub down: M,
+    /// `[outputs, rank]`
+    pub up: M,
+    /// It is kept apart because adapters' weights are often too small for F16.
+    pub factor: f32,
+}

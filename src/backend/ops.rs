@@ -10,8 +10,8 @@ use anyhow::Result;
 use super::{
     memory::Memory,
     operands::{
-        Batch, BiasAndNorm, Glu, GroupedHeads, HyperRule, KernelNeeds, Norm, Residual, Rope,
-        Routing,
+        Batch, BiasAndNorm, Glu, GroupedHeads, HyperRule, KernelNeeds, LowRank, Norm, Residual,
+        Rope, Routing,
     },
 };
 use crate::{quant::Format, weights::HostMatrix};
@@ -40,6 +40,9 @@ pub trait Backend: Memory {
     }
 
     fn load_matrix(&self, stack: &[HostMatrix]) -> Result<Self::Matrix>;
+
+    /// `project` and `glu` will add the adapter's change to this matrix's products.
+    fn with_adapter(&self, matrix: Self::Matrix, adapter: LowRank<Self::Matrix>) -> Self::Matrix;
 
     /// Loads a MoE router or a hyper-connection's projection. These are small and sensitive, so a
     /// back end may keep them in f32.
@@ -102,18 +105,6 @@ pub trait Backend: Memory {
         matrices: [&Self::Matrix; N],
         outs: [&mut Self::Buffer; N],
     );
-
-    /// `out += factor * x · matrixᵀ`, for a LoRA adapter. `out` must already have its shape.
-    fn add_product(
-        &mut self,
-        x: &Self::Buffer,
-        matrix: &Self::Matrix,
-        factor: f32,
-        out: &mut Self::Buffer,
-    );
-
-    /// `gate = silu(gate) * up`, for a block that `glu` cannot run in one piece.
-    fn swiglu(&mut self, gate: &mut Self::Buffer, up: &Self::Buffer);
 
     /// A projection for a caller that wants only each row's argmax, such as a greedy draft. Outputs
     /// that `sketch` ranks low may be left as minus infinity; rarely, the true maximum is among

@@ -10,7 +10,7 @@ use anyhow::Result;
 use super::{
     host::{KvSpan, OnHost, Rows},
     memory::Memory,
-    operands::{Batch, BiasAndNorm, Glu, GroupedHeads, Norm, PAGE_TOKENS, Residual, Rope},
+    operands::{Batch, BiasAndNorm, Glu, GroupedHeads, LowRank, Norm, PAGE_TOKENS, Residual, Rope},
     ops::{Backend, ExpertsPlace, LatentHeads, Moe, ResidualEntry},
     scalar::{HyperGates, add_scaled, convolve, mean_of_streams, route, sigmoid},
 };
@@ -114,6 +114,16 @@ impl Backend for Reference {
         Ok(stack.iter().map(|matrix| Rows::new(matrix.to_f32(), matrix.columns)).collect())
     }
 
+    fn with_adapter(&self, mut matrix: Vec<Rows>, adapter: LowRank<Vec<Rows>>) -> Vec<Rows> {
+        // Weights are f32 here, which is fine enough to hold the change.
+        for row in 0..matrix[0].rows() {
+            for (i, weight) in adapter.up[0].row(row).iter().enumerate() {
+                add_scaled(matrix[0].row_mut(row), adapter.factor * weight, adapter.down[0].row(i));
+            }
+        }
+        matrix
+    }
+
     fn load_experts(&self, stacks: Glu<Vec<HostMatrix>>, _: ExpertsPlace) -> Result<Self::Experts> {
         stacks.try_map(|stack| self.load_matrix(&stack))
     }
@@ -161,16 +171,6 @@ impl Backend for Reference {
         for (matrix, out) in matrices.into_iter().zip(outs) {
             *out = map_rows(x.rows(), |row| multiply(&matrix[0], x.row(row)));
         }
-    }
-
-    fn add_product(&mut self, x: &Rows, matrix: &Vec<Rows>, factor: f32, out: &mut Rows) {
-        for row in 0..x.rows() {
-            add_scaled(out.row_mut(row), factor, &multiply(&matrix[0], x.row(row)));
-        }
-    }
-
-    fn swiglu(&mut self, gate: &mut Rows, up: &Rows) {
-        gate.values_mut().iter_mut().zip(up.values()).for_each(|(g, up)| *g *= sigmoid(*g) * up);
     }
 
     fn boundary(

@@ -29,10 +29,6 @@ pub struct Buffers<M: Memory> {
     pub keys: M::Buffer,
     pub values: M::Buffer,
     pub attended: M::Buffer,
-    /// For LoRA adapters: inputs in their low rank, and the two halves of a SwiGLU.
-    pub reduced: [M::Buffer; 3],
-    pub gate: M::Buffer,
-    pub up: M::Buffer,
     /// For an MTP head: the token embeddings, and in `joined` their concatenation with the hidden
     /// states.
     pub embedded: M::Buffer,
@@ -60,9 +56,6 @@ impl<B: Backend> Workspace<B> {
             keys: empty(),
             values: empty(),
             attended: empty(),
-            reduced: [(); 3].map(|()| empty()),
-            gate: empty(),
-            up: empty(),
             embedded: empty(),
             joined: empty(),
             picked: empty(),

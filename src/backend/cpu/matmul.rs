@@ -8,7 +8,7 @@ use super::{
     kernels::{Kernels, MAX_TILE_ROWS, Packed},
     machine::Machine,
     matmul_input::{Grouping, Input},
-    matmul_plan::{Band, Matmul, MatmulPlan, Product},
+    matmul_plan::{Band, Matmul, MatmulPlan, Product, first_alike},
     view::MatrixView,
 };
 use crate::backend::host::Rows;
@@ -35,17 +35,6 @@ impl Machine {
         self.multiply(matrices.map(|stack| Matmul { input, stack }).into_iter().zip(outs));
     }
 
-    /// `out += factor * x · stackᵀ`
-    pub fn add_product(&mut self, x: &Rows, stack: &Packed, factor: f32, out: &mut Rows) {
-        assert_eq!([out.rows(), out.width()], [x.rows(), stack.outputs]);
-        let mut scaled = Rows::default();
-        scaled.reshape(x.rows(), x.width());
-        scaled.values_mut().iter_mut().zip(x.values()).for_each(|(out, x)| *out = factor * x);
-        let matmuls = [Matmul { input: &Input::new(&scaled, Grouping::Whole, &[]), stack }];
-        self.plan_and_prepare(&matmuls);
-        self.multiply_prepared(&matmuls, &[out.into()], true);
-    }
-
     /// A batched GEMM, for MLA. Matrix `h` of the stack multiplies the first columns of head `h` of
     /// `x`, and gives head `h` of `out`.
     pub fn project_heads(&mut self, x: &Rows, stack: &Packed, out: &mut Rows) {
@@ -62,7 +51,7 @@ impl Machine {
         });
         let (matmuls, outs): (Vec<_>, Vec<_>) = shaped.unzip();
         self.plan_and_prepare(&matmuls);
-        self.multiply_prepared(&matmuls, &outs, false);
+        self.multiply_prepared(&matmuls, &outs);
     }
 
     fn plan_and_prepare(&mut self, matmuls: &[Matmul]) {
@@ -70,12 +59,26 @@ impl Machine {
         let (_lap, kernels) = (profiler.lap("prepare rows"), &**kernels);
         plan.cut_rows(matmuls, pool.threads(), kernels);
         plan.cut_outputs(matmuls, pool.threads(), kernels);
+        plan.reduced.resize_with(plan.reduced.len().max(matmuls.len()), Rows::default);
+        let adapters = plan.reduced.iter_mut().zip(matmuls).enumerate();
+        let adapters = Vec::from_iter(adapters.filter_map(|(number, (reduced, matmul))| {
+            let adapter = matmul.stack.adapter.as_deref()?;
+            reduced.reshape(matmul.input.x.rows(), adapter.rank());
+            Some((first_alike(matmuls, number), adapter, MatrixView::from(reduced)))
+        }));
         let (tiles, words) = (&plan.tiles, MatrixView::flat(&mut plan.prepared));
         let prepare = |tile: usize| {
             let tile = &tiles[tile];
             // SAFETY: each tile has its own words.
             let mut words = unsafe { words.part(0..1, tile.words.clone()) };
-            prepare_tile(tile, matmuls, kernels, words.row_mut(0));
+            with_activations(tile, matmuls, kernels, |rows| {
+                tile.gemm(matmuls, kernels).prepare(rows, words.row_mut(0));
+                for (_, adapter, reduced) in adapters.iter().filter(|(of, ..)| *of == tile.matmul) {
+                    // SAFETY: the tiles of one matmul have different rows.
+                    let reduced = unsafe { reduced.part(tile.rows.clone(), 0..adapter.rank()) };
+                    adapter.reduce(kernels, rows, reduced);
+                }
+            });
         };
         let values = |tile: &Band| tile.rows.len() * matmuls[tile.matmul].stack.inputs;
         if tiles.iter().map(values).sum::<usize>() < SHARED_PREPARATION_VALUES {
@@ -85,9 +88,9 @@ impl Machine {
         }
     }
 
-    fn multiply_prepared(&mut self, matmuls: &[Matmul], outs: &[MatrixView], is_added: bool) {
+    fn multiply_prepared(&mut self, matmuls: &[Matmul], outs: &[MatrixView]) {
         let Self { pool, kernels, profiler, plan, .. } = self;
-        let MatmulPlan { bands, products, prepared, .. } = plan;
+        let MatmulPlan { bands, products, prepared, reduced, .. } = plan;
         let _lap = profiler.weighed_lap(|| {
             let is_first = |product: &&Product| {
                 let band = &bands[product.band];
@@ -104,27 +107,33 @@ impl Machine {
                 let columns = column + outputs.start..column + outputs.end;
                 // SAFETY: units cover their matrix's rectangle once, and `Input::output_shape` has
                 // checked that those lie apart.
-                let out = unsafe { outs[matmul].part(band.rows.clone(), columns) };
+                let mut out = unsafe { outs[matmul].part(band.rows.clone(), columns) };
                 let activations = match band.words.is_empty() {
                     true => bytemuck::cast_slice(band.activations(matmuls, band.rows.start)),
                     false => &prepared[band.words.clone()],
                 };
-                let (gemm, weights) =
-                    (band.gemm(matmuls, &**kernels), stack.panels(band.matrix, outputs));
-                match is_added {
-                    true => gemm.multiply_add(weights, activations, out),
-                    false => gemm.multiply(weights, activations, out),
+                let (corner, rows) = ([band.rows.start, outputs.start], 0..out.rows());
+                let weights = stack.panels(band.matrix, outputs);
+                band.gemm(matmuls, &**kernels).multiply(weights, activations, out.rows_mut(rows));
+                if let Some(adapter) = &stack.adapter {
+                    adapter.add_change(&**kernels, &reduced[matmul], corner, out);
                 }
             }
         });
     }
 }
 
-fn prepare_tile(tile: &Band, matmuls: &[Matmul], kernels: &dyn Kernels, words: &mut [u32]) {
+/// Calls `take` with the tile's rows, after any SwiGLU.
+fn with_activations(
+    tile: &Band,
+    matmuls: &[Matmul],
+    kernels: &dyn Kernels,
+    take: impl FnOnce(&[&[f32]]),
+) {
     let Matmul { input, stack } = matmuls[tile.matmul];
-    let mut prepare = |rows: &mut dyn Iterator<Item = &[f32]>| {
+    let prepare = |rows: &mut dyn Iterator<Item = &[f32]>| {
         let rows: [_; MAX_TILE_ROWS] = from_fn(|_| rows.next().unwrap_or_default());
-        tile.gemm(matmuls, kernels).prepare(&rows[..tile.rows.len()], words);
+        take(&rows[..tile.rows.len()]);
     };
     let Some(up) = input.up else {
         return prepare(&mut tile.rows.clone().map(|row| tile.activations(matmuls, row)));

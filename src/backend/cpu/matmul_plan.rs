@@ -11,7 +11,7 @@ use super::{
     kernels::{Gemm, Kernels, MAX_TILE_ROWS, Packed, even_runs},
     matmul_input::Input,
 };
-use crate::backend::scratch::Scratch;
+use crate::backend::{host::Rows, scratch::Scratch};
 
 /// Most rows in a band, so that its activations stay in the L2 cache.
 const MAX_BAND_ROWS: usize = 192;
@@ -42,6 +42,8 @@ pub struct MatmulPlan {
     pub products: Products,
     /// The activations, tile after tile, as `Gemm::prepare` writes them.
     pub prepared: Scratch<u32>,
+    /// For each matmul that has a LoRA adapter, its input in the adapter's low rank.
+    pub reduced: Vec<Rows>,
 }
 
 /// A band or a tile: rows of activations for one `matrix` of one `matmul`. Later matmuls with the same input
@@ -119,7 +121,7 @@ impl Products {
 }
 
 /// The first of `matmuls` that has the same input and packing as number `own`.
-fn first_alike(matmuls: &[Matmul], own: usize) -> usize {
+pub fn first_alike(matmuls: &[Matmul], own: usize) -> usize {
     let Matmul { input, stack } = matmuls[own];
     let is_alike =
         |other: &Matmul| ptr::eq(other.input, input) && other.stack.packing == stack.packing;
@@ -152,8 +154,9 @@ impl MatmulPlan {
             let Matmul { input, stack } = matmuls[matmul];
             let is_bulk =
                 if kernels.bulk_gemm(stack.packing).is_some() { input.is_bulk } else { &[] };
-            let reads_in_place =
-                input.up.is_none() && kernels.gemm(stack.packing).reads_lone_row_in_place();
+            let reads_in_place = input.up.is_none()
+                && matmuls.iter().all(|matmul| matmul.stack.adapter.is_none())
+                && kernels.gemm(stack.packing).reads_lone_row_in_place();
             for matrix in 0..stack.count {
                 let all_rows = input.output_rows(matrix);
                 for (rows, is_bulk) in runs_of_one_kind(all_rows.clone(), is_bulk) {

@@ -11,6 +11,7 @@
 //! rows use BF16 ones for BF16 weights, where that is faster. Scratch memory grows to fit the
 //! largest step, and is then reused.
 
+mod adapter;
 mod attention;
 mod bandwidth;
 mod expanded;
@@ -64,7 +65,7 @@ pub use self::{
 };
 use super::{
     host::{OnHost, Rows},
-    operands::{Batch, BiasAndNorm, Glu, GroupedHeads, Norm, Residual, Rope},
+    operands::{Batch, BiasAndNorm, Glu, GroupedHeads, LowRank, Norm, Residual, Rope},
     ops::{Backend, ExpertsPlace, LatentHeads, Moe, ResidualEntry},
     scalar::{HyperGates, mean_of_streams},
 };
@@ -206,6 +207,11 @@ impl Backend for Cpu {
         Ok(packed)
     }
 
+    fn with_adapter(&self, mut matrix: Packed, adapter: LowRank<Packed>) -> Packed {
+        matrix.adapter = Some(Box::new(adapter));
+        matrix
+    }
+
     fn load_gate(&self, matrix: HostMatrix) -> Result<Packed> {
         self.machine.pack_gate(matrix)
     }
@@ -270,18 +276,6 @@ impl Backend for Cpu {
 
     fn project<const N: usize>(&mut self, x: &Rows, matrices: [&Packed; N], outs: [&mut Rows; N]) {
         self.machine.project(x, &self.is_bulk, matrices, outs);
-    }
-
-    fn add_product(&mut self, x: &Rows, matrix: &Packed, factor: f32, out: &mut Rows) {
-        self.machine.add_product(x, matrix, factor, out);
-    }
-
-    fn swiglu(&mut self, gate: &mut Rows, up: &Rows) {
-        let Machine { pool, kernels, profiler, .. } = &mut self.machine;
-        let _lap = profiler.lap("swiglu");
-        pool.each_piece(gate.into(), 1, |row, columns, mut gate| {
-            kernels.swiglu(gate.row_mut(0), &up.row(row)[columns]);
-        });
     }
 
     fn project_for_argmax(

@@ -38,6 +38,10 @@ impl<'a, T> MatrixView<'a, T> {
         self.rows
     }
 
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
     pub fn rows_mut(&mut self, rows: Range<usize>) -> MatrixView<'_, T> {
         // SAFETY: the part borrows the whole view exclusively.
         unsafe { self.part(rows, 0..self.width) }

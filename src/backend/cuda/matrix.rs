@@ -6,7 +6,10 @@ use anyhow::{Result, ensure};
 
 use super::{allocation::Allocation, arguments::*, device::Device};
 use crate::{
-    backend::cpu::{Packed, packed_bytes},
+    backend::{
+        LowRank,
+        cpu::{Packed, packed_bytes},
+    },
     quant::{Format, Lattice, Levels},
     weights::HostMatrix,
 };
@@ -23,6 +26,7 @@ pub struct Matrix {
     pub inputs: usize,
     /// The size of one matrix of the stack.
     pub bytes: usize,
+    pub adapter: Option<Box<LowRank<Self>>>,
 }
 
 pub fn load_grid(device: &Arc<Device>, format: Format) -> Arc<Allocation> {
@@ -42,7 +46,11 @@ impl Matrix {
     pub fn empty(device: &Arc<Device>) -> Self {
         let (memory, format) = (Allocation::empty(device), Format::F32);
         let grid = load_grid(device, format);
-        Self { memory, format, grid, count: 0, outputs: 0, inputs: 0, bytes: 0 }
+        Self { memory, format, grid, count: 0, outputs: 0, inputs: 0, bytes: 0, adapter: None }
+    }
+
+    pub fn with_adapter(self, adapter: LowRank<Self>) -> Self {
+        Self { adapter: Some(Box::new(adapter)), ..self }
     }
 
     pub fn load(device: &Arc<Device>, stack: &[HostMatrix]) -> Result<Self> {

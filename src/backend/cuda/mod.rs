@@ -8,13 +8,14 @@
 //!   scratch memory of their own.
 //! - `host_experts`, `streamed_experts` and `copy_stream` serve experts that stay in host memory,
 //!   and `handover` joins one GPU to the next. `event` orders their copies.
-//! - `state` is the back end itself, to which `memory`, `kv_cache`, `residual`, `latent` and `indexer`
-//!   add ops.
+//! - `state` is the back end itself, to which `memory`, `kv_cache`, `residual`, `latent`, `indexer`
+//!   and `adapter` add ops.
 //! - This file implements [`Backend`] with those.
 //!
 //! An op only queues its launches. A row's result does not depend on its batch, because the kernels
 //! for few rows and for many sum in the same order.
 
+mod adapter;
 mod allocation;
 mod arguments;
 mod attention;
@@ -56,14 +57,14 @@ use self::{
     expanded::UpProjection,
     feed_forward::Experts,
     kv_cache::{KvCache, Stored, paging},
-    matmul::{Product, SPLIT_K_BYTES},
+    matmul::SPLIT_K_BYTES,
     matrix::Matrix,
 };
 pub use self::{
     device::Device, driver::count_gpus, libcuda::is_installed, state::Cuda, tuning::Tuning,
 };
 use super::{
-    operands::{Batch, BiasAndNorm, Glu, GroupedHeads, KernelNeeds, Norm, Residual, Rope},
+    operands::{Batch, BiasAndNorm, Glu, GroupedHeads, KernelNeeds, LowRank, Norm, Residual, Rope},
     ops::{Backend, ExpertsPlace, HyperConnection, LatentHeads, Moe, ResidualEntry},
 };
 use crate::{quant::Format, weights::HostMatrix};
@@ -116,6 +117,10 @@ impl Backend for Cuda {
 
     fn load_matrix(&self, stack: &[HostMatrix]) -> Result<Matrix> {
         Matrix::load(&self.device, stack)
+    }
+
+    fn with_adapter(&self, matrix: Matrix, adapter: LowRank<Matrix>) -> Matrix {
+        matrix.with_adapter(adapter)
     }
 
     fn load_gate(&self, matrix: HostMatrix) -> Result<Matrix> {
@@ -173,24 +178,9 @@ impl Backend for Cuda {
         &mut self,
         x: &Buffer,
         matrices: [&Matrix; N],
-        mut outs: [&mut Buffer; N],
+        outs: [&mut Buffer; N],
     ) {
-        for (out, matrix) in outs.iter_mut().zip(matrices) {
-            out.reshape(x.rows, matrix.outputs);
-        }
-        self.matmul.run(&std::array::from_fn::<_, N, _>(|i| {
-            Product::new(matrices[i], x.view(), outs[i].view())
-        }));
-    }
-
-    fn add_product(&mut self, x: &Buffer, matrix: &Matrix, factor: f32, out: &mut Buffer) {
-        self.addend.reshape(x.rows, matrix.outputs);
-        self.matmul.run(&[Product::new(matrix, x.view(), self.addend.view())]);
-        self.launch_combine(out, &self.addend, Some(factor));
-    }
-
-    fn swiglu(&mut self, gate: &mut Buffer, up: &Buffer) {
-        self.launch_combine(gate, up, None);
+        self.launch_products(x, matrices, outs);
     }
 
     fn boundary(
@@ -318,6 +308,9 @@ impl Backend for Cuda {
     }
 
     fn glu(&mut self, x: &Buffer, glu: &Glu<Matrix>, out: &mut Buffer) {
+        if [&glu.gate, &glu.up, &glu.down].iter().any(|matrix| matrix.adapter.is_some()) {
+            return self.launch_adapted_glu(x, glu, out);
+        }
         out.reshape(x.rows, x.width);
         self.feed_forward.dense(&mut self.matmul, x, glu, out);
     }

@@ -27,8 +27,10 @@ pub struct Cuda {
     pub(super) absorbed: Buffer,
     /// `[rows, heads, latent]`: MLA's output, before the value's up-projection.
     pub(super) attended: Buffer,
-    /// The product of `add_product`.
-    pub(super) addend: Buffer,
+    /// For a LoRA adapter: the input in its low rank, and its change to the output.
+    pub(super) adapter_products: [Buffer; 2],
+    /// The gate and up products of a SwiGLU block that has an adapter.
+    pub(super) adapted_halves: [Buffer; 2],
     /// `BoundaryArguments::partials`
     pub(super) gate_partials: Allocation,
 }
@@ -49,7 +51,8 @@ impl Cuda {
             embedded: Buffer::empty(device),
             absorbed: Buffer::empty(device),
             attended: Buffer::empty(device),
-            addend: Buffer::empty(device),
+            adapter_products: [(); 2].map(|()| Buffer::empty(device)),
+            adapted_halves: [(); 2].map(|()| Buffer::empty(device)),
             gate_partials: Allocation::empty(device),
         }
     }

@@ -2,7 +2,6 @@
 
 use anyhow::Result;
 
-use super::linear::{Linear, project};
 use crate::{
     backend::{Backend, Glu, Moe},
     model::{
@@ -14,8 +13,6 @@ use crate::{
 
 pub enum FeedForward<B: Backend> {
     Dense(Glu<B::Matrix>),
-    /// A dense block that a LoRA adapter changes, and so cannot run as one op.
-    Adapted(Glu<Linear<B>>),
     Moe(Moe<B>),
 }
 
@@ -23,12 +20,9 @@ impl<B: Backend> FeedForward<B> {
     pub fn load(loader: &Loader<B>, spec: FeedForwardSpec) -> Result<Self> {
         Ok(match spec {
             FeedForwardSpec::Dense { width } => {
-                let glu =
-                    load_glu(loader, "", width, |role, shape| Linear::load(loader, role, shape))?;
-                match glu.gate.is_adapted() || glu.up.is_adapted() || glu.down.is_adapted() {
-                    true => Self::Adapted(glu),
-                    false => Self::Dense(glu.try_map(|linear| Ok(linear.matrix))?),
-                }
+                Self::Dense(load_glu(loader, "", width, |role, shape| {
+                    loader.adapted_matrix(role, shape)
+                })?)
             }
             FeedForwardSpec::Moe(moe) => Self::Moe(load_moe(loader, moe)?),
         })
@@ -37,11 +31,6 @@ impl<B: Backend> FeedForward<B> {
     pub fn forward(&self, Workspace { backend, buffers: b, .. }: &mut Workspace<B>) {
         match self {
             Self::Dense(glu) => backend.glu(&b.normed, glu, &mut b.update),
-            Self::Adapted(Glu { gate, up, down }) => {
-                project(backend, &b.normed, [gate, up], [&mut b.gate, &mut b.up], &mut b.reduced);
-                backend.swiglu(&mut b.gate, &b.up);
-                project(backend, &b.gate, [down], [&mut b.update], &mut b.reduced);
-            }
             Self::Moe(moe) => backend.moe(&b.normed, moe, &mut b.update),
         }
     }

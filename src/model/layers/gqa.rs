@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 
-use super::linear::{Linear, project, reorder_heads};
+use super::adapter::reorder_heads;
 use crate::{
     backend::{Backend, BiasAndNorm, GroupedHeads, Rope},
     model::{
@@ -15,10 +15,10 @@ use crate::{
 const MERGED: &str = "attn_qkv";
 
 pub struct Gqa<B: Backend> {
-    query: Linear<B>,
-    key: Linear<B>,
-    value: Linear<B>,
-    output: Linear<B>,
+    query: B::Matrix,
+    key: B::Matrix,
+    value: B::Matrix,
+    output: B::Matrix,
     /// For the queries, the keys and the values.
     biases_and_norms: Option<[BiasAndNorm<B>; 3]>,
     heads: GroupedHeads,
@@ -42,7 +42,7 @@ impl<B: Backend> Gqa<B> {
             for change in changes.iter_mut().filter(|_| role != "attn_v") {
                 reorder_heads(change, heads.width, rope.pairing);
             }
-            Linear::new(loader, matrix, &changes)
+            loader.adapt(matrix, &changes)
         };
         let bias = |role, first: usize, len| match merged {
             Some(_) => {
@@ -70,7 +70,7 @@ impl<B: Backend> Gqa<B> {
             query: part("attn_q", 0, queries)?,
             key: part("attn_k", queries, keys)?,
             value: part("attn_v", queries + keys, keys)?,
-            output: Linear::load(loader, "attn_output", [hidden, queries])?,
+            output: loader.adapted_matrix("attn_output", [hidden, queries])?,
             heads,
             rope,
         })
@@ -85,7 +85,7 @@ impl<B: Backend> Gqa<B> {
         let Workspace { backend, buffers: b, .. } = workspace;
         let (rope, batch) = (&self.rope, &batches[cache.batch]);
         let outs = [&mut b.queries, &mut b.keys, &mut b.values];
-        project(backend, &b.normed, [&self.query, &self.key, &self.value], outs, &mut b.reduced);
+        backend.project(&b.normed, [&self.query, &self.key, &self.value], outs);
         if let Some([query, key, value]) = &self.biases_and_norms {
             backend.bias_and_norm([
                 (&mut b.queries, query),
@@ -95,7 +95,7 @@ impl<B: Backend> Gqa<B> {
         }
         backend.store_grouped(&mut b.keys, &b.values, rope, batch, &mut cache.kv);
         backend.attend_grouped(&mut b.queries, self.heads, rope, batch, &cache.kv, &mut b.attended);
-        project(backend, &b.attended, [&self.output], [&mut b.update], &mut b.reduced);
+        backend.project(&b.attended, [&self.output], [&mut b.update]);
     }
 
     /// Fills the KV cache without attending.
@@ -106,13 +106,7 @@ impl<B: Backend> Gqa<B> {
         cache: &mut LayerCache<B>,
     ) {
         let Workspace { backend, buffers: b, .. } = workspace;
-        project(
-            backend,
-            &b.normed,
-            [&self.key, &self.value],
-            [&mut b.keys, &mut b.values],
-            &mut b.reduced,
-        );
+        backend.project(&b.normed, [&self.key, &self.value], [&mut b.keys, &mut b.values]);
         if let Some([_, key, value]) = &self.biases_and_norms {
             backend.bias_and_norm([(&mut b.keys, key), (&mut b.values, value)]);
         }

@@ -7,10 +7,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::{
-    indexer::Indexer,
-    linear::{Linear, merged, project},
-};
+use super::{adapter::merged, indexer::Indexer};
 use crate::{
     backend::{Backend, Batch, LatentHeads, Norm, PAGE_TOKENS, Rope, TAPS},
     model::{
@@ -27,13 +24,13 @@ use crate::{
 
 pub struct Mla<B: Backend> {
     /// Gives the queries, or their low-rank form if there is a `query_up`.
-    query: Linear<B>,
-    query_up: Option<(Norm<B>, Linear<B>)>,
+    query: B::Matrix,
+    query_up: Option<(Norm<B>, B::Matrix)>,
     /// Gives the latent and the RoPE key, side by side.
-    latent_down: Linear<B>,
+    latent_down: B::Matrix,
     latent_norm: Norm<B>,
     heads: LatentHeads<B>,
-    output: Linear<B>,
+    output: B::Matrix,
     rope: Rope<B>,
     /// The weights of each [`Convolution`], `[TAPS, channels]`.
     taps: Option<[B::Vector; 3]>,
@@ -64,7 +61,7 @@ impl<B: Backend> Mla<B> {
         let query_up = |rank| {
             anyhow::Ok((
                 loader.norm_over("attn_q_a_norm", rank, norm_epsilon)?,
-                Linear::load(loader, "attn_q_b", [queries, rank])?,
+                loader.adapted_matrix("attn_q_b", [queries, rank])?,
             ))
         };
         let attention = AttentionSpec::Mla(spec);
@@ -75,14 +72,14 @@ impl<B: Backend> Mla<B> {
         let indexer = |(indexer, rank)| Indexer::load(loader, indexer, rank, rope_dim);
         Ok(Self {
             query: match query_rank {
-                Some(rank) => Linear::load(loader, "attn_q_a", [rank, hidden]),
-                None => Linear::load(loader, "attn_q", [queries, hidden]),
+                Some(rank) => loader.adapted_matrix("attn_q_a", [rank, hidden]),
+                None => loader.adapted_matrix("attn_q", [queries, hidden]),
             }?,
             query_up: query_rank.map(query_up).transpose()?,
-            latent_down: Linear::load(loader, "attn_kv_a_mqa", [latent + rope_dim, hidden])?,
+            latent_down: loader.adapted_matrix("attn_kv_a_mqa", [latent + rope_dim, hidden])?,
             latent_norm: loader.norm_over("attn_kv_a_norm", latent, norm_epsilon)?,
             heads: load_heads(loader, spec)?,
-            output: Linear::load(loader, "attn_output", [hidden, heads * value_dim])?,
+            output: loader.adapted_matrix("attn_output", [hidden, heads * value_dim])?,
             sinks: (spec.scope.sinks() > 0).then(|| load_sinks(loader, spec, &rope)).transpose()?,
             taps: attention
                 .convolutions()
@@ -102,13 +99,7 @@ impl<B: Backend> Mla<B> {
         let Workspace { backend, buffers: b, .. } = workspace;
         let LayerCache { kv, batch, index_keys, convolutions, .. } = cache;
         let query = if self.query_up.is_some() { &mut b.low_rank } else { &mut b.queries };
-        project(
-            backend,
-            &b.normed,
-            [&self.query, &self.latent_down],
-            [query, &mut b.keys],
-            &mut b.reduced,
-        );
+        backend.project(&b.normed, [&self.query, &self.latent_down], [query, &mut b.keys]);
         self.convolve(Convolution::Query, backend, &mut b.low_rank, batches, convolutions);
         self.convolve(Convolution::Latent, backend, &mut b.keys, batches, convolutions);
 
@@ -125,7 +116,7 @@ impl<B: Backend> Mla<B> {
             indexer.select(backend, b, &self.rope, &mut batches[*batch], keys);
         }
         if let Some((_, up)) = &self.query_up {
-            project(backend, &b.low_rank, [up], [&mut b.queries], &mut b.reduced);
+            backend.project(&b.low_rank, [up], [&mut b.queries]);
         }
         backend.attend_latent(
             &mut b.queries,
@@ -136,7 +127,7 @@ impl<B: Backend> Mla<B> {
             &mut b.attended,
         );
         self.convolve(Convolution::Output, backend, &mut b.attended, batches, convolutions);
-        project(backend, &b.attended, [&self.output], [&mut b.update], &mut b.reduced);
+        backend.project(&b.attended, [&self.output], [&mut b.update]);
     }
 
     /// Does nothing in a layer without convolutions.
@@ -166,7 +157,7 @@ impl<B: Backend> Mla<B> {
         cache: &mut LayerCache<B>,
     ) {
         let Workspace { backend, buffers: b, .. } = workspace;
-        project(backend, &b.normed, [&self.latent_down], [&mut b.keys], &mut b.reduced);
+        backend.project(&b.normed, [&self.latent_down], [&mut b.keys]);
         let latent = (&mut b.keys, &self.latent_norm);
         backend.store_latent(latent, None, &self.rope, &batches[cache.batch], &mut cache.kv);
     }

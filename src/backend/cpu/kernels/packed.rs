@@ -17,7 +17,7 @@ use super::{
     slim_bf16::{MAX_OUTLIER_SHARE, Outlier, SlimBf16, SlimEncoder},
 };
 use crate::{
-    backend::{cpu::simd::Simd, scratch::huge_pages},
+    backend::{LowRank, cpu::simd::Simd, scratch::huge_pages},
     quant::{Format, Levels},
     weights::HostMatrix,
 };
@@ -47,6 +47,8 @@ pub struct Packed {
     outliers: Vec<Outlier>,
     /// `[panels + 1]`: where each panel's outliers start. Empty for other packings.
     outlier_starts: Vec<u32>,
+    /// Only a stack of one matrix can have one.
+    pub adapter: Option<Box<LowRank<Self>>>,
 }
 
 /// One row of a matrix in the file, and the panel that it goes into.
@@ -197,6 +199,7 @@ impl Packed {
             palette,
             outliers,
             outlier_starts,
+            adapter: None,
         })
     }
 

@@ -1,4 +1,4 @@
-//! A matrix, with the change that LoRA adapters make to it.
+//! Loads the change that LoRA adapters make to a matrix.
 //!
 //! That change is far smaller than a step of a quantised weight, so rounding it into the matrix would
 //! lose it. Its two low-rank factors are multiplied beside the matrix instead. Several adapters become
@@ -8,31 +8,18 @@ use anyhow::{Result, ensure};
 use half::f16;
 
 use crate::{
-    backend::{Backend, Pairing},
+    backend::{Backend, LowRank, Pairing},
     model::loader::Loader,
     weights::{HostMatrix, LowRankChange},
 };
 
-pub struct Linear<B: Backend> {
-    pub matrix: B::Matrix,
-    low_rank: Option<LowRank<B>>,
-}
-
-struct LowRank<B: Backend> {
-    /// `[rank, inputs]`
-    down: B::Matrix,
-    /// `[outputs, rank]`. It is divided by `factor`, since adapters' weights are often too small for F16.
-    up: B::Matrix,
-    factor: f32,
-}
-
-impl<B: Backend> Linear<B> {
-    pub fn load(loader: &Loader<B>, role: &str, shape: [usize; 2]) -> Result<Self> {
-        Self::new(loader, loader.matrix(role, shape)?, &loader.changes(role, shape)?)
+impl<B: Backend> Loader<'_, B> {
+    pub fn adapted_matrix(&self, role: &str, shape: [usize; 2]) -> Result<B::Matrix> {
+        self.adapt(self.matrix(role, shape)?, &self.changes(role, shape)?)
     }
 
-    pub fn new(loader: &Loader<B>, matrix: B::Matrix, changes: &[LowRankChange]) -> Result<Self> {
-        let Some(first) = changes.first() else { return Ok(Self { matrix, low_rank: None }) };
+    pub fn adapt(&self, matrix: B::Matrix, changes: &[LowRankChange]) -> Result<B::Matrix> {
+        let Some(first) = changes.first() else { return Ok(matrix) };
         let rank = changes.iter().map(|change| change.down.rows).sum::<usize>();
         let (rank, inputs) = (rank.next_multiple_of(B::INPUTS_MULTIPLE), first.down.columns);
         let (mut down, mut up) = (Vec::new(), vec![0.0; first.up.rows * rank]);
@@ -46,40 +33,9 @@ impl<B: Backend> Linear<B> {
         down.resize(rank * inputs, 0.0);
         let factor = up.iter().fold(f32::MIN_POSITIVE, |largest, x| largest.max(x.abs()));
         up.iter_mut().for_each(|x| *x /= factor);
-        let load = |values, columns| loader.backend.load_matrix(&[to_f16(values, columns)?]);
+        let load = |values, columns| self.backend.load_matrix(&[to_f16(values, columns)?]);
         let low_rank = LowRank { down: load(&down, inputs)?, up: load(&up, rank)?, factor };
-        Ok(Self { matrix, low_rank: Some(low_rank) })
-    }
-
-    pub fn is_adapted(&self) -> bool {
-        self.low_rank.is_some()
-    }
-}
-
-/// `Backend::project`, with the adapters. `reduced` is scratch.
-pub fn project<B: Backend, const N: usize>(
-    backend: &mut B,
-    x: &B::Buffer,
-    linears: [&Linear<B>; N],
-    mut outs: [&mut B::Buffer; N],
-    reduced: &mut [B::Buffer; 3],
-) {
-    backend.project(x, linears.map(|linear| &linear.matrix), outs.each_mut().map(|out| &mut **out));
-    let adapted = linears.iter().zip(outs);
-    let adapted =
-        Vec::from_iter(adapted.filter_map(|(linear, out)| Some((linear.low_rank.as_ref()?, out))));
-    // The input is prepared once for all the products of a call.
-    match (&adapted[..], &mut *reduced) {
-        ([], _) => {}
-        ([(a, _)], [p, ..]) => backend.project(x, [&a.down], [p]),
-        ([(a, _), (b, _)], [p, q, _]) => backend.project(x, [&a.down, &b.down], [p, q]),
-        ([(a, _), (b, _), (c, _), ..], [p, q, r]) => {
-            backend.project(x, [&a.down, &b.down, &c.down], [p, q, r])
-        }
-    }
-    const { assert!(N <= 3) };
-    for ((low_rank, out), reduced) in adapted.into_iter().zip(reduced) {
-        backend.add_product(reduced, &low_rank.up, low_rank.factor, out);
+        Ok(self.backend.with_adapter(matrix, low_rank))
     }
 }
 
