@@ -115,8 +115,8 @@ impl Backend for Reference {
     }
 
     fn with_adapter(&self, mut matrix: Vec<Rows>, adapter: LowRank<Vec<Rows>>) -> Vec<Rows> {
-        // Weights are f32 here, which is fine enough to hold the change.
-        for row in 0..matrix[0].rows() {
+        // Weights are f32 here, which is fine enough to hold the change. A dry run has no matrix.
+        for row in 0..matrix.first().map_or(0, Rows::rows) {
             for (i, weight) in adapter.up[0].row(row).iter().enumerate() {
                 add_scaled(matrix[0].row_mut(row), adapter.factor * weight, adapter.down[0].row(i));
             }

@@ -10,7 +10,7 @@ use super::{
     kernels::{Gemm, Kernels, Packed, even_runs},
     view::MatrixView,
 };
-use crate::backend::{LowRank, host::Rows};
+use crate::backend::{host::Rows, operands::LowRank};
 
 thread_local! {
     static PREPARED: RefCell<Vec<u32>> = RefCell::default();

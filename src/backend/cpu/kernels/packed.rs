@@ -17,7 +17,7 @@ use super::{
     slim_bf16::{MAX_OUTLIER_SHARE, Outlier, SlimBf16, SlimEncoder},
 };
 use crate::{
-    backend::{LowRank, cpu::simd::Simd, scratch::huge_pages},
+    backend::{cpu::simd::Simd, operands::LowRank, scratch::huge_pages},
     quant::{Format, Levels},
     weights::HostMatrix,
 };
