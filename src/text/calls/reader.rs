@@ -184,6 +184,7 @@ impl CallReader {
     fn open_body(&mut self, tag: &str) {
         self.writer.is_in_sentence =
             self.has_said && !self.follows_call && !self.space.contains('\n');
+        self.writer.lacks_opening_tag = tag.is_empty();
         let (body, calls_before) = (self.format.body(), self.writer.calls);
         self.open = Some(OpenBody { body, calls_before, text: tag.to_owned() });
     }

@@ -25,6 +25,7 @@ pub struct CallWriter {
     pub is_in_call: bool,
     /// Whether text stands before the opening tag, on the same line.
     pub is_in_sentence: bool,
+    pub lacks_opening_tag: bool,
     key: String,
     tool: Option<usize>,
     has_members: bool,
@@ -42,6 +43,7 @@ impl CallWriter {
             calls: 0,
             is_in_call: false,
             is_in_sentence: false,
+            lacks_opening_tag: false,
             key: String::new(),
             tool: None,
             has_members: false,

@@ -105,7 +105,8 @@ impl Body {
             return OPEN_FUNCTION.starts_with(head) && pairs.text.len() < MAX_NAME_BYTES;
         };
         let Some(name) = name.strip_suffix('>') else { return writer.may_be_name(name) };
-        let has_begun = writer.begin(name);
+        let is_meant = !writer.lacks_opening_tag || writer.is_offered(name);
+        let has_begun = is_meant && writer.begin(name);
         if has_begun {
             (pairs.state, pairs.text) = (PairState::Key, String::new());
         }
