@@ -12,18 +12,21 @@
 pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+mod encoder_ops;
 mod host;
 mod memory;
 mod operands;
 mod ops;
 mod profile;
 pub mod reference;
+mod reference_encoder;
 mod rows;
 mod scalar;
 mod scratch;
 
 pub use self::{
     cpu::packed_bytes,
+    encoder_ops::{EncoderOps, LayerNorm},
     memory::{Memory, ParkedRows},
     operands::*,
     ops::*,

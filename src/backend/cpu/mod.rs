@@ -3,7 +3,7 @@
 //! From the bottom up:
 //! - `simd` wraps each instruction set, and `kernels` does one thread's share of an op with it.
 //! - `machine` joins the kernels with the thread `pool`.
-//! - `matmul`, `attention`, `latent`, `indexer`, `feed_forward` and `sketch` cut ops into tasks.
+//! - `matmul`, `attention`, `latent`, `indexer`, `feed_forward`, `encoder` and `sketch` cut ops into tasks.
 //!   `expanded` is MLA for bulk rows, and `gate` the products of routers and hyper-connections.
 //! - This file implements [`Backend`] with those.
 //!
@@ -14,6 +14,7 @@
 mod adapter;
 mod attention;
 mod bandwidth;
+mod encoder;
 mod expanded;
 mod feed_forward;
 mod gate;
@@ -64,6 +65,7 @@ pub use self::{
     profiler::Profiler,
 };
 use super::{
+    encoder_ops::{Biased, EncoderOps, LayerNorm},
     host::{OnHost, Rows},
     operands::{Batch, BiasAndNorm, Glu, GroupedHeads, LowRank, Norm, Residual, Rope},
     ops::{Backend, ExpertsPlace, LatentHeads, Moe, ResidualEntry},
@@ -459,5 +461,32 @@ impl Backend for Cpu {
 
     fn moe(&mut self, x: &Rows, moe: &Moe<Self>, out: &mut Rows) {
         self.feed_forward.routed(&mut self.machine, x, &self.is_bulk, moe, out);
+    }
+}
+
+impl EncoderOps for Cpu {
+    fn add_and_norm(&mut self, x: &mut Rows, update: Option<Biased<Self>>, norm: &LayerNorm<Self>) {
+        let Machine { pool, kernels, .. } = &mut self.machine;
+        pool.each_row([x.into()], |row, [x]| {
+            if let Some((update, bias)) = update {
+                x.iter_mut().zip(update.row(row)).zip(bias).for_each(|((x, a), b)| *x += a + b);
+            }
+            kernels.layer_norm(x, &norm.weight, &norm.bias, norm.epsilon);
+        });
+    }
+
+    fn gelu(&mut self, x: &mut Rows, bias: &Vec<f32>) {
+        let Machine { pool, kernels, .. } = &mut self.machine;
+        pool.each_row([x.into()], |_, [x]| kernels.gelu(x, bias));
+    }
+
+    fn attend_both_ways(
+        &mut self,
+        parts: [Biased<Self>; 3],
+        heads: usize,
+        spans: &[Range<usize>],
+        out: &mut Rows,
+    ) {
+        self.machine.attend_both_ways(parts, heads, spans, out);
     }
 }

@@ -9,6 +9,7 @@ pub mod attention;
 #[cfg(target_arch = "x86_64")]
 mod bf16_gemm;
 mod elementwise;
+pub mod encoder;
 mod float_gemm;
 mod float_layouts;
 mod gemm;
@@ -120,6 +121,11 @@ pub trait Kernels: AttentionKernels + Send + Sync {
     fn index_scores(&self, head: &KvHead, queries: &[f32], weights: &[f32], out: &mut [f32]);
     /// `gate = silu(gate) * up`
     fn swiglu(&self, gate: &mut [f32], up: &[f32]);
+    /// `row = gelu(row + bias)`
+    fn gelu(&self, row: &mut [f32], bias: &[f32]);
+    fn layer_norm(&self, row: &mut [f32], weight: &[f32], bias: &[f32], epsilon: f32);
+    /// Attention with no mask. `out` is `[tokens, width]`.
+    fn attend_both_ways(&self, head: &encoder::Head, out: MatrixView);
     /// Reads one byte of each cache line, in the order that a GEMV would, to measure bandwidth.
     fn read_lines(&self, bytes: &[u8]) -> u8;
 }
@@ -182,6 +188,27 @@ impl<S: Simd> Kernels for S {
         self.vectorize(
             #[inline(always)]
             || elementwise::swiglu(gate, up),
+        );
+    }
+
+    fn gelu(&self, row: &mut [f32], bias: &[f32]) {
+        self.base().vectorize(
+            #[inline(always)]
+            || encoder::gelu(row, bias),
+        );
+    }
+
+    fn layer_norm(&self, row: &mut [f32], weight: &[f32], bias: &[f32], epsilon: f32) {
+        self.base().vectorize(
+            #[inline(always)]
+            || encoder::layer_norm(row, weight, bias, epsilon),
+        );
+    }
+
+    fn attend_both_ways(&self, head: &encoder::Head, out: MatrixView) {
+        self.base().vectorize(
+            #[inline(always)]
+            || encoder::attend(self.base(), head, out),
         );
     }
 
