@@ -10,6 +10,20 @@ impl TokenId {
     }
 }
 
+/// An encoder's input, which may be a pair of texts.
+#[derive(Clone)]
+pub struct TypedTokens {
+    pub tokens: Vec<TokenId>,
+    /// The tokens from this position on have the second token type.
+    pub second_text: usize,
+}
+
+impl From<Vec<TokenId>> for TypedTokens {
+    fn from(tokens: Vec<TokenId>) -> Self {
+        Self { second_text: tokens.len(), tokens }
+    }
+}
+
 /// Every logit of a row that lies above `floor`: at least one, and usually about a hundred. Most
 /// sampler chains need no more than these, and so need not scan the whole vocabulary.
 #[derive(Debug)]

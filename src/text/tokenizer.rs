@@ -21,8 +21,8 @@ use super::{
     windows::{PlacedToken, encode_in_windows},
 };
 use crate::{
-    sampling::ThinkTag,
-    token::TokenId,
+    sampling::{Spelling, ThinkTag},
+    token::{TokenId, TypedTokens},
     weights::vocabulary::{AddedToken, Piece, PieceKind, TextAssets, Vocabulary, byte_value},
 };
 
@@ -99,6 +99,10 @@ impl Tokenizer {
                 let pipeline = pipeline::byte_level(pieces, merges, pre_tokenizer, *is_nfc)?;
                 (pipeline, byte_table(pieces, true))
             }
+            Vocabulary::WordPiece { pieces, lowercases, strips_accents } => (
+                pipeline::word_piece(pieces, *lowercases, *strips_accents)?,
+                byte_table(pieces, false),
+            ),
         };
         ensure!(
             table.iter().skip(vocabulary).all(|(_, kind)| *kind != PieceKind::Normal),
@@ -186,7 +190,7 @@ impl Tokenizer {
         let encode = |window| self.encode_window(pipeline, text, window, how.is_quoted);
         let mut tokens = encode_in_windows(text, how.most_tokens, encode, note_offset)?;
         if how.add_special {
-            tokens = post_process(pipeline, &tokens)?;
+            tokens = post_process(pipeline, &tokens, None)?.tokens;
         }
         let mut tokens = tokens.into_iter().peekable();
         let prefix = match how.is_chat && self.chat_prefix.is_some() {
@@ -215,6 +219,17 @@ impl Tokenizer {
             (TokenId(id), window.start + offset - lead.len())
         };
         Ok(encoded.get_ids().iter().zip(encoded.get_offsets()).map(place).collect())
+    }
+
+    /// A query and a document, with the special tokens and the token types that a reranker expects.
+    pub fn pair(&self, query: &[TokenId], document: &[TokenId]) -> Result<TypedTokens> {
+        post_process(&self.pipeline, query, Some(document))
+    }
+
+    /// The BOS token, if a raw prompt starts with it.
+    pub fn bos(&self) -> Option<TokenId> {
+        let bos = self.find(self.special_tokens.get("bos_token")?)?;
+        (self.encode("", Encoding::RAW_PROMPT).ok()?.first() == Some(&bos)).then_some(bos)
     }
 
     /// Whether text gains a space in front when it is encoded.
@@ -321,6 +336,12 @@ impl Tokenizer {
     }
 }
 
+impl Spelling for Tokenizer {
+    fn bytes(&self, token: TokenId) -> &[u8] {
+        self.bytes(token)
+    }
+}
+
 /// Some vocabularies do not mark their role markers as special, so they are known by their
 /// brackets.
 fn looks_like_tag(piece: &str) -> bool {
@@ -349,17 +370,31 @@ fn run_steps(
     parts.into_encoding(None, 0, OffsetType::Byte)
 }
 
-/// Adds the special tokens that the pipeline puts around a text. It is shown one placeholder for
-/// all of `tokens`, because it keeps about a hundred bytes for each token that it sees.
-fn post_process(pipeline: &tokenizers::Tokenizer, tokens: &[TokenId]) -> Result<Vec<TokenId>> {
-    const PLACEHOLDER: u32 = u32::MAX;
-    let placeholder = tokenizers::Token::new(PLACEHOLDER, String::new(), (0, 0));
-    let text = tokenizers::Encoding::from_tokens(vec![placeholder], 0);
-    let mut framed = Vec::new();
-    for &id in pipeline.post_process(text, None, true).map_err(Error::from_boxed)?.get_ids() {
+/// Adds the special tokens that the pipeline puts around a text, or a pair of them. It is shown one
+/// placeholder for each text, because it keeps about a hundred bytes for each token that it sees.
+fn post_process(
+    pipeline: &tokenizers::Tokenizer,
+    first: &[TokenId],
+    second: Option<&[TokenId]>,
+) -> Result<TypedTokens> {
+    const FIRST: u32 = u32::MAX;
+    const SECOND: u32 = u32::MAX - 1;
+    let text = |id, kind| {
+        tokenizers::Encoding::from_tokens(
+            vec![tokenizers::Token::new(id, String::new(), (0, 0))],
+            kind,
+        )
+    };
+    let frame = pipeline.post_process(text(FIRST, 0), second.map(|_| text(SECOND, 1)), true);
+    let (frame, mut framed) = (frame.map_err(Error::from_boxed)?, TypedTokens::from(Vec::new()));
+    for (&id, &kind) in frame.get_ids().iter().zip(frame.get_type_ids()) {
         match id {
-            PLACEHOLDER => framed.extend_from_slice(tokens),
-            special => framed.push(TokenId(special)),
+            FIRST => framed.tokens.extend(first),
+            SECOND => framed.tokens.extend(second.unwrap_or_default()),
+            special => framed.tokens.push(TokenId(special)),
+        }
+        if kind == 0 {
+            framed.second_text = framed.tokens.len();
         }
     }
     Ok(framed)
@@ -404,7 +439,8 @@ fn from_json(
             pipeline.add_tokens([with_options(token)]).map_err(Error::from_boxed)?;
         }
     }
-    let is_byte_level = serde_json::to_string(&pipeline.get_decoder())?.contains("\"ByteLevel\"");
+    let decoder = serde_json::to_string(&pipeline.get_decoder())?;
+    let is_byte_level = decoder.contains("\"ByteLevel\"");
     let added = pipeline.get_added_tokens_decoder();
     let piece = |id: u32| {
         let text = pipeline.id_to_token(id).unwrap_or_default();
@@ -412,6 +448,7 @@ fn from_json(
             Some(token) if token.special => PieceKind::Special,
             Some(_) => PieceKind::UserDefined,
             None if text.is_empty() => PieceKind::Control,
+            None if decoder.contains("\"WordPiece\"") => return Piece::of_word_piece(&text),
             None if !is_byte_level && byte_value(&text).is_some() => PieceKind::Byte,
             None => PieceKind::Normal,
         };

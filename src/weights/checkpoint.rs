@@ -21,6 +21,7 @@ use super::{
     lora::{Adapter, AdapterScale, LowRankChange},
     names::{self, TensorKind},
     overrides::RopeOverrides,
+    sentences::SentenceSettings,
     tensor::{HostMatrix, Tensor},
     vocabulary::TextAssets,
 };
@@ -93,6 +94,8 @@ pub struct Checkpoint {
     pub max_tokens: Option<usize>,
     /// The error is put off until the tokenizer is needed, since a file of MTP heads may have none.
     pub(super) text: Result<TextAssets>,
+    /// The error is put off until embeddings are needed.
+    pub(super) sentences: Result<SentenceSettings>,
 }
 
 impl Checkpoint {
@@ -108,6 +111,7 @@ impl Checkpoint {
             sampling: Map::new(),
             max_tokens: None,
             text: Err(anyhow!("the model has no tokenizer")),
+            sentences: Ok(SentenceSettings::default()),
         }
     }
 
@@ -167,6 +171,10 @@ impl Checkpoint {
         self.text.as_ref().map_err(|error| anyhow!("{error:#}"))
     }
 
+    pub fn sentences(&self) -> Result<SentenceSettings> {
+        self.sentences.as_ref().copied().map_err(|error| anyhow!("{error:#}"))
+    }
+
     pub fn config<T: DeserializeOwned>(&self) -> Result<T> {
         self.config.read()
     }
@@ -194,6 +202,7 @@ impl Checkpoint {
             sampling: _,
             max_tokens: _,
             text: _,
+            sentences: _,
         } = self;
         let settings =
             format!("{} {naming:?} {adapters:?} {rope:?} {quantize_on_load}", config.values);
@@ -230,6 +239,11 @@ impl Checkpoint {
     pub fn has(&self, name: &str) -> bool {
         let name = self.stored_name(name);
         self.tensors.usable.contains_key(&name) || self.tensors.of_other_types.contains_key(&name)
+    }
+
+    /// For a matrix whose height no setting gives.
+    pub fn rows(&self, name: &str) -> Option<usize> {
+        Some(self.tensors.usable.get(&self.stored_name(name))?.shape.iter().rev().skip(1).product())
     }
 
     pub fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {

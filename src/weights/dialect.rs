@@ -13,6 +13,8 @@ pub struct Dialect {
     /// Pairs of a tensor's GGUF name and its Hugging Face name, both without a layer's prefix. They
     /// take precedence over the usual pairs in `names.rs`.
     pub tensor_names: &'static [(&'static str, &'static str)],
+    /// Brings the name of a tensor in a folder to the form that `tensor_names` has.
+    pub rename_folder_tensor: fn(&str) -> String,
     /// For a `model_type`, the object of values that Transformers assumes for keys which
     /// `config.json` lacks. Sizes belong here too, since old folders leave out whatever equals its default.
     pub config_defaults: fn(&str) -> Value,
@@ -35,6 +37,7 @@ pub struct Dialect {
 impl Dialect {
     pub const USUAL: Self = Self {
         tensor_names: &[],
+        rename_folder_tensor: str::to_owned,
         config_defaults: |_| Value::Null,
         gguf_keys: &[],
         gguf_lists: &[],

@@ -82,6 +82,13 @@ pub enum Vocabulary {
         /// Whether text is first normalised to Unicode NFC.
         is_nfc: bool,
     },
+    /// BERT's. The pieces are spelled as in a GGUF: see `Piece::of_word_piece`.
+    WordPiece {
+        pieces: Vec<Piece>,
+        lowercases: bool,
+        /// By default, as `lowercases`.
+        strips_accents: Option<bool>,
+    },
 }
 
 #[derive(Clone)]
@@ -89,6 +96,21 @@ pub struct Piece {
     pub text: String,
     pub score: f32,
     pub kind: PieceKind,
+}
+
+impl Piece {
+    /// WordPiece puts `##` before a piece that continues a word. A GGUF marks those that start one
+    /// instead, as SentencePiece does.
+    pub fn of_word_piece(text: &str) -> Self {
+        let (text, kind) = match text.strip_prefix("##").filter(|rest| !rest.is_empty()) {
+            Some(rest) => (rest.to_owned(), PieceKind::Normal),
+            None if ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"].contains(&text) => {
+                (text.to_owned(), PieceKind::Special)
+            }
+            None => (format!("▁{text}"), PieceKind::Normal),
+        };
+        Self { text, score: 0.0, kind }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,6 +2,7 @@
 
 mod files;
 mod generation;
+mod modules;
 mod settings;
 mod shards;
 mod text;
@@ -20,7 +21,7 @@ use self::{
     settings::{FolderSettings, GENERATION_CONFIG},
     text::{
         ADDED_TOKENS, CHAT_TEMPLATE, DEFAULT_TEMPLATE, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG,
-        TOKENIZER_JSON, TOKENIZER_MODEL, TOOL_TEMPLATE,
+        TOKENIZER_JSON, TOKENIZER_MODEL, TOOL_TEMPLATE, WORD_PIECES,
     },
 };
 use super::{
@@ -33,7 +34,7 @@ use super::{
 };
 
 /// Every file that is read besides the weights.
-pub const SMALL_FILES: [&str; 11] = [
+pub const SMALL_FILES: [&str; 15] = [
     CONFIG,
     GENERATION_CONFIG,
     TOKENIZER_JSON,
@@ -45,6 +46,10 @@ pub const SMALL_FILES: [&str; 11] = [
     DEFAULT_TEMPLATE,
     TOOL_TEMPLATE,
     SHARD_INDEX,
+    WORD_PIECES,
+    modules::MODULES,
+    modules::POOLING,
+    modules::TRANSFORMER,
 ];
 
 pub fn open(
@@ -56,7 +61,9 @@ pub fn open(
     let dialect = find_dialect(settings.config["model_type"].as_str().unwrap_or_default());
     let Generation { sampling, max_tokens, banned_tokens, stop_strings } =
         generation::read(&settings.generation).context(settings.generation_file)?;
-    let tensors = shards::read(folder, settings.config["tie_word_embeddings"] == true)?;
+    let mut tensors = shards::read(folder, settings.config["tie_word_embeddings"] == true)?;
+    let rename = |(name, tensor): (String, _)| ((dialect.rename_folder_tensor)(&name), tensor);
+    tensors.usable = tensors.usable.into_iter().map(rename).collect();
     let end_tokens = [&settings.config, &settings.generation]
         .into_iter()
         .flat_map(|file| token_ids(&file["eos_token_id"]))
@@ -71,5 +78,6 @@ pub fn open(
     let mut checkpoint =
         Checkpoint::new(config, tensors, Naming::HuggingFace(dialect.tensor_names));
     (checkpoint.sampling, checkpoint.max_tokens, checkpoint.text) = (sampling, max_tokens, text);
+    checkpoint.sentences = modules::read(folder);
     Ok(checkpoint)
 }

@@ -18,6 +18,7 @@ use crate::weights::{
 
 pub const TOKENIZER_JSON: &str = "tokenizer.json";
 pub const TOKENIZER_MODEL: &str = "tokenizer.model";
+pub const WORD_PIECES: &str = "vocab.txt";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
 pub const ADDED_TOKENS: &str = "added_tokens.json";
@@ -68,6 +69,12 @@ pub fn read(folder: &Path, settings: &Value, forbids_bos: bool) -> Result<TextAs
             json = Value::from(steps).to_string();
         }
         Vocabulary::Json(json)
+    } else if let Some(lines) = read_if_present(folder, WORD_PIECES)? {
+        Vocabulary::WordPiece {
+            pieces: lines.lines().map(Piece::of_word_piece).collect(),
+            lowercases: settings["do_lower_case"] != false,
+            strips_accents: settings["strip_accents"].as_bool(),
+        }
     } else {
         let path = folder.join(TOKENIZER_MODEL);
         ensure!(path.exists(), "the folder has neither {TOKENIZER_JSON} nor {TOKENIZER_MODEL}");

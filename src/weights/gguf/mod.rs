@@ -19,6 +19,7 @@ use super::{
     checkpoint::{Checkpoint, Naming, Tensors},
     dialect::FindDialect,
     overrides::KeyOverride,
+    sentences::SentenceSettings,
     tensor::{Bytes, Tensor},
 };
 
@@ -55,6 +56,7 @@ pub fn open(
     let metadata = Metadata::new(model.metadata, find_dialect)?;
     let (config, sampling, text) =
         (metadata.config(&model.tensors)?, metadata.sampling()?, metadata.text());
+    let pooling = metadata.optional(&format!("{}.pooling_type", metadata.architecture));
     for (key, _) in invented {
         ensure!(
             metadata.was_asked_for(key) || text.is_err(),
@@ -65,6 +67,7 @@ pub fn open(
     let tensors = Tensors { usable: model.tensors, ..Tensors::default() };
     let mut checkpoint = Checkpoint::new(config, tensors, Naming::Gguf);
     (checkpoint.sampling, checkpoint.text) = (sampling, text);
+    checkpoint.sentences = pooling.and_then(SentenceSettings::of_code);
     Ok(checkpoint)
 }
 

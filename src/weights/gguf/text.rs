@@ -12,7 +12,7 @@ use crate::{
 
 /// For each token: its name in `tokenizer.ggml.*_token_id`, its name in a chat template, and the id that a
 /// SentencePiece vocabulary gives it by default.
-const NAMED_TOKENS: [(&str, &str, Option<usize>); 7] = [
+const NAMED_TOKENS: [(&str, &str, Option<usize>); 16] = [
     ("bos", "bos_token", Some(1)),
     ("eos", "eos_token", Some(2)),
     ("unknown", "unk_token", Some(0)),
@@ -20,6 +20,16 @@ const NAMED_TOKENS: [(&str, &str, Option<usize>); 7] = [
     ("seperator", "sep_token", None),
     ("cls", "cls_token", None),
     ("mask", "mask_token", None),
+    // The markers for infill. Older files have the first three under other keys.
+    ("prefix", "fim_pre", None),
+    ("suffix", "fim_suf", None),
+    ("middle", "fim_mid", None),
+    ("fim_pre", "fim_pre", None),
+    ("fim_suf", "fim_suf", None),
+    ("fim_mid", "fim_mid", None),
+    ("fim_pad", "fim_pad", None),
+    ("fim_rep", "fim_rep", None),
+    ("fim_sep", "fim_sep", None),
 ];
 
 /// Tokens that end a generation besides EOS, as in `tokenizer.ggml.*_token_id`.
@@ -55,6 +65,7 @@ impl Metadata {
         let is_sentencepiece = match self.required::<String>("tokenizer.ggml.model")?.as_str() {
             "llama" => true,
             "gpt2" => false,
+            "bert" => return self.word_pieces(),
             other => bail!("tokenizer model {other:?} is not supported"),
         };
         let is_nfc: Option<bool> = self.optional("tokenizer.ggml.normalizer.nfc")?;
@@ -142,6 +153,14 @@ impl Metadata {
             tool_template,
             ..TextAssets::new(vocabulary)
         })
+    }
+
+    fn word_pieces(&self) -> Result<TextAssets> {
+        let step = |name| self.optional(&format!("tokenizer.ggml.normalizer.{name}"));
+        let (lowercases, strips_accents) =
+            (step("lowercase")?.unwrap_or(true), step("strip_accents")?);
+        let pieces = self.pieces(false)?;
+        Ok(TextAssets::new(Vocabulary::WordPiece { pieces, lowercases, strips_accents }))
     }
 
     fn pieces(&self, is_sentencepiece: bool) -> Result<Vec<Piece>> {
