@@ -1,6 +1,8 @@
 //! A loaded model with its KV cache: a pipeline of stages, with the LM head and the MTP heads on the
 //! last.
 
+use std::ops::Range;
+
 use anyhow::Result;
 
 use super::{
@@ -79,6 +81,15 @@ impl<B: Backend> Decoder<B> {
         rows: impl ExactSizeIterator<Item = usize>,
     ) -> Logits<'_, B> {
         self.last_stage.workspace.logits(hidden, rows, &self.lm_head.matrix, None)
+    }
+
+    /// Waits for some `rows` of `hidden`.
+    pub fn read_states<'a>(
+        &'a mut self,
+        hidden: &'a B::Buffer,
+        rows: Range<usize>,
+    ) -> Result<&'a [f32]> {
+        self.last_stage.workspace.backend.read(hidden, rows)
     }
 
     /// Room for hidden states on the last stage's device.

@@ -9,6 +9,7 @@ mod any_device;
 mod batches;
 mod config;
 mod decoder;
+mod encoder;
 mod families;
 mod family;
 mod footprint;
@@ -36,6 +37,7 @@ mod workspace;
 pub use self::{
     config::ModelConfig,
     decoder::Decoder,
+    encoder::{Encoder, EncoderConfig},
     families::{FAMILIES, family_of},
     family::Family,
     footprint::Footprint,

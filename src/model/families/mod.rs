@@ -15,7 +15,7 @@ mod xing4_0;
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
-use super::family::Family;
+use super::{encoder, family::Family};
 use crate::weights::{Checkpoint, Dialect};
 
 pub const FAMILIES: &[Family] = &[
@@ -39,7 +39,8 @@ pub fn family_of(checkpoint: &Checkpoint) -> Result<&'static Family> {
     }
     let Settings { model_type } = checkpoint.config()?;
     find(&model_type).with_context(|| {
-        let names = Vec::from_iter(FAMILIES.iter().map(|family| family.name));
+        let names =
+            Vec::from_iter(FAMILIES.iter().map(|family| family.name).chain(encoder::ARCHITECTURES));
         let (others, last) = names.split_at(names.len() - 1);
         format!(
             "architecture {model_type:?} is not supported ({} and {} are)",
@@ -51,6 +52,9 @@ pub fn family_of(checkpoint: &Checkpoint) -> Result<&'static Family> {
 
 /// A file of an unknown architecture still opens, so that [`family_of`] can name it.
 pub fn find_dialect(architecture: &str) -> &'static Dialect {
+    if encoder::ARCHITECTURES.contains(&architecture) {
+        return &encoder::DIALECT;
+    }
     find(architecture).map_or(&Dialect::USUAL, |family| &family.dialect)
 }
 
