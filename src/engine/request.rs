@@ -6,6 +6,7 @@ use sha2::{Digest, Sha256};
 
 use super::bulk::BulkPages;
 use crate::{
+    pooling::Pooling,
     sampling::{Sampler, SamplerSettings},
     token::TokenId,
     worker::{Fault, Outcome},
@@ -92,6 +93,8 @@ pub struct RequestOptions {
     pub stop_tokens: Vec<TokenId>,
     /// Report log-probabilities for the prompt too, as the sampler does for the output.
     pub score_prompt: bool,
+    /// Report the hidden states of the prompt's tokens that this pooling needs.
+    pub pooling: Option<Pooling>,
     pub reuse_prefix: bool,
     pub cache_scope: CacheScope,
     /// Whether speculative decoding may be used.

@@ -29,6 +29,8 @@ pub struct Sequence {
     /// If prompt log-probabilities are wanted, the positions for whose next token none has been
     /// reported yet.
     pub unscored: Range<usize>,
+    /// For an embedding, the positions whose hidden states have not been reported yet.
+    pub unpooled: Range<usize>,
     /// The length of the prefix hit, which is known once the sequence has first been admitted.
     pub cached_tokens: Option<usize>,
     pub sampler: Sampler,
@@ -51,6 +53,7 @@ impl Sequence {
             prompt_len: tokens.len(),
             max_len: tokens.len().saturating_add(request.max_tokens).min(context),
             unscored: 0..if request.score_prompt { tokens.len() - 1 } else { 0 },
+            unpooled: request.pooling.map_or(0..0, |pooling| pooling.positions(tokens.len())),
             cached_tokens: None,
             sampler: choice.sampler,
             lookup: Lookup::new(),
@@ -68,10 +71,10 @@ impl Sequence {
     }
 
     /// How much may come from the prefix cache. That cache holds no logits, so the last token is always
-    /// recomputed, and so is every position in `unscored`.
+    /// recomputed, and so is every position in `unscored` and `unpooled`.
     pub fn prefix_reuse(&self) -> Option<PrefixReuse> {
-        let most_tokens =
-            if self.unscored.is_empty() { self.tokens.len() - 1 } else { self.unscored.start };
+        let wanted = [&self.unscored, &self.unpooled].into_iter().filter(|range| !range.is_empty());
+        let most_tokens = wanted.map(|range| range.start).fold(self.tokens.len() - 1, usize::min);
         // A sequence that has run before may always go on from its own pages.
         let may_reuse = self.request.reuse_prefix || self.cached_tokens.is_some();
         may_reuse.then_some(PrefixReuse { most_tokens, prompt_len: self.prompt_len })

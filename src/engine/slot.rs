@@ -124,7 +124,8 @@ impl Slot {
     }
 
     pub fn span(&mut self, share: &Share) -> Span<'_> {
-        let Sequence { tokens, bulk, max_len, unscored, sampler, .. } = &mut self.sequence;
+        let Sequence { tokens, bulk, max_len, unscored, unpooled, sampler, .. } =
+            &mut self.sequence;
         let (start, end) = (self.kv.computed(), self.kv.computed() + share.tokens);
         let scored = unscored.start..unscored.end.min(end);
         let scoring =
@@ -135,6 +136,7 @@ impl Slot {
                     alternatives: report.alternatives,
                 }
             });
+        let row = |position: usize| position.clamp(start, end) - start;
         let wants_more = share.is_last && end == tokens.len() && end < *max_len;
         Span {
             tokens: &tokens[start..end],
@@ -146,6 +148,7 @@ impl Slot {
             drafts: share.drafts.for_worker(tokens),
             sampler: wants_more.then_some(sampler),
             scoring,
+            embedded_rows: row(unpooled.start)..row(unpooled.end),
             layers: share.layers.clone(),
             is_last: share.is_last,
             pass: &mut self.pass,
@@ -175,6 +178,7 @@ impl Slot {
         let computed = kv.computed() + share.tokens + outcome.accepted_drafts();
         sequence.tokens.extend(outcome.sampled.iter().map(|sampled| sampled.token));
         sequence.unscored.start += outcome.scores.len();
+        sequence.unpooled.start = sequence.unpooled.start.max(computed);
         kv_cache.commit(kv, sequence.content().prefix(computed));
 
         let is_full = sequence.tokens.len() == sequence.max_len && computed >= sequence.prompt_len;

@@ -99,6 +99,7 @@ fn span<'a>(
         drafts: Drafts::ByModel(drafts),
         sampler: None,
         scoring: None,
+        embedded_rows: 0..0,
         layers: 0..1,
         is_last: true,
         pass,

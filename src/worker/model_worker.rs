@@ -126,7 +126,14 @@ impl<B: Backend> ModelWorker<B> {
             *spans[0].pass = Some(pass);
             return Ok(());
         }
-        let wanted = self.finish(pass, wanted_rows(spans, outcomes, &first_rows))?;
+        let reads_states = spans.iter().any(|span| !span.embedded_rows.is_empty());
+        let wanted = self.finish(pass, wanted_rows(spans, outcomes, &first_rows), reads_states)?;
+        for ((span, outcome), first) in spans.iter().zip(&mut *outcomes).zip(&first_rows) {
+            if !span.embedded_rows.is_empty() {
+                let rows = first + span.embedded_rows.start..first + span.embedded_rows.end;
+                outcome.states = self.decoder.read_states(&self.hidden, rows)?.to_vec();
+            }
+        }
         self.sample(spans, &wanted, outcomes)?;
         if let Some(drafter) = &mut self.mtp_drafter {
             drafter.observe(&mut self.decoder, spans, outcomes, &self.hidden, &first_rows)?;
@@ -144,9 +151,14 @@ impl<B: Backend> ModelWorker<B> {
 
     /// Runs the rest of the trunk. Returns `wanted`, renumbered to index `self.hidden` if the pass has
     /// dropped the other rows.
-    fn finish(&mut self, pass: Pass, wanted: Vec<LogitRow>) -> Result<Vec<LogitRow>> {
+    fn finish(
+        &mut self,
+        pass: Pass,
+        wanted: Vec<LogitRow>,
+        keeps_all: bool,
+    ) -> Result<Vec<LogitRow>> {
         // Skipping only a few rows would save nothing.
-        if !self.may_skip_rows() || 2 * wanted.len() > pass.rows() {
+        if keeps_all || !self.may_skip_rows() || 2 * wanted.len() > pass.rows() {
             return self.decoder.finish(pass, None, &mut self.hidden).map(|()| wanted);
         }
         let kept = Vec::from_iter(wanted.iter().map(|wanted| wanted.row));
@@ -172,7 +184,7 @@ impl<B: Backend> ModelWorker<B> {
                 step[span].sampler.as_ref()?.tail_request(drafts.get(sampled.len()..depth)?)
             })?;
             for (row, wanted) in chunk.iter().enumerate() {
-                let Outcome { scores, drafts, sampled, fault } = &mut outcomes[wanted.span];
+                let Outcome { scores, drafts, sampled, fault, .. } = &mut outcomes[wanted.span];
                 match wanted.purpose {
                     Purpose::Score { target, alternatives } => {
                         let logits = logits.read(row..row + 1)?;

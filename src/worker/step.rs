@@ -72,6 +72,8 @@ pub struct Span<'a> {
     /// Present if the span reaches the sequence's last known token, and the next token is wanted.
     pub sampler: Option<&'a mut Sampler>,
     pub scoring: Option<Scoring<'a>>,
+    /// The rows whose final hidden states are wanted, for an embedding.
+    pub embedded_rows: Range<usize>,
     /// The layers to run in this step. A model that is never cut counts as one layer.
     pub layers: Range<usize>,
     /// Whether `layers` reach the model's end.
@@ -128,6 +130,8 @@ pub struct Scoring<'a> {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Outcome {
     pub scores: Vec<Logprobs>,
+    /// Of `Span::embedded_rows`, `[rows, hidden]`.
+    pub states: Vec<f32>,
     pub drafts: Vec<TokenId>,
     /// The accepted drafts, which are now in the KV cache, and then one new token.
     pub sampled: Vec<Sampled>,

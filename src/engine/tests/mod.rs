@@ -77,6 +77,7 @@ fn request(prompt: &[TokenId], max_tokens: usize, settings: SamplerSettings, see
             max_tokens,
             stop_tokens: Vec::new(),
             score_prompt: false,
+            pooling: None,
             reuse_prefix: true,
             tenant: Tenant::default(),
             cache_scope: CacheScope::new(Tenant::default(), ""),
