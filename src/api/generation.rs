@@ -21,8 +21,8 @@ const BACKLOG: usize = 256;
 
 /// Who sent a request, and the log line that its choices report to.
 pub struct Caller {
-    tenant: Tenant,
-    log: RequestLog,
+    pub tenant: Tenant,
+    pub log: RequestLog,
     cutoff: Cutoff,
 }
 
@@ -57,7 +57,7 @@ pub fn start(
         ChoiceTracker::new(&service.choice_metrics, &caller.log, choice.is_first_of_prompt())
     };
     let trackers = Vec::from_iter(request.choices().map(track));
-    let updates = submit(&service.engine, request, caller.tenant);
+    let updates = submit(service.generator()?, request, caller.tenant);
 
     let parts = request.choices().zip(updates).zip(trackers).zip(permits).enumerate();
     let streams = parts.map(|(index, (((choice, updates), tracker), permit))| {
@@ -85,6 +85,7 @@ fn submit(engine: &Engine, request: &ValidRequest, tenant: Tenant) -> Vec<Receiv
         max_tokens: request.max_tokens(),
         stop_tokens: request.stop_tokens().to_vec(),
         score_prompt: request.scores_prompt(),
+        pooling: None,
         reuse_prefix: request.reuses_prefix(),
         cache_scope: CacheScope::new(tenant, request.cache_salt()),
         speculate: true,

@@ -3,6 +3,8 @@
 use serde::Serialize;
 use utoipa::ToSchema;
 
+use crate::pooling::Pooling;
+
 #[derive(Clone, Serialize, ToSchema)]
 pub struct ModelCard {
     pub id: String,
@@ -12,7 +14,28 @@ pub struct ModelCard {
     owned_by: &'static str,
     /// Most tokens in one request, prompt and output together.
     max_model_len: usize,
+    task: Task,
     meta: ModelFacts,
+}
+
+/// What a model was made for.
+#[derive(Clone, Copy, Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+#[schema(as = ModelTask)]
+pub enum Task {
+    Generate,
+    Embed,
+    Rerank,
+}
+
+impl Task {
+    pub fn of(pooling: Option<Pooling>) -> Self {
+        match pooling {
+            None => Self::Generate,
+            Some(Pooling::Rank) => Self::Rerank,
+            Some(_) => Self::Embed,
+        }
+    }
 }
 
 #[derive(Clone, Serialize, ToSchema)]
@@ -28,7 +51,7 @@ pub struct ModelFacts {
 }
 
 impl ModelCard {
-    pub fn new(id: String, aliases: Vec<String>, meta: ModelFacts) -> Self {
+    pub fn new(id: String, aliases: Vec<String>, task: Task, meta: ModelFacts) -> Self {
         let created = jiff::Timestamp::now().as_second();
         Self {
             id,
@@ -37,6 +60,7 @@ impl ModelCard {
             created,
             owned_by: "xingserve",
             max_model_len: meta.n_ctx,
+            task,
             meta,
         }
     }

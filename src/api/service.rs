@@ -1,7 +1,11 @@
 //! What the routes share once the model is loaded.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
+use axum::http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
@@ -14,9 +18,11 @@ use super::{
 };
 use crate::{
     engine::{Engine, Limits, Prompt, PromptError},
+    pooling::Pooling,
     sampler_fields::LayeredSettings,
     text::{ChatTemplate, Encoding, Grammars, Tokenizer},
     token::TokenId,
+    worker::EncoderWorker,
 };
 
 /// Bounds a prompt's text before it is tokenised, which takes many times its size in memory. No
@@ -25,7 +31,11 @@ const TEXT_BYTES_PER_CONTEXT_TOKEN: usize = 16;
 const TEXT_BYTES_ALWAYS_ALLOWED: usize = 2 << 20;
 
 pub struct Service {
-    pub engine: Engine,
+    pub runner: Runner,
+    /// False for an encoder, and for a decoder that was saved without its LM head.
+    pub generates: bool,
+    /// `None` if the model neither embeds nor reranks.
+    pub embedding: Option<EmbeddingRules>,
     pub queue: Queue,
     pub choice_metrics: Arc<ChoiceMetrics>,
     /// A step that takes longer fails the health check.
@@ -38,6 +48,23 @@ pub struct Service {
     /// The model's path or repository, as the user gave it.
     pub model_path: String,
     pub defaults: Defaults,
+}
+
+pub enum Runner {
+    Decoder(Engine),
+    Encoder(EncoderWorker),
+}
+
+#[derive(Clone, Copy)]
+pub struct EmbeddingRules {
+    pub pooling: Pooling,
+    /// Of a vector.
+    pub width: usize,
+    /// The most tokens in one input.
+    pub context: usize,
+    /// For `pooling::normalize`.
+    pub norm: i32,
+    pub lowercases: bool,
 }
 
 /// The values for what a request does not set.
@@ -54,6 +81,8 @@ pub struct Defaults {
     /// A control token that a message spells out stays ordinary text.
     pub quotes_control_tokens: bool,
     pub reuse_prefix: bool,
+    /// The most tokens that `/infill` keeps of the code around the cursor.
+    pub infill_tokens: usize,
     /// The longest silence in a stream before an SSE comment is sent.
     pub keep_alive: Option<Duration>,
 }
@@ -73,7 +102,51 @@ pub enum ReasoningFormat {
     None,
 }
 
+impl Runner {
+    pub fn engine(&self) -> Option<&Engine> {
+        if let Self::Decoder(engine) = self { Some(engine) } else { None }
+    }
+
+    pub fn is_alive(&self) -> bool {
+        match self {
+            Self::Decoder(engine) => engine.is_alive(),
+            Self::Encoder(worker) => worker.is_alive(),
+        }
+    }
+
+    /// When the forward pass that is running began.
+    pub fn step_start(&self) -> Option<Instant> {
+        match self {
+            Self::Decoder(engine) => engine.stats().step_start,
+            Self::Encoder(worker) => worker.pass_start(),
+        }
+    }
+}
+
 impl Service {
+    /// Fails if the model cannot generate text.
+    pub fn generator(&self) -> Result<&Engine, ApiError> {
+        let engine = self.runner.engine().filter(|_| self.generates);
+        engine.ok_or_else(|| self.cannot("generate text: it only embeds or reranks"))
+    }
+
+    pub fn embedding_rules(&self) -> Result<EmbeddingRules, ApiError> {
+        match self.embedding {
+            Some(rules) if rules.pooling != Pooling::Rank => Ok(rules),
+            Some(_) => Err(self.cannot("embed: it is a reranker")),
+            None => Err(self.cannot("embed unless the server is started with --embeddings")),
+        }
+    }
+
+    pub fn reranking_rules(&self) -> Result<EmbeddingRules, ApiError> {
+        let rules = self.embedding.filter(|rules| rules.pooling == Pooling::Rank);
+        rules.ok_or_else(|| self.cannot("rerank: that needs a cross-encoder"))
+    }
+
+    pub fn cannot(&self, what: &str) -> ApiError {
+        ApiError::new(StatusCode::NOT_IMPLEMENTED, format!("{} cannot {what}", self.card.id))
+    }
+
     fn max_text_bytes(&self) -> usize {
         TEXT_BYTES_ALWAYS_ALLOWED.max(TEXT_BYTES_PER_CONTEXT_TOKEN * self.limits.context)
     }

@@ -18,7 +18,7 @@ use super::{
     defaults,
     devices::Devices,
     drafter::{open_draft_file, with_drafter},
-    find_model::find_model,
+    find_model::{Found, find_model},
     flags::{Flags, Speculation},
     gpu::Gpu,
     machine::gigabytes,
@@ -123,7 +123,12 @@ pub fn run(mut bench: BenchFlags) -> Result<()> {
             let model = Model::new(synthetic::checkpoint(layers.get().into()), name, &bench.flags)?;
             with_drafter(model, open_draft_file(&bench.flags)?, &bench.flags)?
         }
-        None => find_model(&bench.flags, &devices)?,
+        None => match find_model(&bench.flags, &devices)? {
+            Found::Decoder(model) => model,
+            Found::Encoder(model) => {
+                anyhow::bail!("{}: an encoder generates no text to time", model.typed)
+            }
+        },
     };
     // Random prompts make a model repeat itself, which would flatter prompt lookup.
     if bench.flags.spec_type.is_empty() {
@@ -309,6 +314,7 @@ fn measure(
         max_tokens: workload.tokens,
         stop_tokens: Vec::new(),
         score_prompt: false,
+        pooling: None,
         reuse_prefix: depth > 0,
         tenant: Tenant::default(),
         cache_scope: CacheScope::new(Tenant::default(), ""),

@@ -32,6 +32,7 @@ pub fn check_repeats(
             max_tokens,
             stop_tokens: Vec::new(),
             score_prompt: false,
+            pooling: None,
             reuse_prefix,
             tenant: Tenant::default(),
             cache_scope: CacheScope::new(Tenant::default(), "repeats"),

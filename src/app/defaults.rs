@@ -12,14 +12,15 @@ use crate::{
     sampler_fields::LayeredSettings,
 };
 
-pub fn for_requests(flags: &Flags, model: &Model) -> Result<Defaults> {
+/// An encoder has no `model` here, and no use for most of these.
+pub fn for_requests(flags: &Flags, model: Option<&Model>) -> Result<Defaults> {
     Ok(Defaults {
-        sampler: sampler(flags, model)?,
+        sampler: model.map(|model| sampler(flags, model)).transpose()?.unwrap_or_default(),
         max_tokens: flags
             .n_predict
             .try_into()
             .ok()
-            .or(model.checkpoint.max_tokens)
+            .or(model.and_then(|model| model.checkpoint.max_tokens))
             .unwrap_or(usize::MAX),
         max_output_tokens: flags.max_output_tokens.map_or(usize::MAX, |most| most.get() as usize),
         fields: fields(flags),
@@ -28,6 +29,7 @@ pub fn for_requests(flags: &Flags, model: &Model) -> Result<Defaults> {
         reasoning_budget: positive(flags.reasoning_budget),
         quotes_control_tokens: !flags.parse_special,
         reuse_prefix: flags.cache_prompt && !flags.no_cache_prompt,
+        infill_tokens: flags.batch_size.get() as usize,
         keep_alive: seconds(flags.sse_ping_interval),
     })
 }

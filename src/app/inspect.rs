@@ -8,14 +8,15 @@ use serde::Serialize;
 
 use super::{
     devices::Devices,
-    find_model::find_model,
+    encoder::EncoderModel,
+    find_model::{Found, find_model},
     fit::{Plan, Wishes, usage_on_cpu},
     flags::Flags,
     machine::gigabytes,
     model::Model,
     output::print,
 };
-use crate::{backend::PAGE_TOKENS, weights::Checkpoint};
+use crate::{backend::PAGE_TOKENS, model::EncoderConfig, weights::Checkpoint};
 
 const DEFAULT_TOKENS: usize = 32_768;
 
@@ -75,7 +76,10 @@ pub fn run(InspectFlags { path, json, mut flags }: InspectFlags) -> Result<()> {
         (flags.model, flags.hf_repo) = (path, None);
     }
     let devices = Devices::open(&flags)?;
-    let model = find_model(&flags, &devices)?;
+    let model = match find_model(&flags, &devices)? {
+        Found::Decoder(model) => model,
+        Found::Encoder(model) => return describe_encoder(&model, json),
+    };
     let Model { checkpoint, config, .. } = &model;
     let plan = devices.plan(&flags, &model)?;
     let wishes = Wishes::of(&flags, &model.sizes().footprint());
@@ -106,6 +110,28 @@ pub fn run(InspectFlags { path, json, mut flags }: InspectFlags) -> Result<()> {
         return print(serde_json::to_string_pretty(&description)?);
     }
     description.print(wishes.options.kv_cache_size(config, step_rows).rings, step_rows)
+}
+
+fn describe_encoder(model: &EncoderModel, json: bool) -> Result<()> {
+    model.tokenizer()?;
+    let EncoderModel { checkpoint, config: EncoderConfig { layers, hidden, context, .. }, .. } =
+        model;
+    let (parameters, pooling) =
+        (checkpoint.parameters(), format!("{:?}", model.pooling).to_lowercase());
+    if json {
+        let description = serde_json::json!({
+            "family": "bert", "layers": layers, "parameters": parameters, "tensor_types": tensor_types(checkpoint),
+            "context": context, "width": hidden, "pooling": pooling,
+        });
+        return print(serde_json::to_string_pretty(&description)?);
+    }
+    print(format!(
+        "family        bert, {layers} layers, {:.0} million parameters",
+        parameters as f64 / 1e6
+    ))?;
+    print(format!("context       {context} tokens"))?;
+    print(format!("pooling       {pooling}, over vectors of {hidden}"))?;
+    print("placement     on the CPU")
 }
 
 impl Description {

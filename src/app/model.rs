@@ -20,6 +20,8 @@ pub struct Model {
     pub family: &'static Family,
     pub config: ModelConfig,
     pub drafter: Drafter,
+    /// False for an embedding model that was saved without its LM head.
+    pub generates: bool,
 }
 
 /// What drafts for a model, besides prompt lookup.
@@ -47,8 +49,19 @@ impl Model {
     }
 
     pub fn of(checkpoint: Checkpoint, typed: String) -> Result<Self> {
-        let (config, drafter) = (read_config(&checkpoint).context(typed.clone())?, Drafter::None);
-        Ok(Self { family: family_of(&checkpoint)?, config, typed, checkpoint, drafter })
+        let mut config = read_config(&checkpoint).context(typed.clone())?;
+        let embeds = checkpoint.sentences().is_ok_and(|files| files.pooling.is_some());
+        let generates = !embeds || config.is_tied || checkpoint.has("output.weight");
+        // The decoder needs some LM head, so the embedding takes its place.
+        config.is_tied |= !generates;
+        Ok(Self {
+            family: family_of(&checkpoint)?,
+            config,
+            typed,
+            checkpoint,
+            drafter: Drafter::None,
+            generates,
+        })
     }
 
     pub fn with_adapters(mut self, flags: &Flags) -> Result<Self> {

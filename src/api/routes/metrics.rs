@@ -1,7 +1,7 @@
 //! `GET /metrics`: the engine's load and totals, under vLLM's names and llama-server's, and the
 //! server's own traffic and process.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use axum::{Extension, extract::State, http::header, response::IntoResponse};
 use prometheus_client::{
@@ -14,12 +14,19 @@ use crate::{
     api::{
         http::{api_keys::KeyName, error::ApiError},
         lifecycle::Lifecycle,
-        telemetry::{choice_metrics::CountsBy, process, prompt_cache, traffic::Traffic},
+        service::{Runner, Service},
+        telemetry::{
+            choice_metrics::CountsBy,
+            process, prompt_cache,
+            traffic::{Traffic, label_value},
+        },
     },
     backend::PAGE_TOKENS,
-    engine::Stats,
+    engine::{Engine, Stats},
+    worker::EncoderWorker,
 };
 
+/// Get the metrics, in Prometheus's format
 #[utoipa::path(get, path = "/metrics", responses((status = OK, body = String, content_type = "text/plain")))]
 pub async fn metrics(
     State(lifecycle): State<Arc<Lifecycle>>,
@@ -27,14 +34,50 @@ pub async fn metrics(
     viewer: Option<Extension<KeyName>>,
 ) -> Result<impl IntoResponse, ApiError> {
     let service = lifecycle.loaded()?;
-    let stats = service.engine.stats();
+    let (mut root, model) = (Registry::default(), label_value(&service.card.id));
+    // The parent of several models merges their series, so there each carries the name.
+    let (of_all, of_vllm) =
+        if traffic.model.is_some() { (Some(model), None) } else { (None, Some(model)) };
+    let registry = labelled(&mut root, "vllm:", of_all.as_deref());
+    match &service.runner {
+        Runner::Decoder(engine) => register_engine(registry, service, engine, of_vllm.as_deref()),
+        Runner::Encoder(EncoderWorker { stats, .. }) => {
+            for (name, help, count) in [
+                ("vllm:prompt_tokens", "Prompt tokens, cached or not", &stats.tokens),
+                ("llamacpp:prompt_tokens", "Prompt tokens computed", &stats.tokens),
+                ("llamacpp:n_decode", "Steps", &stats.passes),
+            ] {
+                labelled(registry, name, of_vllm.as_deref()).register(
+                    name,
+                    help,
+                    ConstCounter::new(count.load(Relaxed)),
+                );
+            }
+        }
+    }
+    traffic.register(registry, viewer.as_deref());
+    let started = process::register(registry);
+    // llama-server gives the start in a header too.
+    let started = started.map(|seconds| [("process-start-time-unix", seconds.to_string())]);
+    let mut text = String::new();
+    encode(&mut text, &root).map_err(ApiError::internal)?;
+    Ok(([(header::CONTENT_TYPE, CONTENT_TYPE)], started, text))
+}
+
+fn register_engine(
+    registry: &mut Registry,
+    service: &Service,
+    engine: &Engine,
+    model: Option<&str>,
+) {
+    let stats = engine.stats();
     let Stats { load, prompt_tokens, generated_tokens, drafts, draft_rounds, steps, .. } = stats;
     let accepted_drafts = stats.accepted_drafts.iter().sum();
     let (running, waiting) = (load.running as f64, load.waiting as f64);
     let [prompt_seconds, generation_seconds] =
         [stats.prompt_time, stats.generation_time].map(|time| time.as_secs_f64());
     let rate = |count: u64, per: f64| if per > 0.0 { count as f64 / per } else { 0.0 };
-    let cache_usage = load.pages_held as f64 / service.engine.config.kv_cache.pages as f64;
+    let cache_usage = load.pages_held as f64 / engine.config.kv_cache.pages as f64;
     let gauges = [
         ("vllm:num_requests_running", "Sequences in a slot", running),
         ("vllm:num_requests_waiting", "Sequences in the queue", waiting),
@@ -80,15 +123,14 @@ pub async fn metrics(
         ("llamacpp:tokens_predicted_seconds", "Time spent generating", generation_seconds),
     ];
 
-    let (mut registry, model) = (Registry::default(), &service.card.id);
     for (name, help, value) in gauges {
-        labelled(&mut registry, name, model).register(name, help, ConstGauge::new(value));
+        labelled(registry, name, model).register(name, help, ConstGauge::new(value));
     }
     for (name, help, value) in counts {
-        labelled(&mut registry, name, model).register(name, help, ConstCounter::new(value));
+        labelled(registry, name, model).register(name, help, ConstCounter::new(value));
     }
     for (name, help, value) in times {
-        labelled(&mut registry, name, model).register(name, help, ConstCounter::new(value));
+        labelled(registry, name, model).register(name, help, ConstCounter::new(value));
     }
     let by_position = CountsBy::default();
     for (position, &count) in stats.accepted_drafts.iter().enumerate() {
@@ -96,36 +138,26 @@ pub async fn metrics(
     }
     for prefix in ["vllm", "llamacpp"] {
         let name = format!("{prefix}:spec_decode_num_accepted_tokens_per_pos");
-        labelled(&mut registry, &name, model).register(
-            name,
-            "Drafts accepted",
-            by_position.clone(),
-        );
+        labelled(registry, &name, model).register(name, "Drafts accepted", by_position.clone());
     }
-    service.choice_metrics.register(labelled(&mut registry, "vllm:", model));
+    service.choice_metrics.register(labelled(registry, "vllm:", model));
     let name = "vllm:cache_config_info";
-    let sizes =
-        [("block_size", PAGE_TOKENS), ("num_gpu_blocks", service.engine.config.kv_cache.pages)];
-    labelled(&mut registry, name, model)
+    let sizes = [("block_size", PAGE_TOKENS), ("num_gpu_blocks", engine.config.kv_cache.pages)];
+    labelled(registry, name, model)
         .sub_registry_with_labels(
             sizes.into_iter().map(|(label, size)| (label.into(), size.to_string().into())),
         )
         .register(name, "The size of the KV cache's pages, and their number", ConstGauge::new(1));
-    traffic.register(&mut registry, viewer.as_deref());
-    if let Some(counters) = &service.engine.disk_counters {
-        prompt_cache::register(&mut registry, counters);
+    if let Some(counters) = &engine.disk_counters {
+        prompt_cache::register(registry, counters);
     }
-    let started = process::register(&mut registry);
-    // llama-server gives the start in a header too.
-    let started = started.map(|seconds| [("process-start-time-unix", seconds.to_string())]);
-    let mut text = String::new();
-    encode(&mut text, &registry).map_err(ApiError::internal)?;
-    Ok(([(header::CONTENT_TYPE, CONTENT_TYPE)], started, text))
 }
 
 /// The registry for a series. vLLM's series carry the model's name as a label; llama-server's do
 /// not.
-fn labelled<'a>(registry: &'a mut Registry, series: &str, model: &str) -> &'a mut Registry {
-    let label = ("model_name".into(), model.replace(['"', '\\', '\n'], "_").into());
-    registry.sub_registry_with_labels(series.starts_with("vllm:").then_some(label).into_iter())
+fn labelled<'a>(registry: &'a mut Registry, series: &str, model: Option<&str>) -> &'a mut Registry {
+    let model = model.filter(|_| series.starts_with("vllm:"));
+    registry.sub_registry_with_labels(
+        model.map(|name| ("model_name".into(), name.to_owned().into())).into_iter(),
+    )
 }

@@ -1,12 +1,22 @@
 //! `GET /health`, `/v1/models`, `/props`, `/model_info` and `/slots`.
 
-use axum::{Extension, Json, extract::RawQuery};
+use std::sync::Arc;
+
+use axum::{
+    Extension, Json,
+    extract::{RawQuery, State},
+};
 use serde::Serialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use crate::{
-    api::{http::error::ApiError, lifecycle::Ready, model_card::ModelCard, service::Service},
+    api::{
+        http::error::ApiError,
+        lifecycle::{Lifecycle, Ready},
+        model_card::ModelCard,
+        service::Service,
+    },
     engine::{Occupant, Tenant},
     sampler_fields::LayeredSettings,
 };
@@ -16,14 +26,20 @@ pub struct Health {
     status: &'static str,
 }
 
+/// Check that the server is ready
 #[utoipa::path(get, path = "/health", responses((status = OK, body = Health)))]
-pub async fn health(Ready(service): Ready) -> Result<Json<Health>, ApiError> {
-    let step_time = service.engine.stats().step_start.map(|start| start.elapsed());
+pub async fn health(State(lifecycle): State<Arc<Lifecycle>>) -> Result<Json<Health>, ApiError> {
+    let healthy = Json(Health { status: "ok" });
+    if let Some(fleet) = &lifecycle.fleet {
+        return if fleet.queue.is_closed() { Err(ApiError::shutting_down()) } else { Ok(healthy) };
+    }
+    let Ready(service) = Ready::of(&lifecycle)?;
+    let step_time = service.runner.step_start().map(|start| start.elapsed());
     if let Some((time, _)) = step_time.zip(service.stall_timeout).filter(|(time, most)| time > most)
     {
         return Err(ApiError::unavailable(format!("a step has been running for {time:.0?}")));
     }
-    Ok(Json(Health { status: "ok" }))
+    Ok(healthy)
 }
 
 /// OpenAI's list, and Anthropic's page.
@@ -75,6 +91,7 @@ impl From<&Service> for ListedModel {
     }
 }
 
+/// List the models
 #[utoipa::path(get, path = "/v1/models", responses((status = OK, body = ModelList)))]
 pub async fn models(Ready(service): Ready) -> Json<ModelList> {
     Json(ModelList {
@@ -86,7 +103,9 @@ pub async fn models(Ready(service): Ready) -> Json<ModelList> {
     })
 }
 
-/// Any id gives the loaded model, just as any `model` in a request does.
+/// Describe a model
+///
+/// With one model, any id gives it, just as any `model` in a request does.
 #[utoipa::path(get, path = "/v1/models/{id}", params(("id" = String, Path)), responses((status = OK, body = ListedModel)))]
 pub async fn model(Ready(service): Ready) -> Json<ListedModel> {
     Json(ListedModel::from(&*service))
@@ -108,6 +127,7 @@ pub struct Props {
     is_sleeping: bool,
 }
 
+/// Get the model's settings and defaults
 #[utoipa::path(get, path = "/props", responses((status = OK, body = Props)))]
 pub async fn props(Ready(service): Ready) -> Json<Props> {
     let params = service.defaults.sampler.describe(service.defaults.max_tokens);
@@ -115,7 +135,7 @@ pub async fn props(Ready(service): Ready) -> Json<Props> {
     Json(Props {
         chat_template_caps: json!({"supports_tools": abilities.tools, "supports_tool_calls": abilities.calls}),
         default_generation_settings: json!({"n_ctx": service.limits.context, "params": params}),
-        total_slots: service.engine.config.scheduler.slots,
+        total_slots: service.runner.engine().map_or(0, |engine| engine.config.scheduler.slots),
         model_alias: service.card.id.clone(),
         model_path: service.model_path.clone(),
         chat_template: service.template.source.clone(),
@@ -132,11 +152,13 @@ pub struct ModelInfo {
     is_generation: bool,
 }
 
+/// Identify the model to a router
+///
 /// How SGLang's router discovers a worker. Also at `/server_info`.
 #[utoipa::path(get, path = "/model_info", responses((status = OK, body = ModelInfo)))]
 pub async fn model_info(Ready(service): Ready) -> Json<ModelInfo> {
     let (model_path, served_model_name) = (service.model_path.clone(), service.card.id.clone());
-    Json(ModelInfo { model_path, served_model_name, is_generation: true })
+    Json(ModelInfo { model_path, served_model_name, is_generation: service.generates })
 }
 
 /// Slots are all alike and keep nothing between requests, so the busy ones are listed first,
@@ -179,14 +201,15 @@ impl From<&Occupant> for Task {
     }
 }
 
+/// Show what each slot is doing
 #[utoipa::path(get, path = "/slots", params(("fail_on_no_slot" = Option<u8>, Query)), responses((status = OK, body = [Slot])))]
 pub async fn slots(
     Ready(service): Ready,
     Extension(tenant): Extension<Tenant>,
     RawQuery(query): RawQuery,
 ) -> Result<Json<Vec<Slot>>, ApiError> {
-    let (occupants, slots) =
-        (service.engine.stats().occupants, service.engine.config.scheduler.slots);
+    let Some(engine) = service.runner.engine() else { return Ok(Json(Vec::new())) };
+    let (occupants, slots) = (engine.stats().occupants, engine.config.scheduler.slots);
     if occupants.len() == slots
         && query.unwrap_or_default().split('&').any(|pair| pair == "fail_on_no_slot=1")
     {
@@ -196,7 +219,7 @@ pub async fn slots(
     let slot = |id| Slot {
         id,
         n_ctx: service.limits.context,
-        speculative: service.engine.config.speculation.is_on(),
+        speculative: engine.config.speculation.is_on(),
         is_processing: id < occupants.len(),
         task: own.get(id).copied().map(Task::from),
     };

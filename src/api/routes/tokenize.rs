@@ -57,6 +57,7 @@ enum Token {
     },
 }
 
+/// Turn text into tokens
 #[utoipa::path(post, path = "/tokenize", request_body = TokenizeRequest, responses((status = OK, body = Tokenized)))]
 pub async fn tokenize(ready: Ready, body: Body) -> Result<Response, ApiError> {
     let tokenized = ready.prepare(move |service| {
@@ -111,6 +112,7 @@ pub struct Detokenized {
     prompt: String,
 }
 
+/// Turn tokens into text
 #[utoipa::path(post, path = "/detokenize", request_body = DetokenizeRequest, responses((status = OK, body = Detokenized)))]
 pub async fn detokenize(ready: Ready, body: Body) -> Result<Response, ApiError> {
     let detokenized = ready.prepare(move |service| {
@@ -133,6 +135,7 @@ pub struct Rendered {
     prompt: String,
 }
 
+/// Show a conversation's prompt
 #[utoipa::path(post, path = "/apply-template", request_body = ConversationFields, responses((status = OK, body = Rendered)))]
 pub async fn apply_template(ready: Ready, body: Body) -> Result<Response, ApiError> {
     let rendered = ready.prepare(move |service| {
@@ -154,6 +157,7 @@ pub struct TokenizerInfo {
     model_max_length: usize,
 }
 
+/// Get the special tokens and the chat template
 #[utoipa::path(get, path = "/tokenizer_info", responses((status = OK, body = TokenizerInfo)))]
 pub async fn tokenizer_info(Ready(service): Ready) -> Json<TokenizerInfo> {
     let tokenizer = &service.tokenizer;

@@ -15,6 +15,7 @@ use std::{cmp::Reverse, ops::Range};
 use super::{
     needs::{Machine, Needs, Shape, Usage},
     plan::{GpuShare, Plan},
+    wishes::USUAL_TOKENS,
 };
 use crate::app::{engine_options::DEFAULT_SLOTS, machine::gigabytes};
 
@@ -264,6 +265,7 @@ impl Search<'_> {
             // The cap is a full context for each slot, but for at least `DEFAULT_SLOTS`: with fewer
             // slots, the extra room serves as prefix cache.
             let cap = wishes.options.slots.max(DEFAULT_SLOTS).saturating_mul(longest);
+            let cap = if wishes.shares_machine { cap.min(wanted.max(USUAL_TOKENS)) } else { cap };
             in_gpus.fold(on_host.tokens_in(in_host), usize::min).min(cap).max(tokens)
         });
         let host_bytes = on_host.with(tokens);

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// The context that a placement is chosen for. Coding agents open with up to 30,000 tokens.
-const USUAL_TOKENS: usize = 32_768;
+pub const USUAL_TOKENS: usize = 32_768;
 /// Takes the place of `--fit-ctx` under `--fit off`.
 const FEWEST_TOKENS: usize = 1024;
 /// The defaults for `--ubatch-size`, best first. MLA's expanded form and the experts gain from large
@@ -41,6 +41,8 @@ pub struct Wishes {
     pub host_expert_layers: Option<usize>,
     pub kv_tokens: Option<usize>,
     pub fit_tokens: usize,
+    /// Whether other models may want the memory that this one leaves.
+    pub shares_machine: bool,
     pub step_rows: Option<usize>,
     pub most_step_rows: usize,
 }
@@ -65,6 +67,7 @@ impl Wishes {
             gpu_layers: placement.n_gpu_layers,
             host_expert_layers: by_flags.max(positive(by_pattern)),
             kv_tokens: positive(flags.ctx_size),
+            shares_machine: flags.as_child.is_some(),
             fit_tokens: placement.fit_ctx.max(1) as usize,
             step_rows: flags.ubatch_size.map(NonZeroU32::get).and_then(positive),
             most_step_rows: flags.batch_size.get() as usize,
