@@ -19,9 +19,9 @@ use crate::sampling::{SamplerSettings, Stage};
 const MAX_BREAKERS: usize = 64;
 const MAX_STAGES: usize = 64;
 /// Names that clients list in `samplers` and that are skipped here: llama.cpp's former tail-free
-/// sampler, and its sampler for infill.
-const IGNORED_NAMES: [&str; 5] = ["tfs_z", "tfs-z", "tfs", "infill", ""];
-const IGNORED_LETTERS: &str = "fi";
+/// sampler.
+const IGNORED_NAMES: [&str; 4] = ["tfs_z", "tfs-z", "tfs", ""];
+const IGNORED_LETTERS: &str = "f";
 
 #[derive(Clone, Default, Deserialize, ToSchema, clap::Args)]
 pub struct SamplerFields {
@@ -403,7 +403,7 @@ mod tests {
 
     #[test]
     fn stages_come_as_names_or_letters() {
-        for order in [json!("yik"), json!("Typical-P;top-k"), json!(["typ", "infill", "TOPK"])] {
+        for order in [json!("yfk"), json!("Typical-P;top-k"), json!(["typ", "tfs", "TOPK"])] {
             assert_eq!(
                 layered(&[json!({"samplers": order})]).settings.stages,
                 [Stage::Typical, Stage::TopK]

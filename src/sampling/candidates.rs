@@ -70,6 +70,11 @@ impl Candidates {
         self.logits.extend(logits.iter().map(|&logit| sanitize(logit)));
     }
 
+    pub(super) fn replace_with(&mut self, token: TokenId) {
+        self.reset(&[0.0]);
+        self.tokens.push(token);
+    }
+
     pub(super) fn logits(&self) -> &[f32] {
         &self.logits
     }

@@ -13,6 +13,7 @@ mod breakers;
 mod candidates;
 mod dry;
 mod guide;
+mod infill;
 mod lanes;
 mod logprobs;
 mod penalties;
@@ -35,7 +36,7 @@ pub use self::{
     candidates::Candidates,
     guide::{ByteGrammar, Grammar, Guide, ReasoningSpan, Symbol, ThinkTag},
     logprobs::{Logprobs, Report},
-    settings::{SamplerSettings, Stage},
+    settings::{SamplerSettings, Spelling, Stage},
 };
 use crate::token::{Shortlist, TailRequest, TokenId};
 
@@ -219,6 +220,9 @@ impl Sampler {
             Stage::MinP => stages::min_p(candidates, s.min_p, s.min_keep),
             Stage::Xtc => stages::xtc(candidates, s, self.chance(RandomStream::Xtc)),
             Stage::Temperature => stages::dynamic_temperature(candidates, s),
+            // It may force an end token, which a grammar or `min_tokens` may forbid.
+            Stage::Infill if self.guide.get().is_some() || self.emitted < s.min_tokens => {}
+            Stage::Infill => infill::narrow(candidates, s),
             // Adaptive-p replaces the final draw, wherever it is listed.
             Stage::AdaptiveP => {}
         }

@@ -1,5 +1,7 @@
 //! The chain's settings, with llama-server's defaults. `docs/api.md` describes each.
 
+use std::sync::Arc;
+
 use super::{breakers::Breakers, logprobs::Report};
 use crate::token::TokenId;
 
@@ -15,11 +17,12 @@ pub enum Stage {
     Xtc,
     Temperature,
     AdaptiveP,
+    Infill,
 }
 
 /// Each stage's letter in llama.cpp's `--sampler-seq`, and its names in `--samplers`, the usual
 /// name first. The order is that of [`Stage`].
-const SPELLINGS: [(Stage, char, &[&str]); 10] = [
+const SPELLINGS: [(Stage, char, &[&str]); 11] = [
     (Stage::Penalties, 'e', &["penalties"]),
     (Stage::Dry, 'd', &["dry"]),
     (Stage::TopNSigma, 's', &["top_n_sigma", "topnsigma"]),
@@ -30,6 +33,7 @@ const SPELLINGS: [(Stage, char, &[&str]); 10] = [
     (Stage::Xtc, 'x', &["xtc"]),
     (Stage::Temperature, 't', &["temperature", "temp"]),
     (Stage::AdaptiveP, 'a', &["adaptive_p", "adaptivep"]),
+    (Stage::Infill, 'i', &["infill"]),
 ];
 
 impl Stage {
@@ -51,6 +55,11 @@ impl Stage {
     }
 }
 
+/// The texts of a vocabulary's tokens.
+pub trait Spelling: Send + Sync {
+    fn bytes(&self, token: TokenId) -> &[u8];
+}
+
 #[derive(Clone)]
 pub struct SamplerSettings {
     pub stages: Vec<Stage>,
@@ -59,6 +68,8 @@ pub struct SamplerSettings {
     pub end_tokens: Vec<TokenId>,
     pub min_tokens: usize,
     pub report: Option<Report>,
+    /// Only the stage for infill reads it, and is off without it.
+    pub spelling: Option<Arc<dyn Spelling>>,
 
     pub temperature: f32,
     pub dynatemp_range: f32,
@@ -111,6 +122,7 @@ impl SamplerSettings {
             Stage::Xtc => self.xtc_probability > 0.0 && self.xtc_threshold <= 0.5,
             Stage::Temperature => true,
             Stage::AdaptiveP => false,
+            Stage::Infill => self.spelling.is_some(),
         })
     }
 }
@@ -123,6 +135,7 @@ impl Default for SamplerSettings {
             end_tokens: Vec::new(),
             min_tokens: 0,
             report: None,
+            spelling: None,
             temperature: 0.8,
             dynatemp_range: 0.0,
             dynatemp_exponent: 1.0,

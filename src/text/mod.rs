@@ -8,7 +8,9 @@ mod calls;
 mod chat;
 mod detokenizer;
 mod grammar;
+mod infill;
 mod jinja;
+mod lines;
 mod output;
 #[cfg(test)]
 mod output_tests;
@@ -37,6 +39,8 @@ pub use self::{
     },
     detokenizer::Detokenizer,
     grammar::Grammars,
+    infill::{Gap, Infill, InfillBudget},
+    lines::LineLimits,
     output::OutputReader,
     quoting::unquote,
     segments::{Output, Segment},

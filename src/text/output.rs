@@ -11,6 +11,7 @@ use std::sync::Arc;
 use super::{
     calls::{CallReader, Toolbox},
     detokenizer::Detokenizer,
+    lines::LineLimits,
     reasoning::Reasoning,
     reasoning_reader::{Lead, OutputPart, ReasoningReader},
     segments::{MARKUP, Output, Segment, Tag, TokenText},
@@ -37,6 +38,7 @@ pub struct OutputReader {
     shows_control_tokens: bool,
     reasoning: ReasoningReader,
     calls: Option<CallReader>,
+    lines: LineLimits,
     stops: StopStrings,
     /// The stop token that ended the output, and its text.
     stop_token: Option<(TokenId, String)>,
@@ -76,6 +78,7 @@ impl OutputReader {
             )
             .with_spelled_tags(spells_think_tags),
             calls: reading.tools.map(CallReader::new),
+            lines: LineLimits::default(),
             stops,
             stop_token: None,
             begun_calls: 0,
@@ -91,14 +94,24 @@ impl OutputReader {
         Self { shows_control_tokens, ..self }
     }
 
+    pub fn with_line_limits(self, lines: LineLimits) -> Self {
+        Self { lines, ..self }
+    }
+
+    pub fn has_met_line_limit(&self) -> bool {
+        self.lines.has_stopped()
+    }
+
     /// The request's stop string that ended the text.
     pub fn stopped_by(&self) -> Option<&str> {
         self.stops.matched()
     }
 
-    /// Whether generation should stop: after a stop string, or after a call if only one is allowed.
+    /// Whether generation should stop: after a stop string, at a limit on lines, or after a call if only one is allowed.
     pub fn is_over(&self) -> bool {
-        self.stops.has_stopped() || self.calls.as_ref().is_some_and(CallReader::is_over)
+        self.stops.has_stopped()
+            || self.lines.has_stopped()
+            || self.calls.as_ref().is_some_and(CallReader::is_over)
     }
 
     /// Whether there is at least one call, and none was cut off.
@@ -182,7 +195,9 @@ impl OutputReader {
     fn deliver(&mut self, segment: Segment, out: &mut Output) {
         match segment {
             _ if self.stops.has_stopped() => {}
-            Segment::Content(text) => out.push(Segment::Content(self.stops.push(&text))),
+            Segment::Content(text) => {
+                out.push(Segment::Content(self.stops.push(self.lines.push(&text))))
+            }
             of_call => {
                 self.begun_calls += usize::from(matches!(of_call, Segment::Call { .. }));
                 self.ended_calls += usize::from(of_call == Segment::CallEnd);

@@ -3,15 +3,20 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Error, Result};
+use anyhow::{Context, Error, Result};
 use tokenizers::{
     AddedToken, Tokenizer,
-    models::bpe::{BPE, BpeBuilder, Merges, Vocab},
-    normalizers::{self, Prepend, Replace},
+    models::{
+        bpe::{BPE, BpeBuilder, Merges, Vocab},
+        wordpiece::WordPiece,
+    },
+    normalizers::{self, BertNormalizer, Prepend, Replace},
     pre_tokenizers::{
+        bert::BertPreTokenizer,
         metaspace::{Metaspace, PrependScheme},
         sequence::Sequence,
     },
+    processors::bert::BertProcessing,
 };
 
 use super::pre_tokenizer::{WordRule, isolate, word_rule};
@@ -102,6 +107,33 @@ pub fn byte_level(
         .with_normalizer(is_nfc.then_some(tokenizers::normalizers::NFC))
         .map_err(Error::from_boxed)?;
     tokenizer.with_pre_tokenizer(Some(Sequence::new(steps)));
+    Ok(tokenizer)
+}
+
+pub fn word_piece(
+    pieces: &[Piece],
+    lowercases: bool,
+    strips_accents: Option<bool>,
+) -> Result<Tokenizer> {
+    let spell = |Piece { text, kind, .. }: &Piece| match text.strip_prefix(SPACE_MARK) {
+        _ if *kind != PieceKind::Normal => text.clone(),
+        Some(start) => start.to_owned(),
+        None => format!("##{text}"),
+    };
+    let vocabulary = Vocab::from_iter(pieces.iter().map(spell).zip(0..));
+    let [separator, first] = ["[SEP]", "[CLS]"].map(|text| {
+        let id = vocabulary.get(text).with_context(|| format!("the vocabulary has no {text}"));
+        id.map(|&id| (text.to_owned(), id))
+    });
+    let mut tokenizer =
+        Tokenizer::new(WordPiece::builder().vocab(vocabulary).build().map_err(Error::from_boxed)?);
+    let normalizer = BertNormalizer::new(true, true, strips_accents, lowercases);
+    tokenizer.with_normalizer(Some(normalizer)).map_err(Error::from_boxed)?;
+    tokenizer.with_pre_tokenizer(Some(BertPreTokenizer));
+    tokenizer.with_post_processor(Some(BertProcessing::new(separator?, first?)));
+    let special = pieces.iter().filter(|piece| piece.kind != PieceKind::Normal);
+    let special = special.map(|piece| AddedToken::from(&piece.text, true).normalized(false));
+    tokenizer.add_tokens(special).map_err(Error::from_boxed)?;
     Ok(tokenizer)
 }
 

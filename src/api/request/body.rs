@@ -1,7 +1,6 @@
 //! Request bodies: JSON whatever the content type says, with errors that name the field.
 
 use axum::{
-    Extension, RequestExt,
     extract::{FromRequest, Request},
     http::StatusCode,
 };
@@ -12,7 +11,7 @@ use super::raw_arguments::keep_arguments_as_text;
 use crate::{
     api::http::{
         blocking::off_thread,
-        body_limits::{BodyLimits, BodyPermit},
+        body_limits::{self, BodyPermit},
         error::ApiError,
     },
     text::parse_bounded_json,
@@ -28,25 +27,34 @@ pub struct Body {
 impl<S: Send + Sync> FromRequest<S> for Body {
     type Rejection = ApiError;
 
-    async fn from_request(mut request: Request, _: &S) -> Result<Self, ApiError> {
-        let limits = request.extract_parts::<Extension<BodyLimits>>().await;
-        let (bytes, permit) =
-            limits.map_err(ApiError::internal)?.receive(request.into_body()).await?;
-        off_thread(move || {
-            let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-            let fields = parse_bounded_json(text).map_err(|error| {
-                let problem = format!("the body is not a JSON object that can be read: {error}");
-                ApiError::new(StatusCode::BAD_REQUEST, problem)
-            })?;
-            let mut body = Self { _permit: permit, ..Self::new(fields) };
-            keep_arguments_as_text(&mut body.fields, text);
-            Ok(body)
-        })
-        .await?
+    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+        let (head, body) = request.into_parts();
+        let (bytes, permit) = body_limits::receive(&head, body).await?;
+        off_thread(move || Self::parse(&bytes, permit)).await?
     }
 }
 
 impl Body {
+    pub fn parse(bytes: &[u8], permit: BodyPermit) -> Result<Self, ApiError> {
+        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+        let fields = parse_bounded_json(text).map_err(|error| {
+            let problem = format!("the body is not a JSON object that can be read: {error}");
+            ApiError::new(StatusCode::BAD_REQUEST, problem)
+        })?;
+        let mut body = Self { _permit: permit, ..Self::new(fields) };
+        keep_arguments_as_text(&mut body.fields, text);
+        Ok(body)
+    }
+
+    pub fn to_bytes(&self) -> Vec<u8> {
+        self.fields.to_string().into()
+    }
+
+    /// Returns what the field was before.
+    pub fn set(&mut self, field: &str, value: Value) -> Value {
+        std::mem::replace(&mut self.fields[field], value)
+    }
+
     /// A field that is null counts as absent.
     pub fn new(mut fields: Map<String, Value>) -> Self {
         fields.retain(|_, value| !value.is_null());

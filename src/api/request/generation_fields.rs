@@ -1,12 +1,14 @@
 //! The fields on length, stopping and streaming, which every generating route takes.
 
+use std::time::Duration;
+
 use serde::Deserialize;
 use utoipa::ToSchema;
 
 use super::logit_bias::LogitBias;
 use crate::{
     api::http::error::{ApiError, require},
-    text::{OutputRules, StopOptions, StopStrings, Tokenizer, TurnEnd},
+    text::{LineLimits, OutputRules, StopOptions, StopStrings, Tokenizer, TurnEnd},
     token::TokenId,
 };
 
@@ -40,6 +42,12 @@ pub struct GenerationFields {
     stop_token_ids: Vec<u32>,
     #[serde(default)]
     include_stop_str_in_output: bool,
+    /// Ends the text at a later line that has fewer spaces or tabs in front than this.
+    #[serde(default)]
+    n_indent: i64,
+    /// After so many milliseconds of generating, the text ends with its next line break but the first.
+    #[serde(default)]
+    t_max_predict_ms: i64,
     /// `false` shows control tokens, such as role markers, in the text.
     pub(super) skip_special_tokens: Option<bool>,
     pub(super) logit_bias: Option<LogitBias>,
@@ -153,6 +161,13 @@ impl GenerationFields {
             min_tokens: self.min_tokens.unwrap_or(0),
         };
         Ok((StopStrings::new(strings, options), tokens))
+    }
+
+    /// Zero and less turn a limit off.
+    pub(super) fn line_limits(&self) -> LineLimits {
+        let time = (self.t_max_predict_ms > 0)
+            .then(|| Duration::from_millis(self.t_max_predict_ms as u64));
+        LineLimits::new(self.n_indent.try_into().unwrap_or(0), time)
     }
 
     pub(super) fn reply_options(&self, choices_per_prompt: usize) -> ReplyOptions {

@@ -47,6 +47,8 @@ pub enum RequestInput {
     Chat(UncheckedChat),
     /// Those in the body's `prompt`, which get no chat template.
     RawPrompts,
+    /// The code around a cursor, in the fields of `/infill`.
+    Infill,
 }
 
 pub struct UncheckedChat {

@@ -11,12 +11,12 @@ use crate::api::http::error::{ApiError, require};
 pub type Refusal = (&'static str, fn(&Value) -> bool, &'static str);
 
 const NOT_SUPPORTED: &str = "is not supported";
-const NOT_STORED: &str = "nothing is stored here; send the whole history, and wait for the reply";
+const NOT_STORED: &str = "send the whole history and wait for the reply, or link turns with previous_response_id on /v1/responses";
 const NO_HOSTED_TOOLS: &str =
     "the server runs no tools; offer them in tools, and run them yourself";
 const NO_COMPACTION: &str = "the server does not shorten a conversation; do that in the client";
 
-const ON_EVERY_ROUTE: [Refusal; 14] = [
+const ON_EVERY_ROUTE: [Refusal; 13] = [
     ("previous_response_id conversation background thread prompt.id", is_on, NOT_STORED),
     ("mcp_servers container", is_on, NO_HOSTED_TOOLS),
     ("web_search_options", is_given, NO_HOSTED_TOOLS),
@@ -29,7 +29,6 @@ const ON_EVERY_ROUTE: [Refusal; 14] = [
     ("prompt_logprobs", is_given, "use echo and logprobs on /v1/completions"),
     ("separate_reasoning", |switch| *switch == false, "set reasoning_format to none"),
     ("reasoning.mode", |mode| is_on(mode) && mode != "standard", NOT_SUPPORTED),
-    ("n_indent t_max_predict_ms", |n| n.as_f64().is_some_and(|n| n > 0.0), NOT_SUPPORTED),
     (
         "moderation prompt_cache_options.prewarm reasoning.experimental.persistent \
          output_config.task_budget lora lora_path grammar_lazy preserved_tokens \

@@ -6,12 +6,14 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
+use axum::http::StatusCode;
 use serde_json::{Value, json};
 
 use super::{
     body::Body,
     chat, constraint,
     generation_fields::{GenerationFields, ReplyOptions},
+    infill,
     output_limits::OutputLimits,
     prompts::{self, PromptField},
     reasoning::ReasoningSettings,
@@ -27,7 +29,10 @@ use crate::{
     engine::Prompt,
     sampler_fields::LayeredSettings,
     sampling::{Report, Sampler, SamplerSettings},
-    text::{Encoding, OutputReader, OutputRules, StopStrings, Tokenizer, dry_breakers},
+    text::{
+        Encoding, Infill, LineLimits, OutputReader, OutputRules, StopStrings, Tokenizer,
+        dry_breakers,
+    },
     token::TokenId,
 };
 
@@ -39,6 +44,7 @@ pub struct ValidRequest {
     max_tokens: usize,
     stop_tokens: Vec<TokenId>,
     stop_strings: StopStrings,
+    line_limits: LineLimits,
     /// As the request and the defaults give them, for a reply that reports them.
     sampler: LayeredSettings,
     /// The same with the biases, bans and the like resolved to tokens.
@@ -70,6 +76,7 @@ pub fn validate<T>(
     refused: &[Refusal],
     translate: impl FnOnce(&mut Body) -> Result<(UncheckedRequest, T), ApiError>,
 ) -> Result<(ValidRequest, T), ApiError> {
+    service.generator()?;
     unsupported::refuse(body, refused)?;
     body.fill(&service.defaults.fields);
     let (request, passed_back) = translate(body)?;
@@ -104,11 +111,12 @@ fn check(
     body: &Body,
     request: UncheckedRequest,
 ) -> Result<ValidRequest, ApiError> {
+    let is_infill = matches!(request.input, RequestInput::Infill);
     let chat = match request.input {
         RequestInput::Chat(chat) => {
             Some((ReasoningSettings::read(service, body, chat.is_reasoning_opt_in)?, chat))
         }
-        RequestInput::RawPrompts => None,
+        RequestInput::RawPrompts | RequestInput::Infill => None,
     };
     let mut fields: GenerationFields = body.read()?;
     let n = fields.choices_per_prompt()?;
@@ -118,19 +126,37 @@ fn check(
     let max_tokens = max_tokens.min(service.defaults.max_output_tokens);
     let sampler = choose_sampler(service, body, request.shares_penalty_window)?;
     let constraint = constraint::read(body)?;
-    require(request.suffix.is_none_or(|text| text.is_empty()), "suffix", "is not supported")?;
+    let suffix = request.suffix.filter(|text| !text.is_empty());
+    let infill = (is_infill || suffix.is_some())
+        .then(|| Infill::of(&service.tokenizer))
+        .map(|infill| {
+            infill.ok_or_else(|| match is_infill {
+                true => ApiError::new(StatusCode::NOT_IMPLEMENTED, infill::NO_INFILL),
+                false => ApiError::invalid("suffix", infill::NO_INFILL),
+            })
+        })
+        .transpose()?;
+    require(infill.is_none() || !request.echoes_prompts, "echo", "cannot go with a suffix")?;
     require(request.best_of <= Some(n), "best_of", "is not supported above n")?;
     let logprobs_field = request.logprobs.field;
     let report = check_logprobs(request.logprobs)?;
 
     let limits = OutputLimits { constraint, max_tokens, ignores_eos: fields.ignore_eos };
-    let (prompts, prompt_texts, mut rules) = match chat {
-        Some((reasoning, chat)) => {
+    let (prompts, prompt_texts, mut rules) = match (chat, &infill) {
+        (Some((reasoning, chat)), _) => {
             let (prompt, rules) = chat::prepare(service, &chat, reasoning, &limits)?;
             prompts::check_total(prompt.tokens().len(), n)?;
             (vec![prompt], Vec::new(), rules)
         }
-        None => {
+        (None, Some(infill)) => {
+            let prompt = match &suffix {
+                Some(suffix) => infill::before_suffix(service, infill, body, suffix),
+                None => infill::around_cursor(service, infill, body),
+            }?;
+            prompts::check_total(prompt.tokens().len(), n)?;
+            (vec![prompt], Vec::new(), prompts::output_rules(service, &limits)?)
+        }
+        (None, None) => {
             let (prompts, texts) =
                 body.read::<PromptField>()?.encode(service, n)?.into_iter().unzip();
             (prompts, texts, prompts::output_rules(service, &limits)?)
@@ -138,7 +164,8 @@ fn check(
     };
     rules.reading.inlines_reasoning = request.inlines_reasoning;
 
-    let (stop_strings, stop_tokens) = fields.take_stops(&service.tokenizer, &rules)?;
+    let (stop_strings, mut stop_tokens) = fields.take_stops(&service.tokenizer, &rules)?;
+    stop_tokens.extend(infill.iter().filter(|_| !fields.ignore_eos).flat_map(Infill::end_tokens));
     let settings = resolve_tokens(service, &sampler, &fields, &stop_tokens, rules.banned_token)?;
     let (reply, scores_prompt) =
         (fields.reply_options(n), request.echoes_prompts && report.is_some());
@@ -157,6 +184,7 @@ fn check(
         max_tokens,
         stop_tokens,
         stop_strings,
+        line_limits: fields.line_limits(),
         seed: sampler.seed_to_use(),
         sampler,
         settings: Arc::new(SamplerSettings { report, ..settings }),
@@ -212,6 +240,7 @@ fn resolve_tokens(
     } else {
         (fields.min_tokens.unwrap_or(0), stop_tokens.to_vec())
     };
+    settings.spelling = Some(Arc::clone(tokenizer) as _);
     if settings.dry_multiplier != 0.0 {
         settings.dry_breakers = dry_breakers(tokenizer, &sampler.dry_breakers)
             .map_err(|error| ApiError::invalid("dry_sequence_breakers", error))?;
@@ -318,6 +347,7 @@ impl ValidChoice<'_> {
         let ValidRequest { stop_strings, rules, shows_control_tokens, .. } = self.request;
         let (stops, reading) = (stop_strings.clone(), rules.reading.clone());
         OutputReader::new(Arc::clone(tokenizer), self.prompt.tokens(), stops, reading)
+            .with_line_limits(self.request.line_limits.clone())
             .showing_control_tokens(*shows_control_tokens)
     }
 }

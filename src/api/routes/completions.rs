@@ -44,7 +44,7 @@ pub struct CompletionFields {
     /// Repeats the prompt before the completion, with its log-probabilities if those are asked for.
     #[serde(default)]
     echo: bool,
-    /// Not supported.
+    /// The text after the completion, for a model that has tokens for infill.
     suffix: Option<String>,
     /// Not supported above `n`.
     best_of: Option<usize>,
@@ -75,6 +75,7 @@ struct ParallelLogprobs {
     text_offset: Vec<usize>,
 }
 
+/// Continue a text
 #[utoipa::path(
     post,
     path = "/v1/completions",

@@ -1,4 +1,4 @@
-//! `POST /completion`, llama-server's own route.
+//! `POST /completion` and `/infill`, llama-server's own routes.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -31,6 +31,7 @@ use crate::api::{
     request::{
         body::Body,
         generation_fields::ReplyOptions,
+        infill::InfillFields,
         prompts::PromptField,
         unchecked::{RequestInput, UncheckedLogprobs, UncheckedRequest},
         validate::{Description, validate},
@@ -164,6 +165,7 @@ enum NativeReplies {
     Many(Vec<Selection>),
 }
 
+/// Continue a text, in llama-server's form
 #[utoipa::path(
     post,
     path = "/completion",
@@ -175,10 +177,32 @@ enum NativeReplies {
 pub async fn complete_natively(
     ready: Ready,
     caller: Caller,
+    body: Body,
+) -> Result<Response, ApiError> {
+    respond(ready, caller, body, RequestInput::RawPrompts).await
+}
+
+/// Fill in code at a cursor
+#[utoipa::path(
+    post,
+    path = "/infill",
+    request_body = inline(GenerationRequest<NativeFields, InfillFields>),
+    responses(
+        (status = OK, content((NativeReplies = "application/json"), (Selection = "text/event-stream"))),
+    )
+)]
+pub async fn infill(ready: Ready, caller: Caller, body: Body) -> Result<Response, ApiError> {
+    respond(ready, caller, body, RequestInput::Infill).await
+}
+
+async fn respond(
+    ready: Ready,
+    caller: Caller,
     mut body: Body,
+    input: RequestInput,
 ) -> Result<Response, ApiError> {
     let prepared = ready.prepare(move |service| {
-        let (request, fields) = validate(service, &mut body, &[], |body| translate(body))?;
+        let (request, fields) = validate(service, &mut body, &[], |body| translate(body, input))?;
         let description =
             request.describe(&service.tokenizer, fields.response_fields.contains("prompt"))?;
         let deltas = generation::start(service, &request, &caller)?;
@@ -204,7 +228,10 @@ pub async fn complete_natively(
     .await
 }
 
-fn translate(body: &Body) -> Result<(UncheckedRequest, NativeFields), ApiError> {
+fn translate(
+    body: &Body,
+    input: RequestInput,
+) -> Result<(UncheckedRequest, NativeFields), ApiError> {
     let mut fields: NativeFields = body.read()?;
     let problem = format!("at most {MAX_RESPONSE_FIELDS} are allowed");
     require(fields.response_fields.len() <= MAX_RESPONSE_FIELDS, "response_fields", problem)?;
@@ -220,7 +247,7 @@ fn translate(body: &Body) -> Result<(UncheckedRequest, NativeFields), ApiError> 
             after_chain: fields.post_sampling_probs,
         },
         shares_penalty_window: true,
-        ..UncheckedRequest::new(RequestInput::RawPrompts)
+        ..UncheckedRequest::new(input)
     };
     Ok((request, fields))
 }

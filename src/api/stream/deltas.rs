@@ -185,6 +185,7 @@ impl ChoiceStream {
         }
         delta.stop = match (reader.stopped_by(), progress.finish) {
             (Some(word), _) => Some(StopReason::Word(word.to_owned())),
+            (None, _) if reader.has_met_line_limit() => Some(StopReason::Length),
             (None, _) if reader.is_over() => Some(StopReason::Token),
             (None, Some(Finish::StopToken)) => Some(StopReason::Token),
             (None, Some(Finish::Length)) => Some(StopReason::Length),

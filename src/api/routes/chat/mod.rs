@@ -52,6 +52,7 @@ pub struct ChatFields {
     verbose: Option<bool>,
 }
 
+/// Answer a conversation
 #[utoipa::path(
     post,
     path = "/v1/chat/completions",
@@ -101,6 +102,7 @@ fn translate(service: &Service, body: &Body) -> Result<(UncheckedRequest, ChatFo
     Ok((request, format))
 }
 
+/// Count a conversation's tokens
 #[utoipa::path(post, path = "/v1/chat/completions/input_tokens", request_body = ConversationFields, responses((status = OK, body = InputTokens)))]
 pub async fn chat_input_tokens(
     ready: Ready,

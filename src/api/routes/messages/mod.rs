@@ -28,6 +28,7 @@ use crate::api::{
     stream::translator::{Translator, stream_reply},
 };
 
+/// Answer a conversation, in Anthropic's form
 #[utoipa::path(
     post,
     path = "/v1/messages",
@@ -72,6 +73,7 @@ pub struct TokenCount {
     input_tokens: usize,
 }
 
+/// Count a conversation's tokens, in Anthropic's form
 #[utoipa::path(post, path = "/v1/messages/count_tokens", request_body = MessagesFields, responses((status = OK, body = TokenCount)))]
 pub async fn count_tokens(ready: Ready, mut body: Body) -> Result<Json<TokenCount>, ApiError> {
     let count = ready
