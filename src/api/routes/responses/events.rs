@@ -70,11 +70,11 @@ impl ResponseWriter {
             ("metadata", json!({})),
             ("prompt_cache_key", Value::Null),
             ("safety_identifier", Value::Null),
+            ("store", json!(true)),
+            ("previous_response_id", Value::Null),
         ];
         let fixed = [
-            ("store", json!(false)),
             ("background", json!(false)),
-            ("previous_response_id", Value::Null),
             ("truncation", json!("disabled")),
             ("service_tier", json!("default")),
             ("top_logprobs", json!(0)),

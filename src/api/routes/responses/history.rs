@@ -101,10 +101,9 @@ impl ItemHistory<'_> {
                 self.body.update("text", "format", &item["text"]["format"]);
                 tools::update(&item["tools"], &member("tools"), &mut self.tools)?;
             }
+            // One with an id has been replaced by its item.
             "item_reference" => {
-                let problem =
-                    "nothing is stored here; set store to false, so that items are sent whole";
-                return Err(ApiError::invalid(field, problem));
+                return Err(ApiError::invalid(&member("id"), "this field is required"));
             }
             "compaction_trigger" => {
                 return Err(ApiError::invalid(field, "the server does not compact a conversation"));

@@ -1,4 +1,4 @@
-//! `POST /v1/responses`. Nothing is stored, so a request brings its whole history.
+//! `POST /v1/responses`. A request comes here with its whole history: `api/stored` has followed any links.
 
 mod events;
 mod history;
@@ -11,6 +11,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use futures_util::stream;
+use serde_json::Value;
 
 use self::{
     events::{ResponseObject, ResponseWriter},
@@ -33,6 +34,10 @@ use crate::api::{
     },
 };
 
+/// Validation refuses this field, since no other route follows it.
+const PREVIOUS: &str = "previous_response_id";
+
+/// Create a response
 #[utoipa::path(
     post,
     path = "/v1/responses",
@@ -43,7 +48,10 @@ use crate::api::{
 )]
 pub async fn respond(ready: Ready, caller: Caller, mut body: Body) -> Result<Response, ApiError> {
     let prepared = ready.prepare(move |service| {
-        let (deltas, names) = match validate(service, &mut body, &REFUSED, translate) {
+        let previous = body.set(PREVIOUS, Value::Null);
+        let validated = validate(service, &mut body, &REFUSED, translate);
+        body.set(PREVIOUS, previous);
+        let (deltas, names) = match validated {
             Ok((request, names)) => (Ok(generation::start(service, &request, &caller)?), names),
             // Codex recognises a context overflow only as an event of the stream.
             Err(error) if error.overflow_counts().is_some() => (Err(error), ToolNames::new()),
@@ -72,8 +80,10 @@ fn translate(body: &mut Body) -> Result<(UncheckedRequest, ToolNames), ApiError>
     ))
 }
 
+/// Count the tokens of a response's input
 #[utoipa::path(post, path = "/v1/responses/input_tokens", request_body = ResponsesFields, responses((status = OK, body = InputTokens)))]
 pub async fn input_tokens(ready: Ready, mut body: Body) -> Result<Json<InputTokens>, ApiError> {
+    body.set(PREVIOUS, Value::Null);
     let read_chat = |body: &mut Body| Ok(request::read_chat(body)?.0);
     let count =
         ready.prepare(move |service| count_chat_tokens(service, &mut body, &REFUSED, read_chat));

@@ -35,6 +35,12 @@ pub struct ResponsesFields {
     #[serde(default)]
     tool_choice: Value,
     parallel_tool_calls: Option<bool>,
+    /// Whether the server keeps the response, for later requests to link to; by default true.
+    #[expect(dead_code, reason = "`api/stored` follows it")]
+    store: Option<bool>,
+    /// Puts that response's input and output before `input`. Its instructions and tools do not carry over.
+    #[expect(dead_code, reason = "`api/stored` follows it")]
+    previous_response_id: Option<String>,
 }
 
 /// A `configuration_update` item may set the effort and the text format, which are written to
