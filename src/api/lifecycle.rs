@@ -9,6 +9,7 @@ use std::{
 use axum::{extract::FromRequestParts, http::request::Parts};
 
 use super::{
+    fleet::Fleet,
     http::{
         blocking::off_thread,
         cutoff::Cutoff,
@@ -23,10 +24,16 @@ const POLL: Duration = Duration::from_millis(50);
 #[derive(Default)]
 pub struct Lifecycle {
     service: OnceLock<Arc<Service>>,
+    /// With several models, this process has no service of its own.
+    pub(super) fleet: Option<Arc<Fleet>>,
     pub(super) cutoff: Cutoff,
 }
 
 impl Lifecycle {
+    pub fn of_fleet(fleet: Arc<Fleet>) -> Self {
+        Self { service: OnceLock::new(), cutoff: fleet.cutoff.clone(), fleet: Some(fleet) }
+    }
+
     /// Starts to take work, once the model is loaded.
     pub fn open(&self, service: Service) {
         let _ = self.service.set(Arc::new(service));
@@ -42,16 +49,19 @@ impl Lifecycle {
 
     /// Waits until the engine's thread has stopped.
     pub async fn engine_death(&self) {
-        while self.service.get().is_none_or(|service| service.engine.is_alive()) {
+        while self.service.get().is_none_or(|service| service.runner.is_alive()) {
             tokio::time::sleep(10 * POLL).await;
         }
     }
 
     /// Refuses new work, and waits until all that was accepted has been answered.
     pub async fn drain(&self) {
-        let Some(service) = self.service.get() else { return };
-        service.queue.close();
-        while !service.queue.is_empty() {
+        let of_fleet = self.fleet.as_ref().map(|fleet| &fleet.queue);
+        let Some(queue) = of_fleet.or(self.service.get().map(|service| &service.queue)) else {
+            return;
+        };
+        queue.close();
+        while !queue.is_empty() {
             tokio::time::sleep(POLL).await;
         }
     }
@@ -72,15 +82,19 @@ impl FromRequestParts<Arc<Lifecycle>> for Ready {
         _: &mut Parts,
         lifecycle: &Arc<Lifecycle>,
     ) -> Result<Self, ApiError> {
-        match lifecycle.loaded()? {
-            service if service.queue.is_closed() => Err(ApiError::shutting_down()),
-            service if !service.engine.is_alive() => Err(ApiError::unavailable(ENGINE_IS_DEAD)),
-            service => Ok(Self(Arc::clone(service))),
-        }
+        Self::of(lifecycle)
     }
 }
 
 impl Ready {
+    pub fn of(lifecycle: &Lifecycle) -> Result<Self, ApiError> {
+        match lifecycle.loaded()? {
+            service if service.queue.is_closed() => Err(ApiError::shutting_down()),
+            service if !service.runner.is_alive() => Err(ApiError::unavailable(ENGINE_IS_DEAD)),
+            service => Ok(Self(Arc::clone(service))),
+        }
+    }
+
     /// Runs `work`, such as validating and tokenising, off the threads that serve connections.
     pub async fn prepare<T: Send + 'static>(
         &self,

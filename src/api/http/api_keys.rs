@@ -8,16 +8,20 @@ use std::{
 use axum::{
     Extension,
     extract::{Request, State},
-    http::{HeaderValue, StatusCode, header},
+    http::{Extensions, HeaderValue, StatusCode, header},
     middleware::Next,
     response::{IntoResponse, Response},
 };
+use base64::{Engine, engine::general_purpose::STANDARD};
+use serde_json::json;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 use super::error::ApiError;
 use crate::engine::Tenant;
 
+/// With it, the parent of several models tells a child who the caller is.
+pub const PARENT_HEADER: &str = "x-xingserve-caller";
 const MAX_NAME_CHARS: usize = 64;
 /// A key with fewer bytes may be a word, or something else that a search would find.
 const STRONG_KEY_BYTES: usize = 24;
@@ -62,12 +66,23 @@ impl ApiKey {
 pub struct ApiKeys {
     are_required: bool,
     keys: Arc<RwLock<Arc<[ApiKey]>>>,
+    /// Whether the only key is the parent's secret.
+    is_child: bool,
 }
 
 impl ApiKeys {
     /// If there are no keys, any request is let in.
     pub fn new(keys: Vec<ApiKey>) -> Self {
-        Self { are_required: !keys.is_empty(), keys: Arc::new(RwLock::new(keys.into())) }
+        Self {
+            are_required: !keys.is_empty(),
+            keys: Arc::new(RwLock::new(keys.into())),
+            is_child: false,
+        }
+    }
+
+    /// Lets in only the parent, and believes what it says of each caller.
+    pub fn of_child(secret: &str) -> Self {
+        Self { is_child: true, ..Self::new(vec![ApiKey::new(secret, "parent")]) }
     }
 
     pub fn are_required(&self) -> bool {
@@ -80,7 +95,7 @@ impl ApiKeys {
     }
 
     pub fn names(&self) -> Vec<KeyName> {
-        self.current().iter().map(|key| key.name.clone()).collect()
+        self.current().iter().filter(|_| !self.is_child).map(|key| key.name.clone()).collect()
     }
 
     fn current(&self) -> Arc<[ApiKey]> {
@@ -99,7 +114,14 @@ impl ApiKeys {
 /// extensions. A refusal carries the digest of the wrong key as its `KeyName`, for the log.
 pub async fn check_key(State(keys): State<ApiKeys>, mut request: Request, next: Next) -> Response {
     let mut tenant = Tenant::default();
-    if keys.are_required {
+    if keys.is_child {
+        let Some((known, name)) = vouched_for(&keys, &request) else {
+            return ApiError::new(StatusCode::UNAUTHORIZED, "use the server's main port")
+                .into_response();
+        };
+        tenant = known;
+        name.map(|name| request.extensions_mut().insert(KeyName(name.into())));
+    } else if keys.are_required {
         let header = |name: &str| request.headers().get(name).map(HeaderValue::as_bytes);
         let bearer = header(header::AUTHORIZATION.as_str())
             .and_then(|value| value.split_at_checked("bearer ".len()))
@@ -116,4 +138,17 @@ pub async fn check_key(State(keys): State<ApiKeys>, mut request: Request, next: 
     }
     request.extensions_mut().insert(tenant);
     next.run(request).await
+}
+
+/// The value of `PARENT_HEADER` for a request that has passed `check_key`.
+pub fn vouch(secret: &str, extensions: &Extensions) -> String {
+    let (tenant, name) =
+        (extensions.get::<Tenant>().copied().unwrap_or_default(), extensions.get::<KeyName>());
+    STANDARD.encode(json!([secret, tenant.0, name.map(|name| &*name.0)]).to_string())
+}
+
+fn vouched_for(keys: &ApiKeys, request: &Request) -> Option<(Tenant, Option<String>)> {
+    let json = STANDARD.decode(request.headers().get(PARENT_HEADER)?).ok()?;
+    let (secret, tenant, name): (String, _, _) = serde_json::from_slice(&json).ok()?;
+    keys.identify(secret.as_bytes()).map(|_| (Tenant(tenant), name))
 }

@@ -7,14 +7,14 @@ use std::{sync::Arc, time::Duration};
 
 use axum::{
     body::{Body, HttpBody},
-    http::StatusCode,
+    http::{StatusCode, request::Parts},
 };
 use futures_util::TryStreamExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::error::ApiError;
 
-const MAX_BYTES: usize = 32 << 20;
+pub const MAX_BYTES: usize = 32 << 20;
 /// A body up to this size never waits.
 const SHORT_BYTES: usize = 16 << 10;
 /// A body up to this size is not charged to the budget, and never waits for a larger one.
@@ -37,7 +37,20 @@ pub struct BodyLimits {
 #[derive(Default)]
 pub struct BodyPermit {
     bytes: Option<OwnedSemaphorePermit>,
-    _turn: Option<OwnedSemaphorePermit>,
+    turn: Option<OwnedSemaphorePermit>,
+}
+
+impl BodyPermit {
+    /// For a body that has been parsed, and whose bytes must wait.
+    pub fn end_turn(&mut self) {
+        self.turn = None;
+    }
+}
+
+/// Under the `BodyLimits` that the request has as an extension.
+pub async fn receive(head: &Parts, body: Body) -> Result<(Vec<u8>, BodyPermit), ApiError> {
+    let limits = head.extensions.get::<BodyLimits>();
+    limits.ok_or_else(|| ApiError::internal("the request has no limits"))?.receive(body).await
 }
 
 impl BodyLimits {
@@ -50,7 +63,7 @@ impl BodyLimits {
         }
     }
 
-    pub async fn receive(&self, body: Body) -> Result<(Vec<u8>, BodyPermit), ApiError> {
+    async fn receive(&self, body: Body) -> Result<(Vec<u8>, BodyPermit), ApiError> {
         let too_slow = |_| {
             let problem = format!("the body did not arrive within {} s", self.timeout.as_secs());
             ApiError::new(StatusCode::REQUEST_TIMEOUT, problem)
@@ -60,7 +73,7 @@ impl BodyLimits {
         if bytes.len() > SHORT_BYTES {
             let turns =
                 if bytes.len() > SMALL_BYTES { &self.large_turns } else { &self.small_turns };
-            permit._turn = Arc::clone(turns).acquire_owned().await.ok();
+            permit.turn = Arc::clone(turns).acquire_owned().await.ok();
         }
         Ok((bytes, permit))
     }

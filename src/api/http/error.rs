@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use axum::{
     Json,
+    extract::rejection::QueryRejection,
     http::{HeaderValue, StatusCode, Uri, header},
     response::{IntoResponse, Response},
 };
@@ -117,6 +118,12 @@ impl ApiError {
 /// A 400 that names `field`, unless `condition` holds.
 pub fn require(condition: bool, field: &str, problem: impl Display) -> Result<(), ApiError> {
     if condition { Ok(()) } else { Err(ApiError::invalid(field, problem)) }
+}
+
+impl From<QueryRejection> for ApiError {
+    fn from(rejection: QueryRejection) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, rejection.body_text())
+    }
 }
 
 impl IntoResponse for ApiError {

@@ -48,6 +48,7 @@ struct LogLine {
     error: Option<String>,
     tally: Option<Tally>,
     finish_reason: Option<&'static str>,
+    is_left_to_child: bool,
 }
 
 /// The layer that gives each request its `RequestLog`, as an extension.
@@ -73,6 +74,7 @@ pub async fn log_request(
         error: None,
         tally: None,
         finish_reason: None,
+        is_left_to_child: false,
     })));
     request.extensions_mut().insert(log.clone());
     let response = next.run(request).await;
@@ -128,6 +130,11 @@ impl RequestLog {
         self.line().error = fault.or(field.map(|field| format!("invalid {field}")));
     }
 
+    /// A model's own process has answered, and writes the line with more in it.
+    pub fn leave_to_child(&self) {
+        self.line().is_left_to_child = true;
+    }
+
     pub fn note_choice(&self, tally: Tally, counts_prompt: bool, finish_reason: &'static str) {
         let mut line = self.line();
         line.tally.get_or_insert_default().add(tally, counts_prompt);
@@ -140,7 +147,10 @@ impl Drop for LogLine {
         let Self { id, method, path, error, tally, finish_reason, .. } = &*self;
         let (method, status) = (method.as_str(), self.status.map_or(CLIENT_LEFT, u16::from));
         self.traffic.count_reply(self.route.as_ref().map(MatchedPath::as_str), status);
-        let key = self.key.as_ref().map(|name| &*name.0);
+        if self.is_left_to_child {
+            return;
+        }
+        let (key, model) = (self.key.as_ref().map(|name| &*name.0), self.traffic.model.as_deref());
         let [client, forwarded_for] =
             [self.client, self.forwarded_for].map(|address| address.map(|ip| ip.to_string()));
         if PROBES.iter().any(|probe| path.ends_with(probe)) && status != StatusCode::UNAUTHORIZED {
@@ -164,6 +174,7 @@ impl Drop for LogLine {
             key,
             method,
             path,
+            model,
             status,
             ms = milliseconds(self.arrival.elapsed()),
             queue_ms = tally.map(|tally| milliseconds(tally.queue_time)),

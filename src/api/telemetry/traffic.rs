@@ -17,6 +17,8 @@ use crate::api::http::api_keys::{ApiKeys, KeyName};
 const SCRAPER: &str = "metrics";
 
 pub struct Traffic {
+    /// The name of this process's model, if it is one of several.
+    pub model: Option<String>,
     keys: ApiKeys,
     replies: Family<[(&'static str, String); 2], Counter>,
     tokens: Mutex<BTreeMap<KeyName, KeyTokens>>,
@@ -30,9 +32,14 @@ pub struct KeyTokens {
     pub generated: Counter,
 }
 
+/// The encoder of metrics escapes nothing.
+pub fn label_value(text: &str) -> String {
+    text.replace(['"', '\\', '\n'], "_")
+}
+
 impl Traffic {
-    pub fn new(keys: ApiKeys) -> Self {
-        Self { keys, replies: Family::default(), tokens: Mutex::default() }
+    pub fn new(keys: ApiKeys, model: Option<String>) -> Self {
+        Self { model, keys, replies: Family::default(), tokens: Mutex::default() }
     }
 
     /// `route` is the pattern that the path matched, if any.
@@ -51,7 +58,10 @@ impl Traffic {
 
     /// Registers what the holder of the key `viewer` may see.
     pub fn register(&self, registry: &mut Registry, viewer: Option<&KeyName>) {
-        registry.register("xingserve_http_requests", "HTTP replies", self.replies.clone());
+        // The parent has counted them.
+        if self.model.is_none() {
+            registry.register("xingserve_http_requests", "HTTP replies", self.replies.clone());
+        }
         let Some(viewer) = viewer else { return };
         let mut tokens = self.tokens();
         // Each series starts at 0, because Prometheus sees no increase in a series' first value.
