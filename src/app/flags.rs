@@ -4,6 +4,7 @@ use std::{num::NonZeroU32, path::PathBuf, time::Duration};
 
 use anyhow::{anyhow, bail, ensure};
 use clap::{ArgAction, Parser, ValueEnum, builder::PossibleValue};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{
@@ -15,6 +16,7 @@ use super::{
 };
 use crate::{
     api::ReasoningFormat,
+    pooling::Pooling,
     sampler_fields::{SamplerFields, unescape},
     token::TokenId,
 };
@@ -23,13 +25,13 @@ use crate::{
 const EFFORTS: [&str; 9] =
     ["default", "auto", "none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
-/// An OpenAI-compatible inference server for Xing4.0, DeepSeek, openPangu and Llama models.
+/// An OpenAI-compatible inference server for Xing4.0, Qwen, Llama, Mistral, DeepSeek, GLM, BERT and their relatives.
 #[derive(Parser)]
 #[command(
     version,
     allow_negative_numbers = true,
     args_override_self = true,
-    after_help = "`xingserve inspect MODEL` describes a model, and `xingserve bench -m MODEL` measures its speed."
+    after_help = "`xingserve pull OWNER/REPO` downloads a model, and `xingserve list` shows those in the cache. `xingserve inspect MODEL` describes a model, and `xingserve bench -m MODEL` measures its speed."
 )]
 pub struct Flags {
     /// A TOML file whose keys are these flags' names. Flags, environment variables and later files override it
@@ -75,6 +77,58 @@ pub struct Flags {
         help_heading = "Model"
     )]
     pub alias: Vec<String>,
+
+    /// Serve each GGUF file and model folder in this folder, under its name
+    #[arg(long, env = "LLAMA_ARG_MODELS_DIR", value_name = "DIR", help_heading = "Several models")]
+    pub models_dir: Option<PathBuf>,
+    /// llama-server's INI file, with a section of settings for each model
+    #[arg(
+        long,
+        env = "LLAMA_ARG_MODELS_PRESET",
+        value_name = "FILE",
+        help_heading = "Several models"
+    )]
+    pub models_preset: Option<PathBuf>,
+    /// Most models that are loaded at once; 0 for no limit
+    #[arg(
+        long,
+        env = "LLAMA_ARG_MODELS_MAX",
+        default_value_t = 4,
+        value_name = "N",
+        help_heading = "Several models"
+    )]
+    pub models_max: u16,
+    /// Load a model when a request names it, as is the default; --no-models-autoload leaves that to POST /models/load
+    #[arg(long, env = "LLAMA_ARG_MODELS_AUTOLOAD", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, default_value = "on", default_missing_value = "on", help_heading = "Several models")]
+    pub models_autoload: bool,
+    /// Load the model at start, and not on first use
+    #[arg(long, value_parser = switch, help_heading = "Several models")]
+    pub load_on_startup: bool,
+    /// The `[models.NAME]` tables of the configuration files, as JSON
+    #[arg(long = "listed-model", hide = true, value_parser = |text: &str| serde_json::from_str::<ListedModel>(text))]
+    pub models: Vec<ListedModel>,
+    /// Run the model of this name for a parent that has several
+    #[arg(long, hide = true)]
+    pub as_child: Option<String>,
+
+    /// Let a model that was made to generate text give embeddings too
+    #[arg(long, alias = "embedding", env = "LLAMA_ARG_EMBEDDINGS", value_parser = switch, help_heading = "Embeddings")]
+    pub embeddings: bool,
+    /// Require a reranker; the same as --pooling rank
+    #[arg(long, alias = "rerank", env = "LLAMA_ARG_RERANKING", value_parser = switch, help_heading = "Embeddings")]
+    pub reranking: bool,
+    /// How tokens' vectors become one [default: the model's, or else mean for an encoder and last for a decoder]
+    #[arg(
+        long,
+        env = "LLAMA_ARG_POOLING",
+        value_enum,
+        ignore_case = true,
+        help_heading = "Embeddings"
+    )]
+    pub pooling: Option<Pooling>,
+    /// The p-norm to divide an embedding by; -1 for none [default: 2, unless the model's files say not to normalise]
+    #[arg(long, value_name = "P", help_heading = "Embeddings")]
+    pub embd_normalize: Option<i32>,
 
     /// The address to listen on, or several with commas between them
     #[arg(long, env = "LLAMA_ARG_HOST", default_value = "127.0.0.1", help_heading = "Server")]
@@ -143,6 +197,9 @@ pub struct Flags {
         help_heading = "Server"
     )]
     pub sse_ping_interval: i32,
+    /// Most memory for stored responses. With --prompt-cache-dir, they take as much disk space again
+    #[arg(long, env = "XINGSERVE_RESPONSES_SIZE", default_value = "256MB", value_parser = byte_size::parse, value_name = "SIZE", help_heading = "Server")]
+    pub responses_size: u64,
     /// Serve /metrics, as is the default
     #[arg(long, env = "LLAMA_ARG_ENDPOINT_METRICS", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, default_value = "on", default_missing_value = "on", help_heading = "Server")]
     pub metrics: bool,
@@ -193,7 +250,7 @@ pub struct Flags {
     pub cache_prompt: bool,
     #[arg(long, hide = true)]
     pub no_cache_prompt: bool,
-    /// Keep cached prefixes in this folder too, so that they outlive eviction and restarts. Its files reveal what users wrote
+    /// Keep cached prefixes and stored responses in this folder too, so that they outlive restarts. Its files reveal what users wrote
     #[arg(long, env = "XINGSERVE_PROMPT_CACHE_DIR", value_name = "DIR", help_heading = "Engine")]
     pub prompt_cache_dir: Option<PathBuf>,
     /// Most disk space for --prompt-cache-dir, such as 500MB or 20GiB; the least recently used prefixes go first
@@ -312,7 +369,21 @@ pub struct Flags {
     pub overrides: OverrideFlags,
 }
 
+/// One of several models, with its own settings as arguments.
+#[derive(Clone, Deserialize, Serialize)]
+pub struct ListedModel {
+    pub name: String,
+    pub arguments: Vec<String>,
+}
+
 impl Flags {
+    pub fn has_several_models(&self) -> bool {
+        self.as_child.is_none()
+            && (self.models_dir.is_some()
+                || self.models_preset.is_some()
+                || !self.models.is_empty())
+    }
+
     /// Finds the mistakes that show without the model, so that they cost no download.
     pub fn check(&self) -> anyhow::Result<()> {
         self.sampler.check_as_flags().map_err(|error| anyhow!("the sampler flags: {error}"))?;

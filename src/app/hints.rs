@@ -9,7 +9,7 @@ use clap::{
 
 use super::llama_server::Setting;
 
-const COMMANDS: [&str; 2] = ["inspect", "bench"];
+const COMMANDS: [&str; 4] = ["inspect", "bench", "pull", "list"];
 /// The most slips of the finger in a name that is still recognised.
 const MOST_TYPOS: usize = 2;
 

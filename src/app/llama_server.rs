@@ -53,6 +53,7 @@ const SETTINGS: &[(Fate, &str)] = &[
     (Means("--metrics=off"), "LLAMA_ARG_NO_ENDPOINT_METRICS"),
     (Means("--cache-prompt=off"), "LLAMA_ARG_NO_CACHE_PROMPT"),
     (Means("--reasoning-preserve=off"), "--no-reasoning-preserve LLAMA_ARG_NO_REASONING_PRESERVE"),
+    (Means("--models-autoload=off"), "--no-models-autoload LLAMA_ARG_NO_MODELS_AUTOLOAD"),
     (Means("--log-format=json"), "--log-jsonl LLAMA_ARG_LOG_JSONL"),
     (Means("--log-format=text"), "--no-log-jsonl LLAMA_ARG_NO_LOG_JSONL"),
     // Threads, and where they run.
@@ -206,13 +207,8 @@ const SETTINGS: &[(Fate, &str)] = &[
          --media-allow-private-urls LLAMA_ARG_MEDIA_ALLOW_PRIVATE_URLS
          --tts-lang <value>
          --tts-voice <value>
-         --pooling <value> LLAMA_ARG_POOLING
-         --embd-normalize <value>
-         --spm-infill
          --control-vector-layer-range <value> <value>
-         --models-max <value> LLAMA_ARG_MODELS_MAX
          --models-memory-margin <value> LLAMA_ARG_MODELS_MEMORY_MARGIN
-         --models-autoload --no-models-autoload LLAMA_ARG_MODELS_AUTOLOAD
          --tools-runtime <value> LLAMA_ARG_TOOLS_RUNTIME
          --allow-unauthenticated-tools LLAMA_ARG_ALLOW_UNAUTHENTICATED_TOOLS
          --connect-code <value> LLAMA_ARG_CONNECT_CODE",
@@ -241,18 +237,14 @@ const SETTINGS: &[(Fate, &str)] = &[
     (
         Refused("the server reads and generates only text"),
         "-mm --mmproj <value> LLAMA_ARG_MMPROJ
-         -mmu --mmproj-url <value> LLAMA_ARG_MMPROJ_URL
-         --embedding --embeddings LLAMA_ARG_EMBEDDINGS
-         --rerank --reranking LLAMA_ARG_RERANKING",
+         -mmu --mmproj-url <value> LLAMA_ARG_MMPROJ_URL",
     ),
     (Refused("a reply ends when the context is full; -c sets its size"), "--context-shift LLAMA_ARG_CONTEXT_SHIFT"),
     (
-        Refused("give one model, with -m PATH or -hf OWNER/REPO"),
+        Refused("give -m PATH, -hf OWNER/REPO or --models-dir DIR"),
         "-mu --model-url <value> LLAMA_ARG_MODEL_URL
          -dr --docker-repo <value> LLAMA_ARG_DOCKER_REPO
          --ple --shard <value> LLAMA_ARG_SHARD
-         --models-dir <value> LLAMA_ARG_MODELS_DIR
-         --models-preset <value> LLAMA_ARG_MODELS_PRESET
          --embd-gemma-default
          --fim-qwen-1.5b-default
          --fim-qwen-3b-default
@@ -283,6 +275,8 @@ const SETTINGS: &[(Fate, &str)] = &[
     (Refused("use --reasoning-format none, or send the prompt to /completion"), "--skip-chat-parsing LLAMA_ARG_SKIP_CHAT_PARSING"),
     (Refused("send `add_generation_prompt: true` in the request"), "--no-prefill-assistant LLAMA_ARG_NO_PREFILL_ASSISTANT"),
     (Refused("reasoning that reaches its budget is closed without a message"), "--reasoning-budget-message <value> LLAMA_ARG_THINK_BUDGET_MESSAGE"),
+    (Refused("infill always puts the prefix before the suffix"), "--spm-infill"),
+    (Refused("run `xingserve list`"), "-cl --cache-list"),
     (Refused("write a backslash twice"), "--no-escape"),
     (
         Refused("a draft is accepted only if the sampler draws it"),
@@ -291,8 +285,7 @@ const SETTINGS: &[(Fate, &str)] = &[
     ),
     (
         Refused("see --help for what the server can do"),
-        "-cl --cache-list
-         --list-devices
+        "--list-devices
          --completion-bash",
     ),
 ];

@@ -1,6 +1,7 @@
 //! The server's life: it listens, loads the model, and serves until it is told to stop.
 
 use std::{
+    ffi::OsString,
     io::{self, IsTerminal},
     net::SocketAddr,
     pin::pin,
@@ -13,7 +14,9 @@ use futures_util::future::Either;
 use tokio::time::{sleep, timeout};
 
 use super::{
-    flags::{Flags, seconds},
+    catalog, child,
+    engine_options::EngineOptions,
+    flags::{Flags, positive, seconds},
     http::Server,
     keys,
     listener::Port,
@@ -21,7 +24,7 @@ use super::{
     supervisor::{on_hangup, report_ready, stop_signal},
 };
 use crate::{
-    api::{self, ApiKeys, Lifecycle},
+    api::{self, ApiKeys, Fleet, FleetOptions, Lifecycle, ListedModel, Report, ResponseStore},
     progress,
 };
 
@@ -35,24 +38,57 @@ const FLUSH_TIME: Duration = Duration::from_secs(5);
 /// How long health checks get to see a dead engine. Then the process exits, to be restarted.
 const WAKE_TIME: Duration = Duration::from_secs(30);
 
-pub fn run(flags: Flags, ignored: &[String]) -> Result<()> {
+/// `arguments` are those that `flags` came from.
+pub fn run(mut flags: Flags, arguments: &[OsString], ignored: &[String]) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(HTTP_THREADS)
         .max_blocking_threads(PREPARING_THREADS)
         .enable_all()
         .build()?;
-    let result = runtime.block_on(serve(flags, ignored));
+    let result = match flags.as_child.clone() {
+        None => runtime.block_on(async {
+            let keys = ApiKeys::new(keys::read(&flags)?);
+            let fleet = flags.has_several_models().then(|| fleet(&flags, arguments)).transpose()?;
+            serve(flags, keys, fleet, ignored).await
+        }),
+        Some(name) => runtime.block_on(async {
+            child::adopt(&mut flags, name);
+            let (secret, parent_gone) = child::listen_to_parent()?;
+            let result = tokio::select! {
+                result = serve(flags, ApiKeys::of_child(&secret), None, &[]) => result,
+                _ = parent_gone => Ok(()),
+            };
+            result.inspect_err(|error| _ = child::report(&Report::Failed(format!("{error:#}"))))
+        }),
+    };
     // A load or a step may still be running, and nobody is waiting for it.
     runtime.shutdown_background();
     result
 }
 
-async fn serve(flags: Flags, ignored: &[String]) -> Result<()> {
-    let (flags, lifecycle) = (Arc::new(flags), Arc::new(Lifecycle::default()));
-    let keys = ApiKeys::new(keys::read(&flags)?);
+fn fleet(flags: &Flags, arguments: &[OsString]) -> Result<Arc<Fleet>> {
+    flags.check()?;
+    let offers = catalog::offers(flags, arguments)?;
+    let options = FleetOptions {
+        most_loaded: positive(flags.models_max).unwrap_or(usize::MAX),
+        autoloads: flags.models_autoload,
+        places: offers.len() * EngineOptions::of(flags).slots + usize::from(flags.max_queue),
+        program: child::program,
+    };
+    Ok(Arc::new(Fleet::new(offers, options)))
+}
+
+async fn serve(
+    flags: Flags,
+    keys: ApiKeys,
+    fleet: Option<Arc<Fleet>>,
+    ignored: &[String],
+) -> Result<()> {
+    let lifecycle = Arc::new(fleet.clone().map(Lifecycle::of_fleet).unwrap_or_default());
+    let (is_child, flags) = (flags.as_child.is_some(), Arc::new(flags));
     on_hangup({
         let (flags, keys) = (Arc::clone(&flags), keys.clone());
-        move || keys::reread(&flags, &keys)
+        move || _ = (!is_child).then(|| keys::reread(&flags, &keys))
     })?;
     let cannot_listen = || format!("cannot listen on {}:{}", flags.host, flags.port);
     let ports = Port::bind_all(&flags.host, flags.port, flags.reuse_port)
@@ -74,36 +110,38 @@ async fn serve(flags: Flags, ignored: &[String]) -> Result<()> {
     // One listener for the whole run, so that no signal falls between loading and serving.
     let mut stop = pin!(stop_signal());
     let to_load = Arc::clone(&flags);
+    let loading = async {
+        match &fleet {
+            Some(fleet) => {
+                tracing::info!("the models are {}", fleet.names());
+                fleet.load_first_models();
+            }
+            None => lifecycle.open(tokio::task::spawn_blocking(move || load(&to_load)).await??),
+        }
+        anyhow::Ok(())
+    };
     tokio::select! {
         biased;
         signal = &mut stop => return signal,
-        service = tokio::task::spawn_blocking(move || load(&to_load)) => lifecycle.open(service??),
+        loaded = loading => loaded?,
         never = log_progress() => match never {},
     }
     let server = match listening_or_ports {
         Either::Left(server) => server,
         Either::Right(ports) => listen(ports)?,
     };
-    if !ignored.is_empty() {
-        tracing::info!("these flags and variables have no effect here: {}", ignored.join(" "));
+    match lifecycle.loaded().ok().filter(|_| is_child) {
+        Some(service) => {
+            let listing = serde_json::to_value(ListedModel::from(&**service))?;
+            child::report(&Report::Ready { port: addresses[0].port(), listing })?;
+        }
+        None => announce(&options, &addresses, ignored),
     }
-    if !options.chat_page {
-        tracing::info!("the chat page is off (--no-webui)");
-    }
-    if options.keys.are_required() {
-        keys::log_names(&options.keys);
-    } else if !options.is_on_loopback {
-        tracing::warn!("there is no --api-key, so whoever can reach this address is let in");
-    }
-    for address in addresses {
-        tracing::info!("listening on http://{address}{}", options.prefix);
-    }
-    report_ready();
 
     tokio::select! {
         signal = &mut stop => signal?,
         () = lifecycle.engine_death() => {
-            let _ = timeout(grace.min(WAKE_TIME), stop).await;
+            let _ = timeout(if is_child { Duration::ZERO } else { grace.min(WAKE_TIME) }, stop).await;
             bail!("the engine has stopped");
         }
     }
@@ -122,6 +160,24 @@ async fn serve(flags: Flags, ignored: &[String]) -> Result<()> {
         signal = stop_signal() => signal,
         () = finish => Ok(()),
     }
+}
+
+fn announce(options: &api::Options, addresses: &[SocketAddr], ignored: &[String]) {
+    if !ignored.is_empty() {
+        tracing::info!("these flags and variables have no effect here: {}", ignored.join(" "));
+    }
+    if !options.chat_page {
+        tracing::info!("the chat page is off (--no-webui)");
+    }
+    if options.keys.are_required() {
+        keys::log_names(&options.keys);
+    } else if !options.is_on_loopback {
+        tracing::warn!("there is no --api-key, so whoever can reach this address is let in");
+    }
+    for address in addresses {
+        tracing::info!("listening on http://{address}{}", options.prefix);
+    }
+    report_ready();
 }
 
 /// Waits until every reply has been written.
@@ -154,5 +210,12 @@ fn options(flags: &Flags, keys: ApiKeys, addresses: &[SocketAddr]) -> api::Optio
         metrics: flags.metrics,
         slots: flags.slots && !flags.no_slots,
         chat_page: !flags.no_webui,
+        as_child: flags.as_child.clone(),
+        store: flags.as_child.is_none().then(|| {
+            Arc::new(ResponseStore::open(
+                flags.responses_size as usize,
+                flags.prompt_cache_dir.as_deref(),
+            ))
+        }),
     }
 }

@@ -12,12 +12,22 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Arg, ArgAction, Command, Parser, ValueHint, parser::ValueSource};
 use toml::{Table, Value};
 
-use super::{hints, variables};
+use super::{flags::ListedModel, hints, variables};
 use crate::weights::read_text;
 
 /// Pairs of flags that decide the same thing. Once the first is set, a weaker source cannot set the
 /// second: `-m` on the command line beats `hf_repo` in a file.
-const DISPLACES: [(&str, &str); 11] = [
+const DISPLACES: [(&str, &str); 21] = [
+    ("models_dir", "model"),
+    ("model", "models_dir"),
+    ("models_dir", "hf_repo"),
+    ("hf_repo", "models_dir"),
+    ("models_preset", "model"),
+    ("model", "models_preset"),
+    ("models_preset", "hf_repo"),
+    ("hf_repo", "models_preset"),
+    ("model", "models"),
+    ("hf_repo", "models"),
     ("rope_scale", "rope_freq_scale"),
     ("rope_freq_scale", "rope_scale"),
     ("model", "hf_repo"),
@@ -62,6 +72,9 @@ pub fn parse<T: Parser>(mut arguments: Vec<OsString>) -> Result<T> {
             file.remove("hf_file");
         }
         file.retain(|id, _| is_open(&settled, id));
+        if file.contains_key("models") {
+            settled.extend(["model", "hf_repo"].map(str::to_owned));
+        }
         arguments.splice(1..1, file.values().flatten().cloned());
         settled.extend(file.into_keys());
     }
@@ -78,14 +91,36 @@ fn is_open(settled: &HashSet<String>, id: &str) -> bool {
 fn read(path: &Path, command: &Command) -> Result<HashMap<String, Vec<OsString>>> {
     let text = read_text(path)?;
     // The TOML parser's own message is not used, because it quotes the line, which may hold an API key.
-    let table: Table = text.parse().map_err(|error: toml::de::Error| {
+    let mut table: Table = text.parse().map_err(|error: toml::de::Error| {
         let before = text.get(..error.span().unwrap_or_default().start).unwrap_or_default();
         anyhow!("line {}: {}", before.split('\n').count(), error.message())
     })?;
+    let folder = path.parent().unwrap_or(path);
+    let models = table.remove("models");
+    let mut settings = read_table(&table, folder, command)?;
+    if let Some(models) = models {
+        const FORM: &str = "models: expected a table [models.NAME] for each model";
+        let listed = models.as_table().context(FORM)?.iter().map(|(name, own)| {
+            let own = read_table(own.as_table().context(FORM)?, folder, command);
+            let own = own.with_context(|| format!("models.{name}"))?.into_values().flatten();
+            let arguments = own.map(|argument| argument.to_string_lossy().into_owned()).collect();
+            let model = serde_json::to_string(&ListedModel { name: name.clone(), arguments })?;
+            Ok(format!("--listed-model={model}").into())
+        });
+        settings.insert("models".to_owned(), listed.collect::<Result<_>>()?);
+    }
+    Ok(settings)
+}
+
+fn read_table(
+    table: &Table,
+    folder: &Path,
+    command: &Command,
+) -> Result<HashMap<String, Vec<OsString>>> {
     let mut settings = HashMap::new();
-    for (key, value) in &table {
+    for (key, value) in table {
         let flag = find_flag(command, key, value)?;
-        let arguments = spell(flag, value, path.parent().unwrap_or(path)).context(key.clone())?;
+        let arguments = spell(flag, value, folder).context(key.clone())?;
         let alone = Command::new("").no_binary_name(true).args_override_self(true);
         if let Err(error) = alone.arg(flag.clone().env(None)).try_get_matches_from(&arguments) {
             let report = error.to_string();
@@ -107,7 +142,9 @@ fn find_flag<'a>(command: &'a Command, key: &str, value: &Value) -> Result<&'a A
     let wanted = key.replace('_', "-").to_lowercase();
     match names.min_by_key(|(name, _)| strsim::osa_distance(name, &wanted)) {
         Some((name, flag)) if name == wanted => Ok(flag),
-        _ if value.is_table() => bail!("unknown key {key:?}; settings stand under no [section]"),
+        _ if value.is_table() => {
+            bail!("unknown key {key:?}; settings stand under no [section], but for [models.NAME]")
+        }
         Some((name, _)) if strsim::osa_distance(&name, &wanted) <= 2 => {
             bail!("unknown key {key:?}; did you mean {name:?}?")
         }

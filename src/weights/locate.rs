@@ -72,6 +72,32 @@ pub fn locate(path: &Path) -> Result<Location> {
     }
 }
 
+/// The models directly in `folder`, by name: each GGUF file without its ending, and each subfolder that
+/// holds a model's files. Links are followed.
+pub fn models_in(folder: &Path) -> Result<BTreeMap<String, PathBuf>> {
+    let names_in = |folder: &Path| {
+        let names = fs::read_dir(folder)?
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+        let mut names = names.collect::<Result<Vec<String>>>()?;
+        names.retain(|name| !name.starts_with('.'));
+        names.sort();
+        anyhow::Ok(names)
+    };
+    let (mut folders, files): (Vec<_>, Vec<_>) =
+        names_in(folder)?.into_iter().partition(|name| folder.join(name).is_dir());
+    let is_part =
+        |name: &String| name.ends_with(".gguf") || [folder::CONFIG, "refs"].contains(&&**name);
+    folders
+        .retain(|name| names_in(&folder.join(name)).is_ok_and(|names| names.iter().any(is_part)));
+    let mut models =
+        BTreeMap::from_iter(folders.iter().map(|name| (name.clone(), folder.join(name))));
+    for (stem, file) in gguf_models(&files) {
+        let is_new = models.insert(stem.to_owned(), folder.join(file)).is_none();
+        ensure!(is_new, "a file and a folder are both called {stem}; rename one");
+    }
+    Ok(models)
+}
+
 /// One file for each GGUF model among `files`, by the name's stem. A model that is there both in shards
 /// and whole counts once.
 pub fn gguf_models(files: &[String]) -> BTreeMap<&str, &str> {
