@@ -1,13 +1,18 @@
-//! The program: reads its settings, and then serves, measures or describes a model.
+//! The program: reads its settings, and then serves, measures, describes or downloads a model.
 
 mod arguments;
 mod bench;
 mod bench_repeats;
 mod bench_report;
 mod byte_size;
+mod catalog;
+mod child;
 mod defaults;
 mod devices;
+mod downloads;
 mod drafter;
+mod embedding_flags;
+mod encoder;
 mod engine_options;
 mod find_model;
 mod fit;
@@ -29,6 +34,7 @@ mod model;
 mod output;
 mod overrides;
 mod placement_flags;
+mod presets;
 mod prompt_cache;
 #[cfg(feature = "scripted")]
 mod scripted;
@@ -41,20 +47,28 @@ mod synthetic;
 mod tensor_patterns;
 mod variables;
 
-use std::{env, process::ExitCode};
+use std::{env, ffi::OsString, process::ExitCode};
 
 use anyhow::Result;
 
 use self::{
     arguments::Arguments,
     bench::BenchFlags,
+    downloads::{ListFlags, PullFlags},
     flags::Flags,
     inspect::InspectFlags,
     logs::{LogFormat, Logs},
 };
 
 enum Task {
-    Serve { flags: Flags, ignored: Vec<String> },
+    /// `arguments` are those that `flags` came from, without the program's name.
+    Serve {
+        flags: Flags,
+        arguments: Vec<OsString>,
+        ignored: Vec<String>,
+    },
+    Pull(PullFlags),
+    List(ListFlags),
     Bench(BenchFlags),
     Inspect(InspectFlags),
 }
@@ -78,13 +92,21 @@ impl Task {
         Ok(match kept.get(1).and_then(|command| command.to_str()) {
             Some("bench") => Self::Bench(settings::parse(kept.split_off(1))?),
             Some("inspect") => Self::Inspect(settings::parse(kept.split_off(1))?),
-            _ => Self::Serve { flags: settings::parse(kept)?, ignored },
+            Some("pull") => Self::Pull(settings::parse(kept.split_off(1))?),
+            Some("list") => Self::List(settings::parse(kept.split_off(1))?),
+            _ => Self::Serve {
+                flags: settings::parse(kept.clone())?,
+                arguments: kept.into_iter().skip(1).collect(),
+                ignored,
+            },
         })
     }
 
     fn flags(&self) -> &Flags {
         match self {
             Self::Serve { flags, .. }
+            | Self::Pull(PullFlags { flags, .. })
+            | Self::List(ListFlags { flags, .. })
             | Self::Bench(BenchFlags { flags, .. })
             | Self::Inspect(InspectFlags { flags, .. }) => flags,
         }
@@ -92,7 +114,9 @@ impl Task {
 
     fn run(self) -> Result<()> {
         match self {
-            Self::Serve { flags, ignored } => serve::run(flags, &ignored),
+            Self::Serve { flags, arguments, ignored } => serve::run(flags, &arguments, &ignored),
+            Self::Pull(flags) => downloads::pull(flags),
+            Self::List(flags) => downloads::list(flags),
             Self::Bench(flags) => bench::run(flags),
             Self::Inspect(flags) => inspect::run(flags),
         }

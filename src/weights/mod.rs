@@ -17,6 +17,7 @@ mod lora;
 mod lora_files;
 mod names;
 mod overrides;
+mod sentences;
 mod tensor;
 pub mod vocabulary;
 
@@ -34,6 +35,7 @@ pub use self::{
     digest::of_file as file_digest,
     embedding::Embedding,
     folder::read_text,
+    locate::models_in,
     lora::{Adapter, LowRankChange},
     names::TensorKind,
     overrides::{KeyOverride, RopeOverrides},

@@ -390,3 +390,19 @@ def test_a_file_that_keeps_arriving_damaged_is_not_kept(hub):
     hub.corruptions = 2
     assert "damaged" in refusal(*REPO, env=hub.env)
     assert not list((hub.cache / "blobs").iterdir())
+
+
+def test_what_is_pulled_is_listed_with_its_size_and_whether_it_runs(hub):
+    def run(*words):
+        return subprocess.run([BINARY, *words], env=hub.env, capture_output=True, text=True)
+
+    assert run("list", "--json").stdout.strip() == "[]"
+    hub.files = {"x-BF16.gguf": GGUF}
+    path = run("pull", "owner/repo:bf16").stdout.strip()
+    entry = {"name": "owner/repo:BF16", "path": path, "bytes": len(GGUF), "refusal": None}
+    assert json.loads(run("list", "--json").stdout) == [entry]
+    assert run("pull", "owner/repo:Q8_0").returncode == 1
+    with open(path.replace("BF16", "Q2_K"), "wb") as damaged:
+        damaged.write(GGUF[:1000])
+    _, whole, damaged = run("list").stdout.splitlines()
+    assert re.fullmatch(r"owner/repo:BF16 +\d\.\d MB +yes", whole) and "  no: " in damaged

@@ -153,7 +153,7 @@ impl ModelFilter<'_> {
 }
 
 /// Each GGUF model whose files are all there: its name's stem, and its shards.
-fn complete_models(files: &[String]) -> Vec<(&str, Vec<String>)> {
+pub fn complete_models(files: &[String]) -> Vec<(&str, Vec<String>)> {
     let models = gguf_models(files).into_iter().map(|(stem, name)| (stem, shards_of(name)));
     models.filter(|(_, shards)| shards.iter().all(|name| files.contains(name))).collect()
 }

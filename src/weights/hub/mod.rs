@@ -11,6 +11,7 @@ mod choose;
 mod client;
 mod download;
 mod environment;
+mod listing;
 mod preview;
 mod proxy;
 mod retry;
@@ -31,7 +32,11 @@ use self::{
     download::{Check, Download},
     transport::Transport,
 };
-pub use self::{download::Room, smaller::TooLarge};
+pub use self::{
+    download::Room,
+    listing::{Cached, cached},
+    smaller::TooLarge,
+};
 use super::locate::files_under;
 use crate::progress;
 
