@@ -12,7 +12,9 @@ mod fixtures;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
+mod markdown;
 mod model;
+mod pooling;
 mod progress;
 mod prompt_cache;
 mod quant;
