@@ -2,11 +2,15 @@
 //!
 //! A route in `routes` translates its body, `request` validates it, `generation` submits it to the
 //! engine, and `stream` turns the engine's tokens into the deltas from which the route writes its
-//! reply. `http` and `telemetry` serve them all. This file puts the routes and layers together.
+//! reply. `embedding` takes the place of `generation` for vectors and scores. `stored` keeps
+//! responses, and `fleet` passes requests on to one of several models. `http` and `telemetry` serve them
+//! all. This file puts the routes and layers together.
 //!
 //! A request is validated, rendered and tokenised before any header is sent, so a stream that
 //! cannot start still gets a real status.
 
+mod embedding;
+mod fleet;
 mod generation;
 mod http;
 mod lifecycle;
@@ -16,6 +20,7 @@ mod queue;
 mod request;
 mod routes;
 mod service;
+mod stored;
 mod stream;
 mod telemetry;
 
@@ -35,12 +40,15 @@ use tower_http::{
 };
 
 pub use self::{
+    fleet::{Fleet, FleetOptions, Offer, Report},
     http::api_keys::{ApiKey, ApiKeys},
     lifecycle::Lifecycle,
-    model_card::{ModelCard, ModelFacts},
+    model_card::{ModelCard, ModelFacts, Task},
     queue::Queue,
     request::body::Body,
-    service::{Defaults, ReasoningFormat, Service},
+    routes::status::ListedModel,
+    service::{Defaults, EmbeddingRules, ReasoningFormat, Runner, Service},
+    stored::ResponseStore,
 };
 use self::{
     http::{
@@ -50,7 +58,10 @@ use self::{
         error::ApiError,
         origins::{self, Origins},
     },
-    routes::{chat, completions, messages, metrics, native, responses, status, tokenize, web_ui},
+    routes::{
+        chat, completions, embeddings, messages, metrics, native, rerank, responses, status,
+        tokenize, web_ui,
+    },
     telemetry::{request_log, traffic::Traffic},
 };
 
@@ -66,30 +77,25 @@ pub struct Options {
     pub metrics: bool,
     pub slots: bool,
     pub chat_page: bool,
+    /// The name of this process's model, if it is one of several.
+    pub as_child: Option<String>,
+    /// A child has none, since its parent stores the responses.
+    pub store: Option<Arc<ResponseStore>>,
 }
-
-/// Routes of llama-server that this server does not offer.
-const UNSUPPORTED_ROUTES: [&str; 9] = [
-    "/embedding",
-    "/embeddings",
-    "/v1/embeddings",
-    "/rerank",
-    "/reranking",
-    "/v1/rerank",
-    "/v1/reranking",
-    "/infill",
-    "/slots/{id}",
-];
 
 type Routes = Router<Arc<Lifecycle>>;
 
 pub fn router(lifecycle: Arc<Lifecycle>, options: &Options) -> Router {
-    let (cutoff, traffic) =
-        (lifecycle.cutoff.clone(), Arc::new(Traffic::new(options.keys.clone())));
+    let (cutoff, traffic) = (
+        lifecycle.cutoff.clone(),
+        Arc::new(Traffic::new(options.keys.clone(), options.as_child.clone())),
+    );
     let check_key = ServiceBuilder::new()
         .layer(middleware::from_fn_with_state(options.keys.clone(), api_keys::check_key))
         .layer(middleware::map_request(request_log::note_key));
-    let routes = keyed_routes(options).route_layer(check_key).merge(open_routes(options));
+    let routes = keyed_routes(options, lifecycle.fleet.as_ref())
+        .route_layer(check_key)
+        .merge(open_routes(options));
     let mut router = with_fallbacks(routes).with_state(Arc::clone(&lifecycle));
     if !options.prefix.is_empty() {
         router = router.layer(middleware::map_request(request_log::note_route));
@@ -113,40 +119,104 @@ pub fn router(lifecycle: Arc<Lifecycle>, options: &Options) -> Router {
 }
 
 /// The routes that need an API key: all that reveal or compute anything.
-fn keyed_routes(&Options { metrics, slots, .. }: &Options) -> Routes {
-    let unsupported = async |uri: Uri| {
-        ApiError::new(StatusCode::NOT_IMPLEMENTED, format!("{} is not supported", uri.path()))
+fn keyed_routes(options: &Options, fleet: Option<&Arc<Fleet>>) -> Routes {
+    let to_model = |routes: Routes| match fleet {
+        Some(fleet) => {
+            routes.route_layer(middleware::from_fn_with_state(Arc::clone(fleet), fleet::forward))
+        }
+        None => routes,
     };
-    UNSUPPORTED_ROUTES
+    let mut responses = to_model(response_routes());
+    if let Some(store) = &options.store {
+        let link = middleware::from_fn_with_state(Arc::clone(store), stored::link_and_store);
+        responses =
+            responses.route_layer(link).merge(stored_routes().with_state(Arc::clone(store)));
+    }
+    let routes = to_model(model_routes(options.slots))
+        .merge(responses)
+        .merge(listing_routes(options.metrics, fleet));
+    match options.chat_page {
+        true => routes.route("/web/render", post(web_ui::render)),
+        false => routes,
+    }
+}
+
+async fn unsupported(uri: Uri) -> ApiError {
+    ApiError::new(StatusCode::NOT_IMPLEMENTED, format!("{} is not supported", uri.path()))
+}
+
+/// The routes that one model answers.
+fn model_routes(has_slots: bool) -> Routes {
+    let rerank = ["/v1/rerank", "/v2/rerank", "/rerank", "/v1/reranking", "/reranking"];
+    rerank
         .into_iter()
-        .fold(Router::new(), |routes, path| routes.route(path, any(unsupported)))
+        .fold(Router::new(), |routes, path| routes.route(path, post(rerank::rerank)))
         .route("/v1/chat/completions", post(chat::chat))
         .route("/chat/completions", post(chat::chat))
         .route("/v1/chat/completions/input_tokens", post(chat::chat_input_tokens))
         .route("/chat/completions/input_tokens", post(chat::chat_input_tokens))
-        .route("/v1/responses", post(responses::respond))
-        .route("/responses", post(responses::respond))
-        .route("/v1/responses/input_tokens", post(responses::input_tokens))
-        .route("/responses/input_tokens", post(responses::input_tokens))
         .route("/v1/messages", post(messages::create_message))
         .route("/v1/messages/count_tokens", post(messages::count_tokens))
         .route("/v1/completions", post(completions::complete))
         .route("/completion", post(native::complete_natively))
         .route("/completions", post(native::complete_natively))
+        .route("/infill", post(native::infill))
+        .route("/v1/embeddings", post(embeddings::embed))
+        .route("/embeddings", post(embeddings::embed_natively))
+        .route("/embedding", post(embeddings::embed_natively))
         .route("/tokenize", post(tokenize::tokenize))
         .route("/detokenize", post(tokenize::detokenize))
         .route("/tokenizer_info", get(tokenize::tokenizer_info))
         .route("/apply-template", post(tokenize::apply_template))
-        .route("/v1/models", get(status::models))
-        .route("/models", get(status::models))
-        .route("/v1/models/{*id}", get(status::model))
-        .route("/metrics", if metrics { get(metrics::metrics) } else { any(unsupported) })
         .route("/props", get(status::props))
         .route("/model_info", get(status::model_info))
         .route("/get_model_info", get(status::model_info))
         .route("/server_info", get(status::model_info))
         .route("/get_server_info", get(status::model_info))
-        .route("/slots", if slots { get(status::slots) } else { any(unsupported) })
+        .route("/slots", if has_slots { get(status::slots) } else { any(unsupported) })
+        .route("/slots/{id}", any(unsupported))
+}
+
+fn response_routes() -> Routes {
+    Router::new()
+        .route("/v1/responses", post(responses::respond))
+        .route("/responses", post(responses::respond))
+        .route("/v1/responses/input_tokens", post(responses::input_tokens))
+        .route("/responses/input_tokens", post(responses::input_tokens))
+}
+
+fn stored_routes() -> Router<Arc<ResponseStore>> {
+    use stored::routes::{delete_response, get_response, list_input};
+    ["/v1/responses", "/responses"].into_iter().fold(Router::new(), |routes, path| {
+        routes
+            .route(&format!("{path}/{{id}}"), get(get_response).delete(delete_response))
+            .route(&format!("{path}/{{id}}/input_items"), get(list_input))
+    })
+}
+
+/// The routes about all of the server's models, be it one or several.
+fn listing_routes(has_metrics: bool, fleet: Option<&Arc<Fleet>>) -> Routes {
+    let [models, model, metrics, load, unload] = match fleet {
+        None => [
+            get(status::models),
+            get(status::model),
+            get(metrics::metrics),
+            any(unsupported),
+            any(unsupported),
+        ],
+        Some(fleet) => {
+            use fleet::routes::{load, metrics, model, models, unload};
+            [get(models), get(model), get(metrics), post(load), post(unload)]
+                .map(|route| route.with_state(Arc::clone(fleet)))
+        }
+    };
+    Router::new()
+        .route("/v1/models", models.clone())
+        .route("/models", models)
+        .route("/v1/models/{*id}", model)
+        .route("/models/load", load)
+        .route("/models/unload", unload)
+        .route("/metrics", if has_metrics { metrics } else { any(unsupported) })
 }
 
 fn open_routes(options: &Options) -> Routes {

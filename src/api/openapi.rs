@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use utoipa::{
     OpenApi,
     openapi::{
-        self, Content, ObjectBuilder, Ref, RefOr, ResponseBuilder, Schema, Server, Type,
+        self, Content, ObjectBuilder, Ref, RefOr, ResponseBuilder, Schema, Server, Tag, Type,
         example::ExampleBuilder,
         path::Operation,
         schema::AnyOfBuilder,
@@ -14,12 +14,14 @@ use utoipa::{
 };
 
 use super::{
+    fleet,
     http::error::ApiError,
     routes::{
-        chat, completions,
+        chat, completions, embeddings,
         messages::{self, error::MessagesError},
-        metrics, native, responses, status, tokenize,
+        metrics, native, rerank, responses, status, tokenize,
     },
+    stored,
 };
 
 #[derive(OpenApi)]
@@ -34,6 +36,15 @@ use super::{
         messages::count_tokens,
         completions::complete,
         native::complete_natively,
+        native::infill,
+        embeddings::embed,
+        embeddings::embed_natively,
+        rerank::rerank,
+        stored::routes::get_response,
+        stored::routes::delete_response,
+        stored::routes::list_input,
+        fleet::routes::load,
+        fleet::routes::unload,
         tokenize::tokenize,
         tokenize::detokenize,
         tokenize::tokenizer_info,
@@ -49,10 +60,25 @@ use super::{
 )]
 struct Document;
 
+/// The groups of `/docs`, in order, each with the starts of its paths.
+const GROUPS: [(&str, &[&str]); 7] = [
+    ("Chat", &["/v1/chat"]),
+    ("Responses", &["/v1/responses"]),
+    ("Messages", &["/v1/messages"]),
+    ("Completions", &["/v1/completions", "/completion", "/infill"]),
+    ("Embeddings and reranking", &["/v1/embeddings", "/embeddings", "/v1/rerank"]),
+    ("Tokens", &["/tokenize", "/detokenize", "/apply-template"]),
+    ("Models and status", &["/"]),
+];
+
+const MODEL_REFUSALS: [(&str, &str); 3] = [
+    ("400", "The request is invalid, or past a limit"),
+    ("404", "There is no such model or response"),
+    ("501", "The model cannot do this"),
+];
 const KEY_REFUSAL: (&str, &str) = ("401", "The API key is missing or wrong");
 const UNAVAILABLE: (&str, &str) = ("503", "Loading, full or shutting down; see Retry-After");
-const POST_REFUSALS: [(&str, &str); 5] = [
-    ("400", "The request is invalid, or past a limit"),
+const POST_REFUSALS: [(&str, &str); 4] = [
     ("403", "A web page of another origin has sent it"),
     ("408", "The body did not arrive in time"),
     ("413", "The body is too large"),
@@ -62,28 +88,33 @@ const POST_REFUSALS: [(&str, &str); 5] = [
 pub fn document(prefix: &str) -> openapi::OpenApi {
     let mut document = Document::openapi();
     document.servers = (!prefix.is_empty()).then(|| vec![Server::new(prefix)]);
+    document.tags = Some(GROUPS.map(|(name, _)| Tag::new(name)).into());
     let components = document.components.get_or_insert_default();
     components.add_security_scheme("key", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
     for (path, item) in &mut document.paths.paths {
         let error = if path.starts_with("/v1/messages") { "MessagesError" } else { "ApiError" };
         let mut refusals = vec![UNAVAILABLE];
         refusals.extend(item.post.iter().flat_map(|_| POST_REFUSALS));
-        let Some(operation) = item.get.as_mut().or(item.post.as_mut()) else { continue };
-        operation.tags = None;
-        add_examples(path, operation);
-        describe_events(operation);
-        if path != "/health" {
-            refusals.push(KEY_REFUSAL);
-            // In OpenAPI, an empty security requirement makes the key optional, as it is on a
-            // server that has no keys.
-            let key = SecurityRequirement::new("key", [""; 0]);
-            operation.security = Some(vec![key, SecurityRequirement::default()]);
-        }
-        for (status, description) in refusals {
-            let content = Content::new(Some(Ref::from_schema_name(error)));
-            let response = ResponseBuilder::new().description(description);
-            let response = response.content("application/json", content).build();
-            operation.responses.responses.insert(status.to_owned(), response.into());
+        let group =
+            GROUPS.iter().find(|(_, starts)| starts.iter().any(|start| path.starts_with(start)));
+        for operation in [&mut item.get, &mut item.post, &mut item.delete].into_iter().flatten() {
+            operation.tags = group.map(|&(name, _)| vec![name.to_owned()]);
+            let mut refusals = refusals.clone();
+            add_examples(path, operation);
+            describe_events(operation);
+            if path != "/health" {
+                refusals.extend(MODEL_REFUSALS.into_iter().chain([KEY_REFUSAL]));
+                // In OpenAPI, an empty security requirement makes the key optional, as it is on a
+                // server that has no keys.
+                let key = SecurityRequirement::new("key", [""; 0]);
+                operation.security = Some(vec![key, SecurityRequirement::default()]);
+            }
+            for (status, description) in refusals {
+                let content = Content::new(Some(Ref::from_schema_name(error)));
+                let response = ResponseBuilder::new().description(description);
+                let response = response.content("application/json", content).build();
+                operation.responses.responses.insert(status.to_owned(), response.into());
+            }
         }
     }
     document
@@ -95,6 +126,12 @@ fn add_examples(path: &str, operation: &mut Operation) {
     let mut body = match path {
         "/tokenize" => json!({"content": question}),
         "/detokenize" => json!({"tokens": [300, 301]}),
+        "/infill" => json!({"input_prefix": "def add(a, b):\n", "input_suffix": "\n"}),
+        "/v1/embeddings" | "/embeddings" => json!({"input": question}),
+        "/v1/rerank" => {
+            json!({"query": question, "documents": ["Air scatters light.", "Cats purr."]})
+        }
+        "/models/load" | "/models/unload" => json!({"model": "my-model"}),
         "/completion" | "/v1/completions" => json!({"prompt": question}),
         "/v1/responses" | "/v1/responses/input_tokens" => json!({"input": question}),
         _ => json!({"messages": [{"role": "user", "content": question}]}),

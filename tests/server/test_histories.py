@@ -268,7 +268,6 @@ REFUSED = [
     ("/v1/completions", "suffix", "a"),
     ("/v1/completions", "best_of", 2),
     ("/completion", "lora", [{"id": 0, "scale": 1}]),
-    ("/completion", "t_max_predict_ms", 5),
     (RESPONSES, "prompt", {"id": "p"}),
     (RESPONSES, "background", True),
     (RESPONSES, "conversation", "c"),

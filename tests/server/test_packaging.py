@@ -19,6 +19,7 @@ def services(file, **variables):
     "file, targets",
     [
         ("compose.yaml", ["cpu"]),
+        ("compose.retrieval.yaml", ["cpu"]),
         ("compose.gpu.yaml", ["cuda"]),
         ("compose.replicas.yaml", ["cpu", "router", "cpu"]),
     ],
@@ -46,8 +47,9 @@ def test_the_package_and_the_build_context_hold_every_embedded_file():
         for source in (ROOT / "src").rglob("*.rs")
         for name in re.findall(r'include_(?:str|bytes)!\("([^"]+)"', source.read_text())
     }
-    needed = embedded | {"build.rs", "kernels/all.cu", "Cargo.lock"}
-    assert "web/app.js" in needed and needed <= packaged
+    page = {f"web/{file.name}" for file in (ROOT / "web").iterdir()}
+    needed = embedded | page | {"build.rs", "kernels/all.cu", "Cargo.lock"}
+    assert "web/index.html" in embedded and needed <= packaged
     context = set(re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE))
     assert {path.split("/")[0] for path in needed} <= context
 

@@ -76,7 +76,7 @@ def test_a_wrong_field_is_named(xing, path, fields, param):
         ("POST", CHAT, b'{"a":' * 5000, 400),
         ("GET", CHAT, None, 405),
         ("GET", "/nowhere", None, 404),
-        ("POST", "/v1/embeddings", b"{}", 501),
+        ("POST", "/slots/0", b"{}", 501),
     ],
     ids=range(7),
 )

@@ -4,10 +4,12 @@
 mod body_schemas;
 pub mod chat;
 pub mod completions;
+pub mod embeddings;
 mod envelope;
 pub mod messages;
 pub mod metrics;
 pub mod native;
+pub mod rerank;
 pub mod responses;
 pub mod status;
 pub mod tokenize;
