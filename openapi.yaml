@@ -9,6 +9,9 @@ info:
 paths:
   /apply-template:
     post:
+      tags:
+      - Tokens
+      summary: Show a conversation's prompt
       operationId: apply_template
       requestBody:
         content:
@@ -46,6 +49,12 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
         '408':
           description: The body did not arrive in time
           content:
@@ -64,6 +73,12 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
         '503':
           description: Loading, full or shutting down; see Retry-After
           content:
@@ -75,6 +90,9 @@ paths:
       - {}
   /completion:
     post:
+      tags:
+      - Completions
+      summary: Continue a text, in llama-server's form
       operationId: complete_natively
       requestBody:
         content:
@@ -172,6 +190,12 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
         '408':
           description: The body did not arrive in time
           content:
@@ -190,6 +214,12 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
         '503':
           description: Loading, full or shutting down; see Retry-After
           content:
@@ -201,6 +231,9 @@ paths:
       - {}
   /detokenize:
     post:
+      tags:
+      - Tokens
+      summary: Turn tokens into text
       operationId: detokenize
       requestBody:
         content:
@@ -238,6 +271,12 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
         '408':
           description: The body did not arrive in time
           content:
@@ -256,6 +295,93 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
+  /embeddings:
+    post:
+      tags:
+      - Embeddings and reranking
+      summary: Embed texts, in llama-server's form
+      operationId: embed_natively
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/EmbeddingFields'
+            examples:
+              plain:
+                value:
+                  input: Why is the sky blue?
+        required: true
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                type: array
+                items:
+                  $ref: '#/components/schemas/NativeEmbedding'
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '403':
+          description: A web page of another origin has sent it
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '408':
+          description: The body did not arrive in time
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '413':
+          description: The body is too large
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '500':
+          description: The model or the server has failed
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
         '503':
           description: Loading, full or shutting down; see Retry-After
           content:
@@ -267,6 +393,9 @@ paths:
       - {}
   /health:
     get:
+      tags:
+      - Models and status
+      summary: Check that the server is ready
       operationId: health
       responses:
         '200':
@@ -280,8 +409,165 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/ApiError'
+  /infill:
+    post:
+      tags:
+      - Completions
+      summary: Fill in code at a cursor
+      operationId: infill
+      requestBody:
+        content:
+          application/json:
+            schema:
+              allOf:
+              - type: object
+                required:
+                - input_prefix
+                - input_suffix
+                properties:
+                  input_extra:
+                    type: array
+                    items:
+                      $ref: '#/components/schemas/Snippet'
+                    description: Snippets from other files.
+                  input_prefix:
+                    type: string
+                    description: The code before the cursor's line.
+                  input_suffix:
+                    type: string
+                  prompt:
+                    type: string
+                    description: The cursor's line, up to the cursor.
+              - type: object
+                properties:
+                  n_probs:
+                    type: integer
+                    description: Alternatives to report with each token; 0 reports nothing. A number in `logprobs` means the same.
+                    minimum: 0
+                  post_sampling_probs:
+                    type: boolean
+                    description: |-
+                      Reports the probabilities that the sampler chain leaves, instead of the model's own
+                      log-probabilities.
+                  response_fields:
+                    type: array
+                    items:
+                      type: string
+                    description: The only fields to return in a choice's last object. `a/b` is the member `b` of `a`.
+                    uniqueItems: true
+                  return_tokens:
+                    type: boolean
+                    description: Fills `tokens` in an unstreamed reply.
+              - $ref: '#/components/schemas/GenerationFields'
+              - $ref: '#/components/schemas/SamplerFields'
+              - $ref: '#/components/schemas/ConstraintFields'
+              description: The groups of fields that a generating route reads from its body.
+            examples:
+              plain:
+                value:
+                  input_prefix: |
+                    def add(a, b):
+                  input_suffix: |2+
+
+                  max_tokens: 64
+              streamed:
+                value:
+                  input_prefix: |
+                    def add(a, b):
+                  input_suffix: |2+
+
+                  max_tokens: 64
+                  stream: true
+        required: true
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/NativeReplies'
+            text/event-stream:
+              schema:
+                type: object
+                required:
+                - data
+                properties:
+                  data:
+                    anyOf:
+                    - type: string
+                      contentMediaType: application/json
+                      contentSchema:
+                        $ref: '#/components/schemas/Selection'
+                    - type: string
+                      contentMediaType: application/json
+                      contentSchema:
+                        $ref: '#/components/schemas/ApiError'
+                    - type: string
+                      enum:
+                      - '[DONE]'
+                  event:
+                    type: string
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '403':
+          description: A web page of another origin has sent it
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '408':
+          description: The body did not arrive in time
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '413':
+          description: The body is too large
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '500':
+          description: The model or the server has failed
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
   /metrics:
     get:
+      tags:
+      - Models and status
+      summary: Get the metrics, in Prometheus's format
       operationId: metrics
       responses:
         '200':
@@ -289,8 +575,26 @@ paths:
             text/plain:
               schema:
                 type: string
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
         '401':
           description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
           content:
             application/json:
               schema:
@@ -306,7 +610,10 @@ paths:
       - {}
   /model_info:
     get:
-      summary: How SGLang's router discovers a worker. Also at `/server_info`.
+      tags:
+      - Models and status
+      summary: Identify the model to a router
+      description: How SGLang's router discovers a worker. Also at `/server_info`.
       operationId: model_info
       responses:
         '200':
@@ -314,8 +621,184 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/ModelInfo'
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
         '401':
           description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
+  /models/load:
+    post:
+      tags:
+      - Models and status
+      summary: Load one of several models, and wait until it is ready
+      operationId: load
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/ModelField'
+            examples:
+              plain:
+                value:
+                  model: my-model
+        required: true
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Success'
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '403':
+          description: A web page of another origin has sent it
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '408':
+          description: The body did not arrive in time
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '413':
+          description: The body is too large
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '500':
+          description: The model or the server has failed
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
+  /models/unload:
+    post:
+      tags:
+      - Models and status
+      summary: Unload one of several models, once it has answered its requests
+      operationId: unload
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/ModelField'
+            examples:
+              plain:
+                value:
+                  model: my-model
+        required: true
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Success'
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '403':
+          description: A web page of another origin has sent it
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '408':
+          description: The body did not arrive in time
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '413':
+          description: The body is too large
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '500':
+          description: The model or the server has failed
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
           content:
             application/json:
               schema:
@@ -331,6 +814,9 @@ paths:
       - {}
   /props:
     get:
+      tags:
+      - Models and status
+      summary: Get the model's settings and defaults
       operationId: props
       responses:
         '200':
@@ -338,8 +824,26 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/Props'
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
         '401':
           description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
           content:
             application/json:
               schema:
@@ -355,6 +859,9 @@ paths:
       - {}
   /slots:
     get:
+      tags:
+      - Models and status
+      summary: Show what each slot is doing
       operationId: slots
       parameters:
       - name: fail_on_no_slot
@@ -372,8 +879,26 @@ paths:
                 type: array
                 items:
                   $ref: '#/components/schemas/Slot'
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
         '401':
           description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
           content:
             application/json:
               schema:
@@ -389,6 +914,9 @@ paths:
       - {}
   /tokenize:
     post:
+      tags:
+      - Tokens
+      summary: Turn text into tokens
       operationId: tokenize
       requestBody:
         content:
@@ -424,6 +952,12 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
         '408':
           description: The body did not arrive in time
           content:
@@ -442,6 +976,12 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
         '503':
           description: Loading, full or shutting down; see Retry-After
           content:
@@ -453,6 +993,9 @@ paths:
       - {}
   /tokenizer_info:
     get:
+      tags:
+      - Tokens
+      summary: Get the special tokens and the chat template
       operationId: tokenizer_info
       responses:
         '200':
@@ -460,8 +1003,26 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/TokenizerInfo'
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
         '401':
           description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
           content:
             application/json:
               schema:
@@ -477,6 +1038,9 @@ paths:
       - {}
   /v1/chat/completions:
     post:
+      tags:
+      - Chat
+      summary: Answer a conversation
       operationId: chat
       requestBody:
         content:
@@ -620,6 +1184,12 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
         '408':
           description: The body did not arrive in time
           content:
@@ -638,6 +1208,12 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
         '503':
           description: Loading, full or shutting down; see Retry-After
           content:
@@ -649,6 +1225,9 @@ paths:
       - {}
   /v1/chat/completions/input_tokens:
     post:
+      tags:
+      - Chat
+      summary: Count a conversation's tokens
       operationId: chat_input_tokens
       requestBody:
         content:
@@ -686,6 +1265,12 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
         '408':
           description: The body did not arrive in time
           content:
@@ -704,6 +1289,12 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
         '503':
           description: Loading, full or shutting down; see Retry-After
           content:
@@ -715,6 +1306,9 @@ paths:
       - {}
   /v1/completions:
     post:
+      tags:
+      - Completions
+      summary: Continue a text
       operationId: complete
       requestBody:
         content:
@@ -755,7 +1349,7 @@ paths:
                     type:
                     - string
                     - 'null'
-                    description: Not supported.
+                    description: The text after the completion, for a model that has tokens for infill.
               - $ref: '#/components/schemas/GenerationFields'
               - $ref: '#/components/schemas/SamplerFields'
               - $ref: '#/components/schemas/ConstraintFields'
@@ -816,6 +1410,12 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
         '408':
           description: The body did not arrive in time
           content:
@@ -834,6 +1434,91 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
+  /v1/embeddings:
+    post:
+      tags:
+      - Embeddings and reranking
+      summary: Embed texts
+      operationId: embed
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/EmbeddingFields'
+            examples:
+              plain:
+                value:
+                  input: Why is the sky blue?
+        required: true
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/EmbeddingList'
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '403':
+          description: A web page of another origin has sent it
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '408':
+          description: The body did not arrive in time
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '413':
+          description: The body is too large
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '500':
+          description: The model or the server has failed
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
         '503':
           description: Loading, full or shutting down; see Retry-After
           content:
@@ -845,6 +1530,9 @@ paths:
       - {}
   /v1/messages:
     post:
+      tags:
+      - Messages
+      summary: Answer a conversation, in Anthropic's form
       operationId: create_message
       requestBody:
         content:
@@ -932,6 +1620,12 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/MessagesError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/MessagesError'
         '408':
           description: The body did not arrive in time
           content:
@@ -950,6 +1644,12 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/MessagesError'
+        '501':
+          description: The model cannot do this
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/MessagesError'
         '503':
           description: Loading, full or shutting down; see Retry-After
           content:
@@ -961,6 +1661,9 @@ paths:
       - {}
   /v1/messages/count_tokens:
     post:
+      tags:
+      - Messages
+      summary: Count a conversation's tokens, in Anthropic's form
       operationId: count_tokens
       requestBody:
         content:
@@ -998,6 +1701,12 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/MessagesError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/MessagesError'
         '408':
           description: The body did not arrive in time
           content:
@@ -1016,6 +1725,12 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/MessagesError'
+        '501':
+          description: The model cannot do this
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/MessagesError'
         '503':
           description: Loading, full or shutting down; see Retry-After
           content:
@@ -1027,6 +1742,9 @@ paths:
       - {}
   /v1/models:
     get:
+      tags:
+      - Models and status
+      summary: List the models
       operationId: models
       responses:
         '200':
@@ -1034,8 +1752,26 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/ModelList'
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
         '401':
           description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
           content:
             application/json:
               schema:
@@ -1051,7 +1787,10 @@ paths:
       - {}
   /v1/models/{id}:
     get:
-      summary: Any id gives the loaded model, just as any `model` in a request does.
+      tags:
+      - Models and status
+      summary: Describe a model
+      description: With one model, any id gives it, just as any `model` in a request does.
       operationId: model
       parameters:
       - name: id
@@ -1065,8 +1804,108 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/ListedModel'
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
         '401':
           description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
+  /v1/rerank:
+    post:
+      tags:
+      - Embeddings and reranking
+      summary: Rank documents by how well they answer a query
+      operationId: rerank
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/RerankFields'
+            examples:
+              plain:
+                value:
+                  query: Why is the sky blue?
+                  documents:
+                  - Air scatters light.
+                  - Cats purr.
+        required: true
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Ranking'
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '403':
+          description: A web page of another origin has sent it
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '408':
+          description: The body did not arrive in time
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '413':
+          description: The body is too large
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '500':
+          description: The model or the server has failed
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
           content:
             application/json:
               schema:
@@ -1082,6 +1921,9 @@ paths:
       - {}
   /v1/responses:
     post:
+      tags:
+      - Responses
+      summary: Create a response
       operationId: respond
       requestBody:
         content:
@@ -1103,6 +1945,16 @@ paths:
                     type:
                     - boolean
                     - 'null'
+                  previous_response_id:
+                    type:
+                    - string
+                    - 'null'
+                    description: Puts that response's input and output before `input`. Its instructions and tools do not carry over.
+                  store:
+                    type:
+                    - boolean
+                    - 'null'
+                    description: Whether the server keeps the response, for later requests to link to; by default true.
                   tool_choice: {}
                   tools:
                     type: array
@@ -1168,6 +2020,12 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
         '408':
           description: The body did not arrive in time
           content:
@@ -1186,6 +2044,12 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
         '503':
           description: Loading, full or shutting down; see Retry-After
           content:
@@ -1197,6 +2061,9 @@ paths:
       - {}
   /v1/responses/input_tokens:
     post:
+      tags:
+      - Responses
+      summary: Count the tokens of a response's input
       operationId: input_tokens
       requestBody:
         content:
@@ -1232,6 +2099,12 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
         '408':
           description: The body did not arrive in time
           content:
@@ -1246,6 +2119,183 @@ paths:
                 $ref: '#/components/schemas/ApiError'
         '500':
           description: The model or the server has failed
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
+  /v1/responses/{id}:
+    get:
+      tags:
+      - Responses
+      summary: Get a stored response
+      operationId: get_response
+      parameters:
+      - name: id
+        in: path
+        required: true
+        schema:
+          type: string
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                type: object
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
+    delete:
+      tags:
+      - Responses
+      summary: Delete a stored response
+      operationId: delete_response
+      parameters:
+      - name: id
+        in: path
+        required: true
+        schema:
+          type: string
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Deletion'
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '503':
+          description: Loading, full or shutting down; see Retry-After
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+      security:
+      - key: []
+      - {}
+  /v1/responses/{id}/input_items:
+    get:
+      tags:
+      - Responses
+      summary: List a stored response's input, earlier turns included
+      operationId: list_input
+      parameters:
+      - name: id
+        in: path
+        required: true
+        schema:
+          type: string
+      - name: after
+        in: query
+        description: The id of the item after which the page starts.
+        required: false
+        schema:
+          type: string
+      - name: limit
+        in: query
+        description: From 1 to 100; by default 20.
+        required: false
+        schema:
+          type: integer
+          minimum: 0
+      - name: order
+        in: query
+        description: '`asc`, or by default `desc`.'
+        required: false
+        schema:
+          type: string
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ItemList'
+        '400':
+          description: The request is invalid, or past a limit
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '401':
+          description: The API key is missing or wrong
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '404':
+          description: There is no such model or response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ApiError'
+        '501':
+          description: The model cannot do this
           content:
             application/json:
               schema:
@@ -1688,6 +2738,19 @@ components:
           type:
           - string
           - 'null'
+    Deletion:
+      type: object
+      required:
+      - id
+      - object
+      - deleted
+      properties:
+        deleted:
+          type: boolean
+        id:
+          type: string
+        object:
+          type: string
     DetokenizeRequest:
       type: object
       required:
@@ -1710,6 +2773,15 @@ components:
           type: string
         prompt:
           type: string
+    Document:
+      oneOf:
+      - type: string
+      - type: object
+        required:
+        - text
+        properties:
+          text:
+            type: string
     Effort:
       type: string
       enum:
@@ -1721,6 +2793,100 @@ components:
       - high
       - xhigh
       - max
+    EmbeddingFields:
+      type: object
+      properties:
+        content:
+          oneOf:
+          - $ref: '#/components/schemas/EmbeddingInputs'
+            description: llama-server's name for `input`.
+          - type: 'null'
+        dimensions:
+          type:
+          - integer
+          - 'null'
+          description: Keeps only the first so many values, before normalising. That suits only a model that was trained for it.
+          minimum: 0
+        embd_normalize:
+          type:
+          - integer
+          - 'null'
+          format: int32
+          description: The p-norm to divide by; 2 gives unit length, and -1 leaves the vector as it is.
+        encoding_format:
+          oneOf:
+          - $ref: '#/components/schemas/EncodingFormat'
+          - type: 'null'
+        input:
+          oneOf:
+          - $ref: '#/components/schemas/EmbeddingInputs'
+          - type: 'null'
+    EmbeddingInput:
+      oneOf:
+      - type: string
+      - type: array
+        items:
+          $ref: '#/components/schemas/InputPiece'
+        description: These are joined. Special tokens are added only around the first, if it is text.
+      - type: object
+        required:
+        - prompt_string
+        properties:
+          prompt_string:
+            type: string
+      - type: object
+        description: The texts are joined.
+        required:
+        - content
+        properties:
+          content:
+            type: array
+            items:
+              $ref: '#/components/schemas/TextPart'
+    EmbeddingInputs:
+      oneOf:
+      - type: array
+        items:
+          $ref: '#/components/schemas/EmbeddingInput'
+      - $ref: '#/components/schemas/EmbeddingInput'
+      description: An array with no token id of its own is a list of inputs, so that form is tried first.
+    EmbeddingList:
+      type: object
+      required:
+      - object
+      - data
+      - model
+      - usage
+      properties:
+        data:
+          type: array
+          items:
+            $ref: '#/components/schemas/EmbeddingObject'
+        model:
+          type: string
+        object:
+          type: string
+        usage:
+          $ref: '#/components/schemas/InputUsage'
+    EmbeddingObject:
+      type: object
+      required:
+      - object
+      - index
+      - embedding
+      properties:
+        embedding:
+          $ref: '#/components/schemas/Vector'
+        index:
+          type: integer
+          minimum: 0
+        object:
+          type: string
+    EncodingFormat:
+      type: string
+      enum:
+      - float
+      - base64
     ErrorDetail:
       type: object
       required:
@@ -1815,6 +2981,10 @@ components:
           - 'null'
           description: llama-server's name for `n`.
           minimum: 0
+        n_indent:
+          type: integer
+          format: int64
+          description: Ends the text at a later line that has fewer spaces or tabs in front than this.
         n_predict:
           type:
           - integer
@@ -1848,6 +3018,10 @@ components:
           oneOf:
           - $ref: '#/components/schemas/StreamOptions'
           - type: 'null'
+        t_max_predict_ms:
+          type: integer
+          format: int64
+          description: After so many milliseconds of generating, the text ends with its next line break but the first.
         timings_per_token:
           type: boolean
           description: Puts `timings` in every chunk of a stream.
@@ -1858,6 +3032,12 @@ components:
       properties:
         status:
           type: string
+    InputPiece:
+      oneOf:
+      - type: integer
+        format: int32
+        minimum: 0
+      - type: string
     InputTokens:
       type: object
       description: The reply of OpenAI's routes that only count a prompt's tokens.
@@ -1870,6 +3050,18 @@ components:
           minimum: 0
         object:
           type: string
+    InputUsage:
+      type: object
+      required:
+      - prompt_tokens
+      - total_tokens
+      properties:
+        prompt_tokens:
+          type: integer
+          minimum: 0
+        total_tokens:
+          type: integer
+          minimum: 0
     Item:
       allOf:
       - $ref: '#/components/schemas/ItemBody'
@@ -1963,6 +3155,22 @@ components:
             type: string
             enum:
             - tool_search_call
+    ItemList:
+      type: object
+      required:
+      - object
+      - data
+      - has_more
+      properties:
+        data:
+          type: array
+          items: {}
+        first_id: {}
+        has_more:
+          type: boolean
+        last_id: {}
+        object:
+          type: string
     ListedModel:
       allOf:
       - type: object
@@ -1973,6 +3181,7 @@ components:
         - created
         - owned_by
         - max_model_len
+        - task
         - meta
         properties:
           aliases:
@@ -1994,6 +3203,8 @@ components:
             type: string
           owned_by:
             type: string
+          task:
+            $ref: '#/components/schemas/ModelTask'
       - type: object
         required:
         - type
@@ -2199,6 +3410,13 @@ components:
           type: integer
           description: Bytes of weights.
           minimum: 0
+    ModelField:
+      type: object
+      required:
+      - model
+      properties:
+        model:
+          type: string
     ModelInfo:
       type: object
       required:
@@ -2234,6 +3452,30 @@ components:
           type: string
         object:
           type: string
+    ModelTask:
+      type: string
+      description: What a model was made for.
+      enum:
+      - generate
+      - embed
+      - rerank
+    NativeEmbedding:
+      type: object
+      required:
+      - index
+      - embedding
+      properties:
+        embedding:
+          type: array
+          items:
+            type: array
+            items:
+              type: number
+              format: float
+          description: One vector, or with `--pooling none` one for each token.
+        index:
+          type: integer
+          minimum: 0
     NativeReplies:
       oneOf:
       - $ref: '#/components/schemas/Selection'
@@ -2379,6 +3621,22 @@ components:
         total_slots:
           type: integer
           minimum: 0
+    RankedDocument:
+      type: object
+      required:
+      - index
+      - relevance_score
+      properties:
+        document:
+          oneOf:
+          - $ref: '#/components/schemas/Document'
+          - type: 'null'
+        index:
+          type: integer
+          minimum: 0
+        relevance_score:
+          type: number
+          format: float
     RankedLogprob:
       allOf:
       - $ref: '#/components/schemas/TokenLogprob'
@@ -2390,6 +3648,45 @@ components:
             type: array
             items:
               $ref: '#/components/schemas/TokenLogprob'
+    RankedText:
+      type: object
+      required:
+      - index
+      - score
+      properties:
+        index:
+          type: integer
+          minimum: 0
+        score:
+          type: number
+          format: float
+        text:
+          type:
+          - string
+          - 'null'
+    Ranking:
+      oneOf:
+      - type: object
+        required:
+        - model
+        - object
+        - usage
+        - results
+        properties:
+          model:
+            type: string
+          object:
+            type: string
+          results:
+            type: array
+            items:
+              $ref: '#/components/schemas/RankedDocument'
+          usage:
+            $ref: '#/components/schemas/InputUsage'
+      - type: array
+        items:
+          $ref: '#/components/schemas/RankedText'
+      description: The best result comes first.
     RawPrompt:
       oneOf:
       - type: string
@@ -2624,6 +3921,42 @@ components:
           oneOf:
           - $ref: '#/components/schemas/Usage'
           - type: 'null'
+    RerankFields:
+      type: object
+      required:
+      - query
+      properties:
+        documents:
+          type:
+          - array
+          - 'null'
+          items:
+            $ref: '#/components/schemas/Document'
+        query:
+          $ref: '#/components/schemas/Document'
+        return_documents:
+          type:
+          - boolean
+          - 'null'
+          description: Whether results repeat their `documents`; by default true.
+        return_text:
+          type:
+          - boolean
+          - 'null'
+          description: The same for `texts`; by default false.
+        texts:
+          type:
+          - array
+          - 'null'
+          items:
+            $ref: '#/components/schemas/Document'
+          description: In place of `documents`, for a reply that is a bare list.
+        top_n:
+          type:
+          - integer
+          - 'null'
+          description: How many of the best to return; by default all.
+          minimum: 0
     ResponseObject:
       type: object
       required:
@@ -2675,6 +4008,16 @@ components:
           type:
           - boolean
           - 'null'
+        previous_response_id:
+          type:
+          - string
+          - 'null'
+          description: Puts that response's input and output before `input`. Its instructions and tools do not carry over.
+        store:
+          type:
+          - boolean
+          - 'null'
+          description: Whether the server keeps the response, for later requests to link to; by default true.
         tool_choice: {}
         tools:
           type: array
@@ -2936,6 +4279,17 @@ components:
       description: |-
         Slots are all alike and keep nothing between requests, so the busy ones are listed first,
         beginning with the caller's own.
+    Snippet:
+      type: object
+      required:
+      - text
+      properties:
+        filename:
+          type:
+          - string
+          - 'null'
+        text:
+          type: string
     StreamOptions:
       type: object
       properties:
@@ -2954,6 +4308,13 @@ components:
       - type: array
         items:
           type: string
+    Success:
+      type: object
+      required:
+      - success
+      properties:
+        success:
+          type: boolean
     Summary:
       type: object
       description: 'These fields come only with `stop: true`.'
@@ -2994,6 +4355,13 @@ components:
         next_token:
           description: One object, with `n_decoded` and `n_remain`.
         params: {}
+    TextPart:
+      type: object
+      required:
+      - text
+      properties:
+        text:
+          type: string
     Timings:
       type: object
       description: As llama-server reports them.
@@ -3247,7 +4615,22 @@ components:
         total_tokens:
           type: integer
           minimum: 0
+    Vector:
+      oneOf:
+      - type: array
+        items:
+          type: number
+          format: float
+      - type: string
   securitySchemes:
     key:
       type: http
       scheme: bearer
+tags:
+- name: Chat
+- name: Responses
+- name: Messages
+- name: Completions
+- name: Embeddings and reranking
+- name: Tokens
+- name: Models and status
