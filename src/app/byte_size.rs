@@ -20,6 +20,10 @@ pub fn parse(text: &str) -> Result<u64, String> {
     Ok((number * unit_bytes as f64).round() as u64)
 }
 
+pub fn parse_or_zero(text: &str) -> Result<u64, String> {
+    if text.trim() == "0" { Ok(0) } else { parse(text) }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -197,8 +197,8 @@ pub struct Flags {
         help_heading = "Server"
     )]
     pub sse_ping_interval: i32,
-    /// Most memory for stored responses. With --prompt-cache-dir, they take as much disk space again
-    #[arg(long, env = "XINGSERVE_RESPONSES_SIZE", default_value = "256MB", value_parser = byte_size::parse, value_name = "SIZE", help_heading = "Server")]
+    /// Most memory for stored responses; 0 stores none. With --prompt-cache-dir, they take as much disk space again
+    #[arg(long, env = "XINGSERVE_RESPONSES_SIZE", default_value = "256MB", value_parser = byte_size::parse_or_zero, value_name = "SIZE", help_heading = "Server")]
     pub responses_size: u64,
     /// Serve /metrics, as is the default
     #[arg(long, env = "LLAMA_ARG_ENDPOINT_METRICS", value_parser = switch, action = ArgAction::Set, num_args = 0..=1, default_value = "on", default_missing_value = "on", help_heading = "Server")]

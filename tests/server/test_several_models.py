@@ -63,6 +63,7 @@ def test_a_request_chooses_its_model_which_loads_on_first_use(folder, xing):
         assert server.post("/v1/rerank", model="reranker", query="a", documents=["b"])["results"]
         with server.anthropic.messages.stream(model="llama", messages=user("a"), max_tokens=3) as s:
             assert s.get_final_message().model == "llama"
+        assert server.get("/props")["role"] == "router"
         assert server.get("/props?model=llama")["model_alias"] == "llama"
         assert loaded(server) == set(names) - {"broken"}
         text = server.request("GET", "/metrics").read().decode()

@@ -87,6 +87,11 @@ def test_what_is_deleted_or_not_stored_is_a_clear_error(xing):
     assert_missing(xing.sdk, respond(xing.sdk, input="a", store=False))
 
 
+def test_a_store_of_no_size_keeps_nothing():
+    with Server("-m", XING, "--responses-size", "0") as server:
+        assert_missing(server.sdk, respond(server.sdk, input="a"))
+
+
 def test_one_key_can_neither_read_nor_push_out_the_responses_of_another():
     with Server("-m", XING, "--api-key", "ann,bob", "--responses-size", "20KB") as server:
         ann, bob = (server.sdk.with_options(api_key=key) for key in ["ann", "bob"])

@@ -3,13 +3,14 @@
 use std::{io, path::PathBuf, sync::Arc};
 
 use axum::{
-    Extension,
+    Extension, Json,
     extract::{Query, Request, State, rejection::QueryRejection},
     http::{Method, StatusCode},
     middleware::Next,
-    response::Response,
+    response::{IntoResponse, Response},
 };
 use serde::Deserialize;
+use serde_json::json;
 
 use super::{
     pool::{Lease, Offer, Pool, Status},
@@ -77,6 +78,15 @@ impl Fleet {
         });
     }
 
+    /// How llama-server's clients recognise its router mode.
+    fn props(&self) -> Response {
+        let props = json!({
+            "role": "router", "max_instances": self.pool.most_loaded, "models_autoload": self.autoloads,
+            "build_info": concat!("xingserve-", env!("CARGO_PKG_VERSION")),
+        });
+        Json(props).into_response()
+    }
+
     pub(super) fn find(&self, name: Option<&str>) -> Result<usize, ApiError> {
         let offers = &self.pool.offers;
         let Some(name) = name.filter(|name| !name.is_empty() && offers.len() > 1) else {
@@ -125,6 +135,10 @@ pub async fn forward(
     _: Next,
 ) -> Result<Response, ApiError> {
     let (Query(choice), (head, body)) = (query?, request.into_parts());
+    let asks_about_all = head.uri.path() == "/props" && choice.model.is_none();
+    if asks_about_all && fleet.pool.offers.len() > 1 {
+        return Ok(fleet.props());
+    }
     let place = fleet.queue.enter(tenant, 1)?;
     let (bytes, mut permit) = body_limits::receive(&head, body).await?;
     let (bytes, named) = match head.method {

@@ -59,7 +59,7 @@ struct State {
 
 pub struct Pool {
     pub offers: Vec<Offer>,
-    most_loaded: usize,
+    pub most_loaded: usize,
     program: fn() -> std::io::Result<PathBuf>,
     state: Mutex<State>,
     changes: watch::Sender<()>,

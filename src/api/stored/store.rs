@@ -46,6 +46,9 @@ impl ResponseStore {
     }
 
     pub fn insert(&self, record: Record) {
+        if self.most_bytes == 0 {
+            return;
+        }
         if record.bytes() > self.most_bytes {
             return tracing::warn!(
                 "a response is not stored, because it is larger than --responses-size"
