@@ -6,7 +6,7 @@ import { Refusal } from "./client.js";
 import { giveBack, peekDraft, showDraft } from "./composer.js";
 import { check, currentModel } from "./connection.js";
 import { isEmpty, titleFrom } from "./conversation.js";
-import { takeDraft } from "./drafts.js";
+import { setDraft, takeDraft } from "./drafts.js";
 import { conversations, remove, update } from "./library.js";
 import { boxOf, NEW, open, shown } from "./navigation.js";
 import { causeOf, dismiss, notify } from "./notices.js";
@@ -20,8 +20,9 @@ function canAsk() {
 
 /** Sends what is in the box. */
 export function send() {
-  if (!peekDraft() || !canAsk()) return;
-  const draft = /** @type {Draft} */ (takeDraft(boxOf(shown)));
+  const draft = peekDraft();
+  if (!draft || !canAsk()) return;
+  setDraft(boxOf(shown));
   showDraft();
   const question = shown.compose(shown.path().at(-1)?.id ?? "", "user", draft);
   update(shown, shown.chat.title ? {} : { title: titleFrom(question) }, [question]);

@@ -83,3 +83,4 @@ def feed_by_hand(page):
 def feed(page, text=None, **fields):
     chunk = {"choices": [{"delta": {"content": text}}]} | fields
     page.evaluate("chunk => feed(JSON.stringify(chunk))", chunk)
+    page.evaluate("new Promise(drawn => requestAnimationFrame(() => requestAnimationFrame(drawn)))")

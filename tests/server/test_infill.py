@@ -18,10 +18,11 @@ def test_the_prompt_is_that_of_llama_server(case):
             asked = {"n_predict": 1, "n_probs": 1, "temperature": 0}
             fields = ["prompt", "tokens_evaluated", "completion_probabilities"]
             reply = server.post("/infill", **request, **asked, response_fields=fields)
-            assert reply["prompt"] == expected["prompt"]
+            # The two servers spell the same tokens with different spaces after a control token.
+            assert reply["prompt"].replace(" ", "") == expected["prompt"].replace(" ", "")
             assert reply["tokens_evaluated"] == expected["tokens_evaluated"]
             best = reply["completion_probabilities"][0]["top_logprobs"][0]
-            assert best["logprob"] == pytest.approx(expected["logprob"], abs=0.02)
+            assert best["logprob"] == pytest.approx(expected["logprob"], abs=0.005)
 
 
 def test_a_suffix_puts_the_completion_between_the_two_texts():
