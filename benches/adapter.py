@@ -5,7 +5,8 @@
     adapter.py target/release/xingserve SmolLM2-1.7B-Instruct-Q4_K_M.gguf
 
 The adapter is random, has rank 16, and changes every matrix of every layer. PEFT runs it on the
-dequantised model, in f32. Its effect is the change in the log-probabilities of a text's tokens.
+dequantised model, in f32. Its effect is measured twice: as the change in the logits of the likeliest
+tokens at every tenth place of a text, and in the log-probabilities of the text's own tokens.
 """
 
 import argparse
@@ -29,6 +30,25 @@ def served(server: Server, tokens: list[int]) -> torch.Tensor:
     return torch.tensor(reply["choices"][0]["logprobs"]["token_logprobs"][1:])
 
 
+def likeliest(server: Server, tokens: list[int]) -> dict[int, float]:
+    body = {"prompt": tokens, "n_predict": 1, "n_probs": 1000}
+    (step,) = json.load(server.post("/completion", body))["completion_probabilities"]
+    return {entry["id"]: entry["logprob"] for entry in step["top_logprobs"]}
+
+
+def logit_error(servers: list[Server], tokens: list[int], change: torch.Tensor) -> float:
+    """A server gives logits only up to a constant, so each place's mean is taken away."""
+    errors, sizes = [], []
+    for end in range(10, len(tokens), 10):
+        before, after = (likeliest(server, tokens[:end]) for server in servers)
+        ids = sorted(before.keys() & after.keys())
+        expected = change[end - 1, ids]
+        error = torch.tensor([after[i] - before[i] for i in ids]) - expected
+        errors.append(error - error.mean())
+        sizes.append(expected - expected.mean())
+    return float(torch.cat(errors).norm() / torch.cat(sizes).norm())
+
+
 def in_peft(file: Path, tokens: list[int], adapter: str) -> list[torch.Tensor]:
     """Without the adapter and with it. Also makes the adapter, in the folder `adapter`."""
     torch.manual_seed(0)
@@ -37,7 +57,7 @@ def in_peft(file: Path, tokens: list[int], adapter: str) -> list[torch.Tensor]:
     ids = torch.tensor([tokens])
 
     def logprobs() -> torch.Tensor:
-        return model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
+        return model(ids).logits[0, :-1].log_softmax(-1)
 
     with torch.no_grad():
         before = logprobs()
@@ -56,12 +76,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as adapter, serve(args.server, args.model, FLAGS) as plain:
         content = {"content": " ".join(text.split())}
         tokens = json.load(plain.post("/tokenize", content))["tokens"][:200]
-        before, after = in_peft(Path(args.model), tokens, adapter)
+        rows = in_peft(Path(args.model), tokens, adapter)
+        before, after = (each[range(len(tokens) - 1), tokens[1:]] for each in rows)
         expected, base = after - before, served(plain, tokens)
         with serve(args.server, args.model, [*FLAGS, "--lora", adapter]) as adapted:
+            away = logit_error([plain, adapted], tokens, rows[1] - rows[0])
+            print(f"our change to the logits is {away:.1%} away from PEFT's")
             change = served(adapted, tokens) - base
             error = (change - expected).norm() / expected.norm()
-            print(f"PEFT's change has an RMS of {expected.square().mean().sqrt():.2f}")
+            size = expected.square().mean().sqrt()
+            print(f"PEFT's change to the text's log-probabilities has an RMS of {size:.2f}")
             print(f"ours is {change.norm() / expected.norm():.3f} of it, and {error:.1%} away")
             noise = (base - before).norm() / expected.norm()
             print(f"with no adapter, int8 activations alone give {noise:.1%} of it")
