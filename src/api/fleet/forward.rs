@@ -81,7 +81,8 @@ impl Fleet {
     /// How llama-server's clients recognise its router mode.
     fn props(&self) -> Response {
         let props = json!({
-            "role": "router", "max_instances": self.pool.most_loaded, "models_autoload": self.autoloads,
+            "role": "router", "max_instances": self.pool.most_loaded.min(self.pool.offers.len()),
+            "models_autoload": self.autoloads,
             "build_info": concat!("xingserve-", env!("CARGO_PKG_VERSION")),
         });
         Json(props).into_response()

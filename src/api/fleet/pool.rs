@@ -190,7 +190,7 @@ impl Pool {
         let mut process = Process::start(&(self.program)()?, &self.offers[model].arguments)?;
         let run = async {
             report.send_replace(Some(Ok(process.ready().await?)));
-            anyhow::bail!(process.ended().await)
+            process.ended().await
         };
         let result = tokio::select! {
             result = run => result,

@@ -6,7 +6,7 @@
 
 use std::{ffi::OsString, path::Path, process::Stdio, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::{
@@ -59,17 +59,18 @@ impl Process {
                 Ok(Arc::new(Address { port, secret, listing }))
             }
             Some(Report::Failed(reason)) => bail!("{reason}"),
-            None => bail!("{}", self.ended().await),
+            None => self.ended().await.and(Err(anyhow!("it was stopped while loading"))),
         }
     }
 
-    /// Waits for an end that nobody has asked for, and describes it.
-    pub async fn ended(&mut self) -> String {
+    /// Waits for an end that the parent has not asked for. That is no failure if a signal did, as Ctrl+C
+    /// does by reaching the children too.
+    pub async fn ended(&mut self) -> Result<()> {
         // Waiting would close the pipe, which tells the child to end.
         let _input = self.0.stdin.take();
-        let status =
-            self.0.wait().await.map_or_else(|error| error.to_string(), |status| status.to_string());
-        format!("its process has ended ({status})")
+        let status = self.0.wait().await?;
+        ensure!(status.success(), "its process has ended ({status})");
+        Ok(())
     }
 
     pub async fn stop(mut self) {
