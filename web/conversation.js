@@ -44,6 +44,14 @@ export class Conversation {
     return { text: "", ...fields, id: newId(), chat: this.chat.id, parent, created: Date.now(), role };
   }
 
+  /** A message is missing if storage was full for it. Those after it then follow the one before it. */
+  bridgeGaps() {
+    const all = [...this.messages.values()].sort((a, b) => a.created - b.created);
+    for (const message of all.filter(({ parent }) => parent && !this.messages.has(parent))) {
+      message.parent = all.findLast(({ created }) => created < message.created)?.id ?? "";
+    }
+  }
+
   /** Oldest first. @param {string} parent @returns {Message[]} */
   children(parent) {
     return [...this.messages.values()].filter((each) => each.parent === parent).sort((a, b) => a.created - b.created);

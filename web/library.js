@@ -50,4 +50,5 @@ export function remove({ chat }) {
 const [chats, messages] = await readAll();
 for (const chat of chats) conversations.set(chat.id, new Conversation(chat));
 for (const message of messages) conversations.get(message.chat)?.messages.set(message.id, message);
+for (const conversation of conversations.values()) conversation.bridgeGaps();
 otherTabs.onmessage = ({ data }) => apply(data);

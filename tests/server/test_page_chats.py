@@ -232,6 +232,19 @@ def test_storage_that_fails_is_reported_and_the_chat_goes_on(page, actor, script
     expect(page.locator("#notices")).to_contain_text(cause)
 
 
+def test_a_message_that_could_not_be_saved_does_not_hide_those_before_it(page, actor):
+    page.add_init_script("""const put = IDBObjectStore.prototype.put;
+        IDBObjectStore.prototype.put = function (record) {
+            if (record.text === "Huge") throw new DOMException("", "QuotaExceededError");
+            return put.call(this, record);
+        }""")
+    exchange(visit(page, actor), actor, "First", "One")
+    exchange(page, actor, "Huge", "Two")
+    expect(page.locator(".answer p")).to_have_text(["One", "Two"])
+    page.reload()
+    expect_chat(page, "First", "One", "Two")
+
+
 def test_a_text_file_is_attached_however_it_was_saved(page, actor):
     visit(page, actor)
     for data, cause in [(b"\x89PNG\0", "not text"), (b"a" * 2**21, "larger than 1 MiB")]:
