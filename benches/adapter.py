@@ -5,8 +5,8 @@
     adapter.py target/release/xingserve SmolLM2-1.7B-Instruct-Q4_K_M.gguf
 
 The adapter is random, has rank 16, and changes every matrix of every layer. PEFT runs it on the
-dequantised model, in f32. Its effect is measured twice: as the change in the logits of the likeliest
-tokens at every tenth place of a text, and in the log-probabilities of the text's own tokens.
+dequantised model, in f32. Its effect is measured twice: as the change in the logits of the
+likeliest tokens at every tenth place of a text, and in the log-probabilities of its own tokens.
 """
 
 import argparse

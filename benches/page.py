@@ -65,9 +65,9 @@ def measure(page: Page, url: str) -> None:
     page.locator("#import-file").set_input_files(
         {"name": "long.json", "mimeType": "application/json", "buffer": long_chat()}
     )
-    for name, act in [("first opening", page.get_by_text("Long").click), ("reload", page.reload)]:
+    for name in ["first opening", "reload"]:
         start = time.perf_counter()
-        act()
+        page.reload() if name == "reload" else page.get_by_text("Long").click()
         page.locator("table").nth(TURNS - 1).wait_for()
         print(f"{name}: all {TURNS} answers are rendered in {time.perf_counter() - start:.1f} s")
     for name, answer in ANSWERS.items():
