@@ -117,6 +117,15 @@ def test_with_a_folder_responses_outlive_a_kill(tmp_path):
         assert_missing(server.sdk, deleted)
 
 
+def test_servers_that_share_a_folder_share_responses_and_deletions(tmp_path):
+    flags = ["-m", XING, "--prompt-cache-dir", tmp_path]
+    with Server(*flags) as one, Server(*flags) as other:
+        response = respond(one.sdk, input="Hello")
+        assert other.sdk.responses.retrieve(response.id).id == response.id
+        one.sdk.responses.delete(response.id)
+        assert_missing(other.sdk, response)
+
+
 def test_a_file_of_version_1_opens_until_it_is_30_days_old(tmp_path):
     record = json.loads((FIXTURES / "response-v1.json").read_text())
     (tmp_path / "responses-v1").mkdir()

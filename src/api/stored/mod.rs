@@ -136,7 +136,15 @@ impl Pending {
             };
             let Summary { id, created_at, output } = serde_json::from_str(response.get())?;
             item_ids.extend(output.into_iter().map(|item| item.id));
-            store.insert(Record { id, owner, created_at, item_ids, input, response });
+            store.insert(Record {
+                id,
+                owner,
+                created_at,
+                item_ids,
+                input,
+                response,
+                is_unsaved: false,
+            });
             serde_json::Result::Ok(())
         });
         if !matches!(stored.await, Ok(Ok(()))) {

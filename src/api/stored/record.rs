@@ -35,6 +35,9 @@ pub struct Record {
     /// An array of items, those of earlier turns included.
     pub input: Box<RawValue>,
     pub response: Box<RawValue>,
+    /// Set if its file could not be written. It is no part of the format.
+    #[serde(skip)]
+    pub is_unsaved: bool,
 }
 
 impl Record {

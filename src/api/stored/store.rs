@@ -45,7 +45,7 @@ impl ResponseStore {
         store
     }
 
-    pub fn insert(&self, record: Record) {
+    pub fn insert(&self, mut record: Record) {
         if self.most_bytes == 0 {
             return;
         }
@@ -56,6 +56,7 @@ impl ResponseStore {
         }
         if let Some(Err(error)) = self.folder.as_deref().map(|folder| write(folder, &record)) {
             tracing::warn!("a response is stored only in memory: {error:#}");
+            record.is_unsaved = true;
         }
         self.hold([record]);
     }
@@ -78,7 +79,7 @@ impl ResponseStore {
                 *used = *clock;
                 Arc::clone(record)
             };
-            Vec::from_iter(own.filter(|(record, _)| !record.has_expired()).map(touch))
+            Vec::from_iter(own.filter(|(record, _)| self.is_current(record)).map(touch))
         };
         let found = search();
         if found.len() < count && self.read_new_files() { search() } else { found }
@@ -90,6 +91,12 @@ impl ResponseStore {
 
     pub fn remove(&self, record: &Record) -> io::Result<()> {
         self.remove_file(&record.id).map(|()| self.held().remove(&record.id))
+    }
+
+    /// Another server that shares the folder may have deleted it.
+    fn is_current(&self, record: &Record) -> bool {
+        let has_file = |folder: &Path| record.is_unsaved || file_in(folder, &record.id).exists();
+        !record.has_expired() && self.folder.as_deref().is_none_or(has_file)
     }
 
     fn held(&self) -> MutexGuard<'_, Held> {
