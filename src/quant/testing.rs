@@ -15,6 +15,12 @@ pub fn random_values(rng: &mut Rng, len: usize) -> Vec<f32> {
     (0..len).map(|_| super::random::normal(rng)).collect()
 }
 
+/// About one value in a hundred is 30 times as large as the others.
+pub fn values_with_outliers(rng: &mut Rng, len: usize) -> Vec<f32> {
+    let values = random_values(rng, len).into_iter();
+    values.map(|x| if rng.u8(..100) == 0 { 30.0 * x } else { x }).collect()
+}
+
 /// Scaled so that inputs with a standard deviation of 1 give outputs with about the same.
 pub fn random_matrix(rng: &mut Rng, format: Format, rows: usize, columns: usize) -> HostMatrix {
     let bytes = format.random(rng, rows * columns, (columns as f32).sqrt().recip());

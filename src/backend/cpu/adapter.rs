@@ -53,7 +53,7 @@ fn with_prepared(gemm: &dyn Gemm, rows: &[&[f32]], multiply: impl FnOnce(&[u32])
         words.resize(words.len().max(rows.len() * row_words), 0);
         for tile in even_runs(0..rows.len(), gemm.tile_rows(rows.len())) {
             let place = tile.start * row_words..tile.end * row_words;
-            gemm.prepare(&rows[tile], &mut words[place]);
+            gemm.prepare(&rows[tile], &[], &mut words[place]);
         }
         multiply(&words[..rows.len() * row_words]);
     });

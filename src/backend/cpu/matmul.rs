@@ -71,8 +71,10 @@ impl Machine {
             let tile = &tiles[tile];
             // SAFETY: each tile has its own words.
             let mut words = unsafe { words.part(0..1, tile.words.clone()) };
+            let is_bulk =
+                matmuls[tile.matmul].input.is_bulk.get(tile.rows.clone()).unwrap_or_default();
             with_activations(tile, matmuls, kernels, |rows| {
-                tile.gemm(matmuls, kernels).prepare(rows, words.row_mut(0));
+                tile.gemm(matmuls, kernels).prepare(rows, is_bulk, words.row_mut(0));
                 for (_, adapter, reduced) in adapters.iter().filter(|(of, ..)| *of == tile.matmul) {
                     // SAFETY: the tiles of one matmul have different rows.
                     let reduced = unsafe { reduced.part(tile.rows.clone(), 0..adapter.rank()) };

@@ -8,8 +8,8 @@
 //! - This file implements [`Backend`] with those.
 //!
 //! Quantised weights are multiplied with int8 activations, and float weights with f32 ones. Bulk
-//! rows use BF16 ones for BF16 weights, where that is faster. Scratch memory grows to fit the
-//! largest step, and is then reused.
+//! rows keep fewer outliers exact, and use BF16 activations for BF16 weights, where that is faster.
+//! Scratch memory grows to fit the largest step, and is then reused.
 
 mod adapter;
 mod attention;
@@ -204,8 +204,8 @@ impl Backend for Cpu {
 
     fn load_matrix(&self, stack: &[HostMatrix]) -> Result<Packed> {
         let packed = self.machine.kernels.pack(stack)?;
-        self.uses_bulk_rows
-            .fetch_or(self.machine.kernels.bulk_gemm(packed.packing).is_some(), Relaxed);
+        let has_bulk_kernel = self.machine.kernels.bulk_gemm(packed.packing).is_some();
+        self.uses_bulk_rows.fetch_or(has_bulk_kernel || packed.is_quantized(), Relaxed);
         Ok(packed)
     }
 

@@ -92,7 +92,7 @@ impl Machine {
                 add_scaled(out, x.row(row)[column], outlier_weights.row(i));
             }
             let mut prepared = vec![0; gemm.row_words(matrix.inputs)];
-            gemm.prepare(&[x.row(row)], &mut prepared);
+            gemm.prepare(&[x.row(row)], &[], &mut prepared);
             let panels = best_panels(out, matrix.lanes);
             out.fill(f32::NEG_INFINITY);
             for first in panels {

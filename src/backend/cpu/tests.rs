@@ -10,7 +10,7 @@ use crate::{
     fixtures::assert_close,
     quant::{
         Format,
-        testing::{quantize, random_matrix, random_values},
+        testing::{quantize, random_matrix, random_values, values_with_outliers},
     },
     token::best_token,
 };
@@ -220,7 +220,8 @@ fn large_products_of_mixed_formats_equal_their_rows_taken_alone() {
     let (rng, mut cpu) = (&mut Rng::with_seed(1), Cpu::new(3, None).unwrap());
     let matrices = [(Format::Iq4Nl, 1999), (Format::Bf16, 777), (Format::Iq4Nl, 5)]
         .map(|(format, rows)| cpu.load_matrix(&[random_matrix(rng, format, rows, 512)]).unwrap());
-    let (x, mut outs) = (Rows::new(random_values(rng, 301 * 512), 512), <[Rows; 3]>::default());
+    let (x, mut outs) =
+        (Rows::new(values_with_outliers(rng, 301 * 512), 512), <[Rows; 3]>::default());
     let is_bulk = Vec::from_iter((0..301).map(|row| matches!(row, 2..250 | 260..270)));
     cpu.mark_bulk_rows(&is_bulk);
     cpu.project(&x, matrices.each_ref(), outs.each_mut());

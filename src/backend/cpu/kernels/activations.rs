@@ -68,6 +68,16 @@ impl Q8Block {
             half_starts: [-zero * low, -zero * high],
         }
     }
+
+    /// What this block lacks of `x`, the values that it was made of.
+    #[inline(always)]
+    pub fn loss(&self, mut x: [f32; Self::LEN]) -> [f32; Self::LEN] {
+        let codes: [i8; Self::LEN] = bytemuck::cast(self.quads);
+        for (x, code) in x.iter_mut().zip(codes) {
+            *x -= self.scale * f32::from(code);
+        }
+        x
+    }
 }
 
 /// For each of a block's eight 16-bit sums, the larger of its positive and its negative total. Sum

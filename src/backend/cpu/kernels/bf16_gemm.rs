@@ -66,7 +66,7 @@ impl Gemm for Bf16Gemm {
         2
     }
 
-    fn prepare(&self, rows: &[&[f32]], tile: &mut [u32]) {
+    fn prepare(&self, rows: &[&[f32]], _: &[bool], tile: &mut [u32]) {
         self.0.vectorize(
             #[inline(always)]
             || {

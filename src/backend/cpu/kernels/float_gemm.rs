@@ -54,7 +54,7 @@ impl<S: Simd, L: FloatLayout> Gemm for FloatGemm<S, L> {
         if rows == 1 && read_order == ReadOrder::MultiStream && S::REGISTERS <= 16 { 4 } else { 2 }
     }
 
-    fn prepare(&self, rows: &[&[f32]], tile: &mut [u32]) {
+    fn prepare(&self, rows: &[&[f32]], _: &[bool], tile: &mut [u32]) {
         if let [row] = rows {
             return tile.copy_from_slice(bytemuck::cast_slice(row));
         }

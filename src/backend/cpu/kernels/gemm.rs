@@ -26,7 +26,8 @@ pub trait Gemm: Sync {
     /// How many panels the kernel reads together, in a product of so many `rows`. It is fastest on a
     /// multiple of that.
     fn panels_at_once(&self, rows: usize, read_order: ReadOrder) -> usize;
-    fn prepare(&self, rows: &[&[f32]], tile: &mut [u32]);
+    /// `is_bulk` has an entry for each row, or none if no row is bulk.
+    fn prepare(&self, rows: &[&[f32]], is_bulk: &[bool], tile: &mut [u32]);
     /// `out[i][j] = rows[i] · weights[j]`, with the rows' tiles one after another in `prepared`.
     fn multiply(&self, weights: Panels, prepared: &[u32], out: MatrixView);
     /// Adds the product to `out`. This is for a LoRA adapter's F16 matrix with few inputs, so only the

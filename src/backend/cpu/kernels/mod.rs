@@ -20,6 +20,7 @@ mod lattice_layouts;
 mod layout_of;
 mod packed;
 mod panel;
+mod q8_tile;
 mod quantized_gemm;
 mod quantized_layouts;
 mod read_order;

@@ -1,5 +1,4 @@
-//! The product of quantised weights with int8 activations. A prepared tile is `[groups, rows]` of
-//! [`Q8Block`].
+//! The product of quantised weights with int8 activations. A prepared tile is a [`Q8Tile`].
 //!
 //! Each group of 32 columns is an exact integer dot product, which is then scaled into an f32 sum.
 //! A group's codes are unpacked into registers once, and used for all rows of the tile. With one or
@@ -12,6 +11,7 @@ use super::{
     lanes::store,
     packed::Panels,
     panel::{BlockReader, Palette},
+    q8_tile::Q8Tile,
     quantized_layouts::{Codes, Factors, LOW_BITS, QuantizedLayout, bias},
     read_order::ReadOrder,
 };
@@ -28,7 +28,7 @@ impl<S: Simd, L: QuantizedLayout> Gemm for QuantizedGemm<S, L> {
     }
 
     fn row_words(&self, columns: usize) -> usize {
-        columns / Q8Block::LEN * size_of::<Q8Block>() / size_of::<u32>()
+        Q8Tile::row_words(columns)
     }
 
     fn panels_at_once(&self, rows: usize, read_order: ReadOrder) -> usize {
@@ -40,29 +40,18 @@ impl<S: Simd, L: QuantizedLayout> Gemm for QuantizedGemm<S, L> {
         }
     }
 
-    fn prepare(&self, rows: &[&[f32]], tile: &mut [u32]) {
-        let blocks: &mut [Q8Block] = bytemuck::cast_slice_mut(tile);
+    fn prepare(&self, rows: &[&[f32]], is_bulk: &[bool], tile: &mut [u32]) {
         self.0.vectorize(
             #[inline(always)]
-            || {
-                for (group, blocks) in blocks.chunks_exact_mut(rows.len()).enumerate() {
-                    for (block, row) in blocks.iter_mut().zip(rows) {
-                        let x: &[f32; Q8Block::LEN] = &row.as_chunks().0[group];
-                        let mut ordered = *x;
-                        for (i, ordered) in ordered.iter_mut().enumerate() {
-                            *ordered = x[i / 16 * 16 + L::STEP_ORDER[i % 16]];
-                        }
-                        *block = Q8Block::of(&ordered, Self::rounding());
-                    }
-                }
-            },
+            || Q8Tile::write(tile, rows, is_bulk, L::STEP_ORDER, Self::rounding()),
         );
     }
 
     fn multiply(&self, weights: Panels, prepared: &[u32], mut out: MatrixView) {
-        let (x, groups) = (bytemuck::cast_slice(prepared), weights.matrix.inputs / Q8Block::LEN);
+        let (columns, row_words) = (weights.matrix.inputs, self.row_words(weights.matrix.inputs));
         for rows in even_runs(0..out.rows(), MAX_TILE_ROWS) {
-            let (x, out) = (&x[rows.start * groups..rows.end * groups], out.rows_mut(rows));
+            let words = &prepared[rows.start * row_words..rows.end * row_words];
+            let (x, out) = (Q8Tile::read(words, rows.len(), columns), out.rows_mut(rows));
             match (weights.matrix.read_order, out.rows(), weights.count) {
                 // The portable kernel is slow in any order, and more variants would slow the build.
                 _ if const { !S::SHUFFLES_BYTES } => {
@@ -87,7 +76,7 @@ impl<S: Simd, L: QuantizedLayout> QuantizedGemm<S, L> {
     fn sweep<const PANELS: usize, const MAX_ROWS: usize>(
         &self,
         weights: Panels,
-        x: &[Q8Block],
+        x: Q8Tile,
         mut out: MatrixView,
     ) {
         let s = self.0;
@@ -138,15 +127,17 @@ impl<S: Simd, L: QuantizedLayout> QuantizedGemm<S, L> {
         panels: [&[u8]; PANELS],
         levels: &Palette,
         prefetch_bytes: usize,
-        x: &[Q8Block],
+        x: Q8Tile,
         sums: &mut [[S::Floats; PANELS]],
     ) {
         let (s, groups, block_bytes) = (self.0, L::COLUMNS / Q8Block::LEN, L::BYTES * S::LANES);
-        let (rows, blocks) = (sums.len(), x.chunks_exact(groups * sums.len()));
+        let (rows, blocks) = (sums.len(), x.blocks.chunks_exact(groups * sums.len()));
+        let mut later = x.remainders;
         assert!(panels.iter().all(|panel| panel.len() == blocks.len() * block_bytes));
         for (block, x) in blocks.enumerate() {
             for group in 0..groups {
-                let x = &x[group * rows..][..rows];
+                let (x, at) = (&x[group * rows..][..rows], (block * groups + group) as u32);
+                let due = later;
                 for (p, panel) in panels.iter().enumerate() {
                     // SAFETY: the panels' lengths were checked above.
                     let reader = unsafe { BlockReader::of_block(s, panel, block, block_bytes) };
@@ -155,6 +146,15 @@ impl<S: Simd, L: QuantizedLayout> QuantizedGemm<S, L> {
                         (self.codes(reader, group, levels), L::factors(reader, group));
                     for (sums, x) in sums.iter_mut().zip(x) {
                         sums[p] = self.add_group(sums[p], &codes, factors, x);
+                    }
+                    later = due;
+                    while let [remainder, rest @ ..] = later
+                        && remainder.group == at
+                    {
+                        // The `min` changes nothing, but lets a lone row's sums stay in registers.
+                        let sum = &mut sums[(remainder.row as usize).min(rows - 1)][p];
+                        *sum = self.add_group(*sum, &codes, factors, &remainder.block);
+                        later = rest;
                     }
                 }
             }

@@ -8,6 +8,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use super::{
     activations::{HEADROOM_SUM, Q8Block, Rounding},
     attention::{Layout, Query, Results, splits},
+    q8_tile::Q8Tile,
     *,
 };
 use crate::{
@@ -21,7 +22,7 @@ use crate::{
     fixtures::assert_close,
     quant::{
         Format,
-        testing::{random_matrix, random_values},
+        testing::{random_matrix, random_values, values_with_outliers},
     },
     weights::HostMatrix,
 };
@@ -32,6 +33,20 @@ fn all_kernels() -> impl Iterator<Item = Box<dyn Kernels>> {
 
 fn codes(block: &Q8Block) -> [i8; 32] {
     bytemuck::cast(block.quads)
+}
+
+/// A tile's values, row after row.
+fn dequantized(tile: Q8Tile, rows: usize, order: [usize; 16]) -> Vec<f32> {
+    let (mut values, groups) = (vec![0.0; 32 * tile.blocks.len()], tile.blocks.len() / rows);
+    let blocks = tile.blocks.iter().enumerate().map(|(i, block)| (block, i % rows, i / rows));
+    let remainders = tile.remainders.iter().map(|r| (&r.block, r.row as usize, r.group as usize));
+    for (block, row, group) in blocks.chain(remainders) {
+        for (i, code) in codes(block).into_iter().enumerate() {
+            values[32 * (row * groups + group) + i / 16 * 16 + order[i % 16]] +=
+                block.scale * f32::from(code);
+        }
+    }
+    values
 }
 
 struct StepOrder;
@@ -54,19 +69,11 @@ fn multiply(kernels: &dyn Kernels, packed: &Packed, x: &Rows) -> (Rows, Rows) {
     for rows in even_runs(0..x.rows(), gemm.tile_rows(x.rows())) {
         let rows = Vec::from_iter(rows.map(|row| x.row(row)));
         let mut tile = vec![0; rows.len() * gemm.row_words(x.width())];
-        gemm.prepare(&rows, &mut tile);
+        gemm.prepare(&rows, &[], &mut tile);
         if gemm.row_words(x.width()) == x.width() {
             seen.extend(rows.concat());
         } else {
-            let blocks: &[Q8Block] = bytemuck::cast_slice(&tile);
-            let blocks = (0..rows.len()).flat_map(|row| blocks[row..].iter().step_by(rows.len()));
-            seen.extend(blocks.flat_map(|block| {
-                let mut values = [0.0; 32];
-                for (i, code) in codes(block).into_iter().enumerate() {
-                    values[i / 16 * 16 + order[i % 16]] = block.scale * f32::from(code);
-                }
-                values
-            }));
+            seen.extend(dequantized(Q8Tile::read(&tile, rows.len(), x.width()), rows.len(), order));
         }
         prepared.extend(tile);
     }
@@ -184,6 +191,53 @@ fn the_largest_codes_do_not_overflow() {
 }
 
 #[test]
+fn an_outlier_does_not_cost_its_neighbours_their_precision() {
+    let rng = &mut Rng::with_seed(1);
+    let mut x = random_values(rng, 3 * 512);
+    for (at, outlier) in [(0, 150.0), (700, -150.0), (1023, 150.0), (1100, 150.0)] {
+        x[at] = outlier;
+    }
+    let x = Rows::new(x, 512);
+    for format in [Format::Q4K, Format::Q6K, Format::Q8_0, Format::Iq4Nl] {
+        let matrix = random_matrix(rng, format, 20, 512);
+        check_multiply(&matrix, x.values());
+        for kernels in all_kernels() {
+            let packed = kernels.pack(std::slice::from_ref(&matrix)).unwrap();
+            // With one block alone, the step beside an outlier would be 150 / 127.
+            assert_close(multiply(&*kernels, &packed, &x).1.values(), x.values(), 0.03, format);
+        }
+    }
+}
+
+#[test]
+fn a_tile_has_room_for_the_most_outliers_that_rows_can_have() {
+    let (order, rounding) = (std::array::from_fn(|i| i), Rounding { zero: 0, has_headroom: false });
+    for groups in 1..40 {
+        for large in 0..=groups {
+            let row = Vec::from_iter((0..32 * groups).map(|i| f32::from(i / 32 < large)));
+            let mut words = vec![0; 2 * Q8Tile::row_words(row.len())];
+            Q8Tile::write(&mut words, &[&row, &row], &[], order, rounding);
+            let count = Q8Tile::read(&words, 2, row.len()).remainders.len();
+            // Where the two sides are equal, rounding decides.
+            if 7 * large != 4 * groups {
+                assert_eq!(count, if 7 * large < 4 * groups { 2 * large } else { 0 });
+            }
+        }
+    }
+}
+
+#[test]
+fn a_bulk_row_gets_remainders_only_for_its_greatest_outliers() {
+    let mut row = vec![1.0; 64 * 32];
+    (row[5 * 32], row[9 * 32]) = (4.0, 40.0);
+    let mut words = vec![0; 2 * Q8Tile::row_words(row.len())];
+    let (order, rounding) = (std::array::from_fn(|i| i), Rounding { zero: 0, has_headroom: false });
+    Q8Tile::write(&mut words, &[&row, &row], &[true, false], order, rounding);
+    let remainders = Q8Tile::read(&words, 2, row.len()).remainders.iter();
+    assert_eq!(Vec::from_iter(remainders.map(|r| (r.group, r.row))), [(5, 1), (9, 0), (9, 1)]);
+}
+
+#[test]
 fn splits_cover_a_context_with_whole_chunks_and_grow_with_it() {
     let all = Vec::from_iter(splits(100_000));
     assert!(
@@ -214,7 +268,7 @@ fn the_bulk_kernel_multiplies_by_activations_rounded_to_bf16() {
                     (Vec::new(), Rows::new(vec![f32::NAN; rows * outputs], outputs));
                 for tile in even_runs(0..rows, gemm.tile_rows(rows)) {
                     let mut words = vec![0; tile.len() * gemm.row_words(inputs)];
-                    gemm.prepare(&Vec::from_iter(tile.map(|row| x.row(row))), &mut words);
+                    gemm.prepare(&Vec::from_iter(tile.map(|row| x.row(row))), &[], &mut words);
                     prepared.extend(words);
                 }
                 gemm.multiply(packed.panels(0, 0..outputs), &prepared, MatrixView::from(&mut out));
@@ -244,7 +298,21 @@ proptest! {
     ) {
         let rng = &mut Rng::with_seed(seed);
         let matrix = random_matrix(rng, format, outputs, blocks * format.block_len().max([12, 72][seed as usize % 2]).next_multiple_of(format.block_len()));
-        check_multiply(&matrix, &random_values(rng, rows * matrix.columns));
+        check_multiply(&matrix, &values_with_outliers(rng, rows * matrix.columns));
+    }
+
+    #[test]
+    fn a_row_with_outliers_has_the_same_product_alone_and_in_a_batch(
+        seed: u64, format in prop::sample::select(&[Format::Q4K, Format::Q6K, Format::Q8_0, Format::Iq4Nl][..]), rows in 2..20usize,
+    ) {
+        let rng = &mut Rng::with_seed(seed);
+        let (matrix, x) = (random_matrix(rng, format, 20, 256), Rows::new(values_with_outliers(rng, rows * 256), 256));
+        let row = rng.usize(..rows);
+        for kernels in all_kernels() {
+            let packed = kernels.pack(std::slice::from_ref(&matrix)).unwrap();
+            let alone = multiply(&*kernels, &packed, &Rows::new(x.row(row).into(), 256)).0;
+            assert_eq!(multiply(&*kernels, &packed, &x).0.row(row), alone.values(), "{}", kernels.name());
+        }
     }
 
     #[test]
