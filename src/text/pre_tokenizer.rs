@@ -117,3 +117,37 @@ pub fn isolate(pattern: &str) -> Result<Split> {
     let pattern = SplitPattern::Regex(pattern.to_owned());
     Split::new(pattern, SplitDelimiterBehavior::Isolated, false).map_err(Error::from_boxed)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{collections::BTreeMap, fs};
+
+    use serde::Deserialize;
+    use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
+
+    use super::*;
+    use crate::fixtures::fixture;
+
+    #[derive(Deserialize)]
+    struct Cases {
+        texts: Vec<String>,
+        word_sizes: BTreeMap<String, Vec<Vec<usize>>>,
+    }
+
+    #[test]
+    fn words_end_where_the_publishers_patterns_end_them() {
+        let file = fs::read(fixture("pre_tokenizers/words.json")).unwrap();
+        let Cases { texts, word_sizes } = serde_json::from_slice(&file).unwrap();
+        for (name, sizes) in word_sizes {
+            let steps = word_rule(&name).unwrap().steps;
+            for (text, expected) in texts.iter().zip(sizes) {
+                let mut words = PreTokenizedString::from(text.as_str());
+                steps.iter().for_each(|step| step.pre_tokenize(&mut words).unwrap());
+                // The last step writes each byte as one character.
+                let words = words.get_splits(OffsetReferential::Original, OffsetType::Byte);
+                let actual = Vec::from_iter(words.iter().map(|word| word.0.chars().count()));
+                assert_eq!(actual, expected, "{name}: {text:?}");
+            }
+        }
+    }
+}
