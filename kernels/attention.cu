@@ -283,6 +283,7 @@ KERNEL(merge_chains, SHAPE_576.value, AttendArguments) {
     for (int chain = threadIdx.x; chain < chains; chain += blockDim.x)
         softmax[chain] = *reinterpret_cast<const float2*>(partial(a, place, chain) + a.value_width);
     __syncthreads();
+    if (int(threadIdx.x) >= a.value_width) return;
     float largest = -INFINITY, total = 0.0f, sum = 0.0f;
     for (int chain = 0; chain < chains; chain++) largest = fmaxf(largest, softmax[chain].x);
     const auto load = [&](int chain) { return partial(a, place, chain)[threadIdx.x]; };

@@ -261,8 +261,8 @@ impl Slab {
     pub fn merge(&self, device: &Device) {
         let a = &self.arguments;
         let grid = [a.row_tiles[self.tiles] as usize, a.heads as usize, 1];
-        let launch =
-            Launch::new(Kernel::MergeChains, grid, a.value_width as usize, 8 * a.chains as usize);
+        let threads = (a.value_width as usize).next_multiple_of(32);
+        let launch = Launch::new(Kernel::MergeChains, grid, threads, 8 * a.chains as usize);
         // SAFETY: as above, and `prepare` has checked the output's shape.
         unsafe { device.queue().push(launch, a) };
     }

@@ -51,7 +51,7 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 
 use self::{
-    arguments::{GROUP, INDEX_MAX_QUERY, ROUTE_MAX_EXPERTS, STREAMS, WINDOW_KEY},
+    arguments::{GROUP, INDEX_MAX_QUERY, MMA_ROWS, ROUTE_MAX_EXPERTS, STREAMS, WINDOW_KEY},
     attention::{Heads, Job, PARTIALS_BYTES, runs},
     buffer::{Buffer, Vector},
     expanded::UpProjection,
@@ -104,8 +104,10 @@ impl Backend for Cuda {
         let value_column = head_columns - key_width;
         let heads = Heads { key_width, value_width, value_column, ..Heads::default() };
         let fits = heads.variant().is_some();
+        // MLA's heads are also the inputs of matrix products. GQA's only meet in tensor-core tiles.
+        let multiple = if value_column == 0 { GROUP } else { MMA_ROWS };
         ensure!(
-            fits && key_width.is_multiple_of(GROUP) && value_width.is_multiple_of(GROUP),
+            fits && key_width.is_multiple_of(multiple) && value_width.is_multiple_of(multiple),
             "keys of {key_width} with values of {value_width} are not supported on CUDA"
         );
         ensure!(

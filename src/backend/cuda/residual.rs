@@ -64,8 +64,9 @@ impl Cuda {
     pub(super) fn launch_bias_and_norm(&self, parts: &[(&Buffer, &BiasAndNorm<Self>)]) {
         let (mut arguments, rows) = (BiasAndNormArguments::zeroed(), parts[0].0.rows);
         for (i, (x, BiasAndNorm { bias, norm })) in parts.iter().enumerate() {
-            // Without a norm, the heads' bounds do not matter.
-            let head_width = norm.as_ref().map_or(GROUP, |norm| norm.weight.len);
+            // Without a norm, the heads' bounds do not matter, and any width that divides the row will do.
+            let any_width = GROUP.min(1 << x.width.trailing_zeros());
+            let head_width = norm.as_ref().map_or(any_width, |norm| norm.weight.len);
             assert!(x.rows == rows && x.width.is_multiple_of(head_width));
             assert!(bias.as_ref().is_none_or(|bias| bias.len == x.width));
             arguments.parts[i] = HeadsPart {

@@ -67,11 +67,9 @@ fn llama_gives_the_logits_of_transformers() {
 
 #[test]
 fn so_do_its_relatives() {
-    // This one's heads are of 48 values, which the kernels refuse.
-    let (odd, others): (Vec<_>, _) =
-        LLAMAS_RELATIVES.into_iter().partition(|&name| name == "qwen3-tiny");
-    assert!(load(cuda(), &odd, PAGES).is_err());
-    others.into_iter().for_each(|name| relatives::check(cuda, name, &[128, 37], F16_CACHE));
+    for name in LLAMAS_RELATIVES {
+        relatives::check(cuda, name, &[128, 37], F16_CACHE);
+    }
 }
 
 #[test]

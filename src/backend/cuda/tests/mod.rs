@@ -170,6 +170,9 @@ fn grouped_attention_matches() {
         grouped_attention(Format::F16, [40, 2, 96], [500, 64], 2)
     );
     check!([""], F16, grouped_attention(Format::F16, [4, 4, 256], [130, 128], 1));
+    for width in [16, 48, 80, 112, 144, 208] {
+        check!([""], F16, grouped_attention(Format::F16, [3, 3, width], [70, 9], 9));
+    }
 }
 
 #[test]
