@@ -330,8 +330,11 @@ impl Checkpoint {
         let (&columns, outer) = shape.split_last().context("a tensor needs a dimension")?;
         let rows = outer.iter().product();
         if tensor.format == Format::Fp8 {
-            let grid = ScaleGrid::of(&self.config, name, [rows, columns])?;
-            let scales = self.find(&format!("{name}_scale_inv"), &grid.shape())?.to_f32();
+            let scales = format!("{name}_scale_inv");
+            let is_single = |scales: &Tensor| scales.shape.iter().all(|&len| len == 1);
+            let has_one_scale = self.tensors.usable.get(&scales).is_some_and(is_single);
+            let grid = ScaleGrid::of(&self.config, name, [rows, columns], has_one_scale)?;
+            let scales = self.find(&scales, &grid.shape())?.to_f32();
             let codes = (!self.is_dry_run()).then_some(&tensor.bytes);
             return Ok(grid.join(codes, &scales));
         }

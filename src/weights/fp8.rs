@@ -45,10 +45,17 @@ pub struct ScaleGrid {
 }
 
 impl ScaleGrid {
-    pub fn of(config: &RawConfig, name: &str, [rows, columns]: [usize; 2]) -> Result<Self> {
+    /// With `has_one_scale` and no size of a tile in the settings, the matrix is a single tile.
+    pub fn of(
+        config: &RawConfig,
+        name: &str,
+        [rows, columns]: [usize; 2],
+        has_one_scale: bool,
+    ) -> Result<Self> {
         let given =
             config.read::<Settings>()?.quantization_config.and_then(|q| q.weight_block_size);
-        let [height, width] = given.unwrap_or([128; 2]);
+        let [height, width] =
+            given.unwrap_or(if has_one_scale { [rows, columns] } else { [128; 2] });
         ensure!(
             height > 0 && width > 0 && width.is_multiple_of(BLOCK) && columns.is_multiple_of(BLOCK),
             "tensor {name}: FP8 rows and their scaled parts must be multiples of {BLOCK} wide"

@@ -17,8 +17,7 @@ use crate::{
 
 /// The size of a tile that shares a scale. It does not divide all of the fixture's matrices, so some
 /// tiles are partial.
-const HEIGHT: usize = 48;
-const WIDTH: usize = 64;
+const TILE: [usize; 2] = [48, 64];
 
 fn e4m3(code: u8) -> f32 {
     let (exponent, fraction) = (i32::from(code >> 3 & 15), f32::from(code & 7) / 8.0);
@@ -27,8 +26,8 @@ fn e4m3(code: u8) -> f32 {
     if code > 127 { -size } else { size }
 }
 
-/// The Xing4.0 fixture, rounded: as FP8, and as F32.
-fn rounded_fixture() -> [TempDir; 2] {
+/// The Xing4.0 fixture, rounded: as FP8, and as F32. Without a `tile`, each matrix has one scale.
+fn rounded_fixture(tile: Option<[usize; 2]>) -> [TempDir; 2] {
     let file = fs::read(fixture(XING).join("model.safetensors")).unwrap();
     let (mut stored, sizes) = ([Vec::new(), Vec::new()], Vec::from_iter((0..127).map(e4m3)));
     for (name, tensor) in SafeTensors::deserialize(&file).unwrap().tensors() {
@@ -41,8 +40,9 @@ fn rounded_fixture() -> [TempDir; 2] {
         }
         let mut weights = vec![0.0; shape[0] * shape[1]];
         Format::Bf16.dequantize(tensor.data(), &mut weights);
-        let grid = vec![shape[0].div_ceil(HEIGHT), shape[1].div_ceil(WIDTH)];
-        let rectangle = |i: usize| i / shape[1] / HEIGHT * grid[1] + i % shape[1] / WIDTH;
+        let [height, width] = tile.unwrap_or([shape[0], shape[1]]);
+        let grid = vec![shape[0].div_ceil(height), shape[1].div_ceil(width)];
+        let rectangle = |i: usize| i / shape[1] / height * grid[1] + i % shape[1] / width;
         let mut scales = vec![0f32; grid[0] * grid[1]];
         for (i, weight) in weights.iter().enumerate() {
             scales[rectangle(i)] = scales[rectangle(i)].max(weight.abs() / 448.0);
@@ -57,7 +57,7 @@ fn rounded_fixture() -> [TempDir; 2] {
         stored[0].push((
             format!("{name}_scale_inv"),
             Dtype::F32,
-            grid,
+            if tile.is_some() { grid } else { Vec::new() },
             bytemuck::cast_slice(&scales).to_vec(),
         ));
         stored[0].push((name.clone(), Dtype::F8_E4M3, shape.clone(), codes));
@@ -65,8 +65,7 @@ fn rounded_fixture() -> [TempDir; 2] {
     }
     let mut config: Value =
         serde_json::from_slice(&fs::read(fixture(XING).join("config.json")).unwrap()).unwrap();
-    config["quantization_config"] =
-        json!({"quant_method": "fp8", "weight_block_size": [HEIGHT, WIDTH]});
+    config["quantization_config"] = json!({"quant_method": "fp8", "weight_block_size": tile});
     stored.map(|tensors| {
         let folder = tempfile::tempdir().unwrap();
         let views = tensors.iter().map(|(name, dtype, shape, data)| {
@@ -79,7 +78,11 @@ fn rounded_fixture() -> [TempDir; 2] {
 }
 
 pub fn check_fp8<B: Backend>(backends: impl Iterator<Item = B>) {
-    let ([fp8, wide], tokens) = (rounded_fixture(), Golden::xing().tokens("b.input_ids"));
+    check_with_tile(backends, Some(TILE));
+}
+
+fn check_with_tile<B: Backend>(backends: impl Iterator<Item = B>, tile: Option<[usize; 2]>) {
+    let ([fp8, wide], tokens) = (rounded_fixture(tile), Golden::xing().tokens("b.input_ids"));
     let matrix = open_checkpoint(fp8.path(), &[])
         .unwrap()
         .matrix("blk.0.ffn_up.weight", [160, 128])
@@ -99,4 +102,9 @@ pub fn check_fp8<B: Backend>(backends: impl Iterator<Item = B>) {
 fn fp8_gives_the_logits_of_its_weights_in_f32() {
     check_fp8([Reference].into_iter());
     check_fp8(cpus());
+}
+
+#[test]
+fn so_it_does_with_one_scale_for_each_matrix() {
+    check_with_tile([Reference].into_iter(), None);
 }
