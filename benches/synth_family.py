@@ -36,6 +36,7 @@ FAMILIES = {
     "qwen3": Family("qwen3", 4096, 32, 8, 12288),  # Qwen3-8B
     "qwen3_moe": Family("qwen3moe", 2048, 32, 4, 6144, 128, 768),  # Qwen3-30B-A3B
     "mistral": Family("llama", 5120, 32, 8, 14336),  # Mistral Nemo
+    "mistral3": Family("mistral3", 4096, 32, 8, 14336),  # Ministral 3 8B
     "glm4_moe": Family("glm4moe", 4096, 96, 8, 10944, 128, 1408),  # GLM-4.5-Air
 }
 

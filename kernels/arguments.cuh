@@ -276,6 +276,8 @@ struct PackArguments {
     int plain_width;
     int plain_step;
     int packed_width;
+    float gain_beta;  // as in `QueryGain`
+    int gain_period;
 };
 
 struct AttendArguments {

@@ -19,16 +19,18 @@
 KERNEL(pack_queries, ROW_THREADS, PackArguments) {
     const size_t place = size_t(blockIdx.x) * gridDim.y + blockIdx.y;
     const Rotation& r = a.rotation;
+    const int position = a.positions[blockIdx.x] - a.first_position;
+    const float gain = 1.0f + a.gain_beta * logf(1 + position / a.gain_period);
     const auto query = [&](int column) { return a.queries[place * r.head_width + column]; };
     const auto value = [&](int column) {
         const int in_rope = column - a.plain_width;
         if (in_rope < 0) return a.plain[place * a.plain_step + column];
         if (r.start + in_rope >= r.head_width) return 0.0f;
-        return rotated(r, query, r.start + in_rope, a.positions[blockIdx.x] - a.first_position);
+        return rotated(r, query, r.start + in_rope, position);
     };
     uint32_t* out = reinterpret_cast<uint32_t*>(a.out) + place * a.packed_width / 2;
     for (int i = threadIdx.x; i < a.packed_width / 2; i += ROW_THREADS)
-        out[i] = pack_halves(value(2 * i), value(2 * i + 1));
+        out[i] = pack_halves(gain * value(2 * i), gain * value(2 * i + 1));
 }
 
 // One chain's result for one query: [value_width] weighted sums of values, its largest score times

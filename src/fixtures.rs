@@ -11,8 +11,15 @@ pub const XING_GGUF: &str = "xing4_0-tiny-gguf/full-bf16.gguf";
 
 pub const OPENPANGU: &str = "openpangu-tiny";
 pub const DEEPSEEKS: [&str; 3] = ["deepseek-tiny", "deepseek2-lite-tiny", "deepseek3-tiny"];
-pub const LLAMAS_RELATIVES: [&str; 6] =
-    ["smollm3-tiny", "mistral-tiny", "qwen2-tiny", "qwen3-tiny", "qwen3_moe-tiny", "glm4_moe-tiny"];
+pub const LLAMAS_RELATIVES: [&str; 7] = [
+    "smollm3-tiny",
+    "mistral-tiny",
+    "mistral3-tiny",
+    "qwen2-tiny",
+    "qwen3-tiny",
+    "qwen3_moe-tiny",
+    "glm4_moe-tiny",
+];
 
 /// A fixture's folder, and the GGUF in it.
 pub fn both_forms(name: &str) -> [String; 2] {

@@ -146,6 +146,22 @@ pub struct GroupedHeads {
     pub scale: f32,
     /// A sliding window: each row attends only to so many positions, its own included.
     pub window: Option<usize>,
+    pub query_gain: Option<QueryGain>,
+}
+
+/// Llama 4's attention temperature: later queries are scaled up, so that attention stays sharp in
+/// a long context.
+#[derive(Clone, Copy)]
+pub struct QueryGain {
+    pub beta: f32,
+    /// The gain rises once in so many positions.
+    pub period: usize,
+}
+
+impl QueryGain {
+    pub fn at(self, position: usize) -> f32 {
+        1.0 + self.beta * ((1 + position / self.period) as f32).ln()
+    }
 }
 
 impl GroupedHeads {

@@ -321,10 +321,12 @@ impl Backend for Reference {
         *out = map_rows(queries.rows(), |row| {
             let (queries, history) =
                 (queries.row_mut(row), batch.visible(row).within(heads.window));
-            rope.rotate(queries, heads.width, batch.relative_position(row));
+            let position = batch.relative_position(row);
+            rope.rotate(queries, heads.width, position);
+            let scale = heads.scale * heads.query_gain.map_or(1.0, |gain| gain.at(position));
             let head = |(head, query): (usize, &[f32])| {
                 let (key, value) = heads.columns(head / heads.group());
-                attend(query, heads.scale, cache, &history, key, value)
+                attend(query, scale, cache, &history, key, value)
             };
             queries.chunks_exact(heads.width).enumerate().flat_map(head).collect()
         });

@@ -18,6 +18,8 @@ pub struct Dialect {
     /// For a `model_type`, the object of values that Transformers assumes for keys which
     /// `config.json` lacks. Sizes belong here too, since old folders leave out whatever equals its default.
     pub config_defaults: fn(&str) -> Value,
+    /// Whether a folder may hold a vision tower too, with the text model's settings in `text_config`.
+    pub is_multimodal: bool,
     /// Pairs of a GGUF key, without the architecture's prefix, and its name in `config.json`.
     pub gguf_keys: &'static [(&'static str, &'static str)],
     /// GGUF keys that hold a real list, and not one value for each layer. `config.json` has the same names.
@@ -39,6 +41,7 @@ impl Dialect {
         tensor_names: &[],
         rename_folder_tensor: str::to_owned,
         config_defaults: |_| Value::Null,
+        is_multimodal: false,
         gguf_keys: &[],
         gguf_lists: &[],
         gguf_rope_interleave: true,

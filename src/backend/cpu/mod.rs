@@ -434,7 +434,13 @@ impl Backend for Cpu {
         out: &mut Rows,
     ) {
         self.rotate(queries, heads.width, rope, batch);
-        let GroupedHeads { kv_heads, scale, window, .. } = heads;
+        let GroupedHeads { kv_heads, scale, window, query_gain, .. } = heads;
+        if let Some(gain) = query_gain {
+            self.machine.pool.each_row([(&mut *queries).into()], |row, [query]| {
+                let gain = gain.at(batch.relative_position(row));
+                query.iter_mut().for_each(|x| *x *= gain);
+            });
+        }
         let shape = HeadShape { key_parts: [heads.width, 0], value: heads.width };
         let sharing = KvSharing {
             kv_heads,

@@ -26,7 +26,14 @@ where
     B: Backend<Buffer = Rows, Index = Vec<u32>, Vector = Vec<f32>>,
 {
     let (rng, len) = (&mut Rng::with_seed(1), 1008);
-    let heads = GroupedHeads { query_heads: 6, kv_heads: 2, width: 32, scale: 0.5, window };
+    let heads = GroupedHeads {
+        query_heads: 6,
+        kv_heads: 2,
+        width: 32,
+        scale: 0.5,
+        window,
+        query_gain: None,
+    };
     let rope = Rope {
         frequencies: vec![0.01; 16],
         pairing: Pairing::Halves,

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::backend::{
     memory::Memory,
-    operands::{Batch, Rope},
+    operands::{Batch, QueryGain, Rope},
 };
 
 /// Bounds the scratch memory for the chains' results. Rows are launched in slabs that fit in it.
@@ -36,6 +36,7 @@ pub struct Heads {
     pub is_q8_0: bool,
     pub scale: f32,
     pub window: Option<usize>,
+    pub query_gain: Option<QueryGain>,
 }
 
 impl Heads {
@@ -200,6 +201,7 @@ impl Attention {
         let (rotation, plain) =
             (rotation(job.rope, queries.width / count), job.absorbed.unwrap_or(queries));
         let paging = paging_from(job.paging, job.run.rows.start);
+        let gain = job.heads.query_gain.unwrap_or(QueryGain { beta: 0.0, period: 1 });
         let arguments = PackArguments {
             rotation,
             positions: paging.positions,
@@ -210,6 +212,8 @@ impl Attention {
             plain_width: (job.heads.key_width - reach(job.rope)) as u32,
             plain_step: (plain.width / count) as u32,
             packed_width,
+            gain_beta: gain.beta,
+            gain_period: gain.period.min(i32::MAX as usize) as u32,
         };
         assert!(plain.rows == queries.rows && arguments.plain_width <= arguments.plain_step);
         let launch = Launch::new(Kernel::PackQueries, [queries.rows, count, 1], ROW_THREADS, 0);

@@ -67,6 +67,7 @@ impl UpProjection {
             is_q8_0: false,
             scale,
             window: None,
+            query_gain: None,
         };
         heads.variant().map(|_| heads)
     }

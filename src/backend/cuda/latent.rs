@@ -38,6 +38,7 @@ impl Cuda {
             is_q8_0: paging.is_q8_0 == 1,
             scale: *scale,
             window: None,
+            query_gain: None,
         };
         let expanded = up_projection
             .as_ref()

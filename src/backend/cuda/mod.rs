@@ -292,6 +292,7 @@ impl Backend for Cuda {
             is_q8_0: paging.is_q8_0 == 1,
             scale: heads.scale,
             window: heads.window,
+            query_gain: heads.query_gain,
         };
         out.reshape(queries.rows, queries.width);
         for run in runs(batch, &self.is_bulk) {

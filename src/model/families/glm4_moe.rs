@@ -60,6 +60,7 @@ fn configure(checkpoint: &Checkpoint) -> Result<ModelConfig> {
         has_biases: s.attention_bias.unwrap_or_else(|| has("attn_q.bias") || has("attn_qkv.bias")),
         has_norms: s.use_qk_norm.unwrap_or_else(|| has("attn_q_norm.weight")),
         rotated_share: Some(share.or(s.partial_rotary_factor).unwrap_or(0.5)),
+        query_gain: None,
     };
     let mut config = llama::configure_variant(checkpoint, variant, |_| None)?;
     for layer in config.layers.iter_mut().chain(&mut config.mtp_heads) {

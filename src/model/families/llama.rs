@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
-    backend::{GroupedHeads, Pairing},
+    backend::{GroupedHeads, Pairing, QueryGain},
     model::{
         config::{CommonSettings, ModelConfig},
         family::Family,
@@ -49,6 +49,7 @@ pub struct Variant {
     pub has_norms: bool,
     /// For partial RoPE, the share of a head that is rotated. A GGUF's own count takes precedence.
     pub rotated_share: Option<f64>,
+    pub query_gain: Option<QueryGain>,
 }
 
 pub fn configure(checkpoint: &Checkpoint) -> Result<ModelConfig> {
@@ -58,7 +59,7 @@ pub fn configure(checkpoint: &Checkpoint) -> Result<ModelConfig> {
 /// `window_of` gives a layer's sliding window, if it has one.
 pub fn configure_variant(
     checkpoint: &Checkpoint,
-    Variant { has_biases, has_norms, rotated_share }: Variant,
+    Variant { has_biases, has_norms, rotated_share, query_gain }: Variant,
     window_of: impl Fn(usize) -> Option<usize>,
 ) -> Result<ModelConfig> {
     let (common, s): (CommonSettings, Settings) = (checkpoint.config()?, checkpoint.config()?);
@@ -90,7 +91,7 @@ pub fn configure_variant(
     let scale = 1.0 / (width as f32).sqrt();
     Ok(ModelConfig::new(&common, |layer| {
         let window = window_of(layer).filter(|&window| window < rope.context);
-        let heads = GroupedHeads { query_heads, kv_heads, width, scale, window };
+        let heads = GroupedHeads { query_heads, kv_heads, width, scale, window, query_gain };
         let attention = AttentionSpec::Gqa(GqaSpec { heads, has_biases, has_norms });
         LayerSpec::new(attention, &rope, common.dense())
     }))

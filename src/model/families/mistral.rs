@@ -51,6 +51,10 @@ impl Windows {
 }
 
 fn configure(checkpoint: &Checkpoint) -> Result<ModelConfig> {
+    configure_variant(checkpoint, Variant::default())
+}
+
+pub fn configure_variant(checkpoint: &Checkpoint, variant: Variant) -> Result<ModelConfig> {
     let windows: Windows = checkpoint.config()?;
-    llama::configure_variant(checkpoint, Variant::default(), |layer| windows.of_layer(layer, true))
+    llama::configure_variant(checkpoint, variant, |layer| windows.of_layer(layer, true))
 }

@@ -5,6 +5,7 @@ mod deepseek2;
 mod glm4_moe;
 mod llama;
 mod mistral;
+mod mistral3;
 mod openpangu;
 mod qwen2;
 mod qwen3;
@@ -26,6 +27,7 @@ pub const FAMILIES: &[Family] = &[
     llama::FAMILY,
     smollm3::FAMILY,
     mistral::FAMILY,
+    mistral3::FAMILY,
     qwen2::FAMILY,
     qwen3::FAMILY,
     qwen3_moe::FAMILY,

@@ -337,3 +337,19 @@ fn a_file_that_declares_an_mtp_head_and_counts_none_runs_all_its_layers() {
     );
     assert!(logits(mislabelled.path(), XING) == logits(fixture(XING_GGUF), XING));
 }
+
+#[test]
+fn a_multimodal_folder_is_read_under_either_naming_and_as_its_text_models_type() {
+    const MISTRAL: &str = "mistral3-tiny";
+    let renamed = folder(MISTRAL, |_, tensors| {
+        let rename = |name: String| match name.strip_prefix("language_model.model.") {
+            Some(rest) => format!("model.language_model.{rest}"),
+            None => format!("model.{name}"),
+        };
+        *tensors = std::mem::take(tensors).into_iter().map(|(name, t)| (rename(name), t)).collect();
+    });
+    assert!(logits(renamed, MISTRAL) == logits(fixture(MISTRAL), MISTRAL));
+    let other =
+        folder(MISTRAL, |config, _| config["text_config"]["model_type"] = json!("mistral4"));
+    assert!(refusal(other).contains("\"mistral4\" is not supported"));
+}

@@ -3,6 +3,7 @@
 mod files;
 mod generation;
 mod modules;
+mod multimodal;
 mod settings;
 mod shards;
 mod text;
@@ -62,6 +63,9 @@ pub fn open(
     let Generation { sampling, max_tokens, banned_tokens, stop_strings } =
         generation::read(&settings.generation).context(settings.generation_file)?;
     let mut tensors = shards::read(folder, settings.config["tie_word_embeddings"] == true)?;
+    if settings.is_multimodal {
+        multimodal::unwrap_tensors(&mut tensors);
+    }
     let rename = |(name, tensor): (String, _)| ((dialect.rename_folder_tensor)(&name), tensor);
     tensors.usable = tensors.usable.into_iter().map(rename).collect();
     let end_tokens = [&settings.config, &settings.generation]

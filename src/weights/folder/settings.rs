@@ -3,9 +3,9 @@
 use std::{collections::BTreeSet, path::Path};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use super::{files::read_json, generation, text};
+use super::{files::read_json, generation, multimodal, text};
 use crate::weights::{
     dialect::{Dialect, FindDialect},
     gguf,
@@ -30,6 +30,12 @@ pub struct FolderSettings {
     pub invented: BTreeSet<String>,
     /// Whether the user has said to add no BOS, even if `tokenizer.json` does.
     pub forbids_bos: bool,
+    /// Whether `config` is that of a text model inside a larger one.
+    pub is_multimodal: bool,
+}
+
+fn model_type(config: &Map<String, Value>) -> &str {
+    config.get("model_type").and_then(Value::as_str).unwrap_or_default()
 }
 
 impl FolderSettings {
@@ -39,6 +45,8 @@ impl FolderSettings {
         find_dialect: FindDialect,
     ) -> Result<Self> {
         let mut config = read_json(folder, CONFIG)?.context("the folder has no config.json")?;
+        let is_multimodal = find_dialect(model_type(&config)).is_multimodal
+            && multimodal::unwrap_config(&mut config);
         let (generation, generation_file) = match read_json(folder, GENERATION_CONFIG)? {
             Some(generation) => (generation, GENERATION_CONFIG),
             None => (config.clone(), CONFIG),
@@ -46,9 +54,8 @@ impl FolderSettings {
         for (alias, key) in ALIASES {
             config.extend(config.get(alias).cloned().map(|value| (key.to_owned(), value)));
         }
-        let model_type = config.get("model_type").and_then(Value::as_str).unwrap_or_default();
-        let dialect = find_dialect(model_type);
-        if let Value::Object(defaults) = (dialect.config_defaults)(model_type) {
+        let dialect = find_dialect(model_type(&config));
+        if let Value::Object(defaults) = (dialect.config_defaults)(model_type(&config)) {
             for (key, value) in defaults {
                 config.entry(key).or_insert(value);
             }
@@ -60,6 +67,7 @@ impl FolderSettings {
             tokenizer: text::read_settings(folder).map(Value::from),
             invented: BTreeSet::new(),
             forbids_bos: false,
+            is_multimodal,
         };
         for (key, value) in overrides {
             settings

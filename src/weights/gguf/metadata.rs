@@ -220,6 +220,10 @@ impl Metadata {
             Some(2) => json!("sigmoid"),
             Some(other) => json!(other.to_string()),
         };
+        // A GGUF has no key for `mscale`, which llama.cpp takes to be 1.
+        if config["rope_scaling"].get("mscale_all_dim").is_some() {
+            config["rope_scaling"]["mscale"] = json!(1);
+        }
         let tenth: Option<f64> = self.optional(&self.own("rope.scaling.yarn_log_multiplier"))?;
         if let Some(tenth) = tenth.filter(|_| config.get("kv_lora_rank").is_some()) {
             config["rope_scaling"]["mscale"] = json!(tenth * 10.0);

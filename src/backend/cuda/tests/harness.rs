@@ -310,7 +310,14 @@ impl<B: Backend> Harness<B> {
 
         let (batch, rows) = self.batch(lengths, last, 0);
         let scale = (width as f32).sqrt().recip();
-        let heads = GroupedHeads { query_heads, kv_heads, width, scale, window: self.window };
+        let heads = GroupedHeads {
+            query_heads,
+            kv_heads,
+            width,
+            scale,
+            window: self.window,
+            query_gain: None,
+        };
         let (mut queries, mut out) = (self.input(rows, query_heads * width), self.empty());
         self.backend.attend_grouped(&mut queries, heads, &rope, &batch, &cache, &mut out);
         self.read(&out, rows)
