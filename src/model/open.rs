@@ -21,8 +21,9 @@ pub fn open_checkpoint(path: &Path, overrides: &[KeyOverride]) -> Result<Checkpo
 pub fn add_adapter(checkpoint: &mut Checkpoint, path: &Path, strength: f32) -> Result<()> {
     let (adapter, family) = (Adapter::open(path, strength)?, family_of(checkpoint)?);
     if let Some(architecture) = adapter.architecture.as_deref() {
-        // llama.cpp's converter writes Mistral as Llama.
-        let is_mistral = (architecture, family.name) == ("llama", "mistral");
+        // llama.cpp's converter writes a Mistral under either of these names.
+        let is_mistral =
+            family.name.starts_with("mistral") && ["llama", "mistral3"].contains(&architecture);
         ensure!(
             is_mistral || family.architectures.contains(&architecture),
             "this adapter is for a {architecture:.80} model, and not for a {} one",

@@ -65,8 +65,9 @@ impl Adapter {
         if let Some((name, kind)) = tensors.of_other_types.iter().min() {
             bail!("tensor {name:.120}: type {kind} is not supported");
         }
-        let base =
-            |module: &str| format!("{}.weight", module.trim_start_matches("base_model.model."));
+        let base = |module: &str| {
+            folder::unwrap_name(module.trim_start_matches("base_model.model.")) + ".weight"
+        };
         let factors = pair_up(tensors.usable, [".lora_A.weight", ".lora_B.weight"], base)?;
         Ok(Self { architecture: None, scale, factors })
     }

@@ -3,6 +3,7 @@
 use std::{fs, path::Path};
 
 use anyhow::Result;
+use safetensors::{SafeTensors, serialize_to_file};
 use serde_json::{Value, json};
 
 use super::{
@@ -66,6 +67,20 @@ fn an_adapter_at_scale_zero_changes_nothing() {
     let [with, without] =
         [&[("all", 0.0)][..], &[]].map(|all| logits(Reference, "llama-tiny", all, 128));
     assert_close(&with, &without, 1e-5, "scale 0");
+}
+
+#[test]
+fn an_adapter_that_was_trained_on_a_multimodal_model_fits_its_text_model() {
+    let (source, folder) = (fixture("lora/all"), tempfile::tempdir().unwrap());
+    let [config, weights] = ["adapter_config.json", "adapter_model.safetensors"];
+    fs::copy(source.join(config), folder.path().join(config)).unwrap();
+    let file = fs::read(source.join(weights)).unwrap();
+    let tensors = SafeTensors::deserialize(&file).unwrap().tensors().into_iter();
+    let wrapped = tensors.map(|(name, t)| (name.replace(".layers.", ".language_model.layers."), t));
+    serialize_to_file(wrapped, None, &folder.path().join(weights)).unwrap();
+    let [plain, wrapped] = ["all", folder.path().to_str().unwrap()]
+        .map(|adapter| logits(Reference, "llama-tiny", &[(adapter, 1.0)], 128));
+    assert!(plain == wrapped);
 }
 
 #[test]

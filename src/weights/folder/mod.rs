@@ -14,6 +14,7 @@ use anyhow::{Context, Result};
 
 pub use self::{
     files::{read_json, read_text},
+    multimodal::unwrap_name,
     settings::CONFIG,
     shards::{SHARD_INDEX, read_shard, shard_names},
 };
