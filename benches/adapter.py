@@ -51,7 +51,6 @@ def logit_error(servers: list[Server], tokens: list[int], change: torch.Tensor) 
 
 def in_peft(file: Path, tokens: list[int], adapter: str) -> list[torch.Tensor]:
     """Without the adapter and with it. Also makes the adapter, in the folder `adapter`."""
-    torch.manual_seed(0)
     base = AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name, dtype="float32")
     model = get_peft_model(base, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
     ids = torch.tensor([tokens])
@@ -72,10 +71,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("server")
     parser.add_argument("model")
+    parser.add_argument("--tokens", type=int, default=200, help="from 256 on, most are bulk rows")
+    parser.add_argument("--seed", type=int, default=0, help="of the adapter")
     args, text = parser.parse_args(), (Path(__file__).parents[1] / "LICENSE").read_text()
     with tempfile.TemporaryDirectory() as adapter, serve(args.server, args.model, FLAGS) as plain:
         content = {"content": " ".join(text.split())}
-        tokens = json.load(plain.post("/tokenize", content))["tokens"][:200]
+        tokens = json.load(plain.post("/tokenize", content))["tokens"][: args.tokens]
+        torch.manual_seed(args.seed)
         rows = in_peft(Path(args.model), tokens, adapter)
         before, after = (each[range(len(tokens) - 1), tokens[1:]] for each in rows)
         expected, base = after - before, served(plain, tokens)
