@@ -12,6 +12,7 @@ likeliest tokens at every tenth place of a text, and in the log-probabilities of
 import argparse
 import json
 import random
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -47,6 +48,18 @@ def logit_error(servers: list[Server], tokens: list[int], change: torch.Tensor) 
         errors.append(error - error.mean())
         sizes.append(expected - expected.mean())
     return float(torch.cat(errors).norm() / torch.cat(sizes).norm())
+
+
+def slowdown(plain: Server, adapted: Server, length: int, count: int) -> float:
+    """The servers take many short turns, so that the machine's noise falls on both alike."""
+    ratios = []
+    for turn in range(30):
+        prompt, seconds = random.Random(turn).choices(range(300, 32000), k=length), {}
+        for server in (plain, adapted) if turn % 2 else (adapted, plain):
+            start = time.perf_counter()
+            seconds[server.pid] = server.complete(prompt, count).last - start
+        ratios.append(seconds[adapted.pid] / seconds[plain.pid])
+    return statistics.median(ratios)
 
 
 def in_peft(file: Path, tokens: list[int], adapter: str) -> list[torch.Tensor]:
@@ -91,15 +104,8 @@ def main() -> None:
             print(f"ours is {change.norm() / expected.norm():.3f} of it, and {error:.1%} away")
             noise = (base - before).norm() / expected.norm()
             print(f"with no adapter, int8 activations alone give {noise:.1%} of it")
-            # The servers take short turns, so that the machine's noise falls on both alike.
-            for name, length, count in [("prefill", 256, 1), ("decode", 1, 32)]:
-                seconds = {plain.pid: 0.0, adapted.pid: 0.0}
-                for turn in range(6):
-                    prompt = random.Random(turn).choices(range(300, 32000), k=length)
-                    for server in (plain, adapted) if turn % 2 else (adapted, plain):
-                        start = time.perf_counter()
-                        seconds[server.pid] += server.complete(prompt, count).last - start
-                print(f"{name} takes {seconds[adapted.pid] / seconds[plain.pid]:.3f} times as long")
+            for name, length, count in [("prefill", 256, 1), ("decode", 1, 16)]:
+                print(f"{name} takes {slowdown(plain, adapted, length, count):.3f} times as long")
 
 
 if __name__ == "__main__":
