@@ -33,6 +33,7 @@ mod rope;
 mod scaling;
 mod simd;
 mod sketch;
+mod slab;
 #[cfg(test)]
 mod tests;
 mod view;

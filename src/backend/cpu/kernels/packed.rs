@@ -4,7 +4,6 @@
 use std::{array::from_fn, fmt, ops::Range};
 
 use anyhow::{Context, Result, ensure};
-use memmap2::MmapMut;
 use rayon::prelude::*;
 
 use super::{
@@ -17,7 +16,10 @@ use super::{
     slim_bf16::{MAX_OUTLIER_SHARE, Outlier, SlimBf16, SlimEncoder},
 };
 use crate::{
-    backend::{cpu::simd::Simd, operands::LowRank, scratch::huge_pages},
+    backend::{
+        cpu::{simd::Simd, slab::Piece},
+        operands::LowRank,
+    },
     quant::{Format, Levels},
     weights::HostMatrix,
 };
@@ -40,7 +42,7 @@ pub struct Packed {
     pub panel_bytes: usize,
     pub lanes: usize,
     pub read_order: ReadOrder,
-    bytes: MmapMut,
+    bytes: Piece,
     /// The levels of a quantised format with a table, or the high bytes of `SlimBf16`.
     pub palette: Palette,
     /// The weights that `SlimBf16` could not hold, in order of output.
@@ -172,7 +174,9 @@ impl Packed {
         );
         let (panels, panel_bytes) =
             (outputs.div_ceil(lanes), inputs / L::COLUMNS * L::BYTES * lanes);
-        let mut bytes = huge_pages(stack.len() * panels * panel_bytes)
+        // CUDA may pin a stack of experts, which must then share no page with another.
+        let allocate = if stack.len() > 1 { Piece::alone } else { Piece::sharing };
+        let mut bytes = allocate(stack.len() * panels * panel_bytes)
             .context("no memory is left for the weights")?;
         let pack_panel = |(index, panel): (usize, &mut [u8])| {
             let (matrix, first_row) = (&stack[index / panels], index % panels * lanes);
