@@ -5,10 +5,11 @@
 use std::{array::from_fn, cell::RefCell};
 
 use super::{
+    adapter::{Reduction, Schedule},
     kernels::{Kernels, MAX_TILE_ROWS, Packed},
     machine::Machine,
     matmul_input::{Grouping, Input},
-    matmul_plan::{Band, Matmul, MatmulPlan, Product, first_alike},
+    matmul_plan::{Band, Matmul, MatmulPlan, Product},
     view::MatrixView,
 };
 use crate::backend::host::Rows;
@@ -50,22 +51,23 @@ impl Machine {
             (matmul, MatrixView::from(out))
         });
         let (matmuls, outs): (Vec<_>, Vec<_>) = shaped.unzip();
-        self.plan_and_prepare(&matmuls);
-        self.multiply_prepared(&matmuls, &outs);
+        let adapters = Schedule::of(&matmuls);
+        self.plan_and_prepare(&matmuls, adapters);
+        self.multiply_prepared(&matmuls, &outs, adapters);
+        if adapters == Schedule::Overlapped {
+            self.add_changes(&matmuls, &outs);
+        }
     }
 
-    fn plan_and_prepare(&mut self, matmuls: &[Matmul]) {
+    fn plan_and_prepare(&mut self, matmuls: &[Matmul], adapters: Schedule) {
         let Self { pool, kernels, profiler, plan, .. } = self;
         let (_lap, kernels) = (profiler.lap("prepare rows"), &**kernels);
         plan.cut_rows(matmuls, pool.threads(), kernels);
         plan.cut_outputs(matmuls, pool.threads(), kernels);
-        plan.reduced.resize_with(plan.reduced.len().max(matmuls.len()), Rows::default);
-        let adapters = plan.reduced.iter_mut().zip(matmuls).enumerate();
-        let adapters = Vec::from_iter(adapters.filter_map(|(number, (reduced, matmul))| {
-            let adapter = matmul.stack.adapter.as_deref()?;
-            reduced.reshape(matmul.input.x.rows(), adapter.rank());
-            Some((first_alike(matmuls, number), adapter, MatrixView::from(reduced)))
-        }));
+        let reductions = match adapters {
+            Schedule::Fused => Reduction::all(matmuls, &mut plan.reduced),
+            Schedule::Overlapped => Vec::new(),
+        };
         let (tiles, words) = (&plan.tiles, MatrixView::flat(&mut plan.prepared));
         let prepare = |tile: usize| {
             let tile = &tiles[tile];
@@ -75,10 +77,9 @@ impl Machine {
                 matmuls[tile.matmul].input.is_bulk.get(tile.rows.clone()).unwrap_or_default();
             with_activations(tile, matmuls, kernels, |rows| {
                 tile.gemm(matmuls, kernels).prepare(rows, is_bulk, words.row_mut(0));
-                for (_, adapter, reduced) in adapters.iter().filter(|(of, ..)| *of == tile.matmul) {
+                for reduction in reductions.iter().filter(|each| each.input_of == tile.matmul) {
                     // SAFETY: the tiles of one matmul have different rows.
-                    let reduced = unsafe { reduced.part(tile.rows.clone(), 0..adapter.rank()) };
-                    adapter.reduce(kernels, rows, reduced);
+                    unsafe { reduction.run(kernels, rows, tile.rows.clone()) };
                 }
             });
         };
@@ -90,7 +91,7 @@ impl Machine {
         }
     }
 
-    fn multiply_prepared(&mut self, matmuls: &[Matmul], outs: &[MatrixView]) {
+    fn multiply_prepared(&mut self, matmuls: &[Matmul], outs: &[MatrixView], adapters: Schedule) {
         let Self { pool, kernels, profiler, plan, .. } = self;
         let MatmulPlan { bands, products, prepared, reduced, .. } = plan;
         let _lap = profiler.weighed_lap(|| {
@@ -102,7 +103,24 @@ impl Machine {
                 products.list.iter().filter(is_first).map(|first| matmuls[first.matmul].stack);
             (matmuls[0].stack.to_string(), stacks.map(|stack| stack.bytes_for(stack.outputs)).sum())
         });
-        pool.run_guided(products.units(), products.longest_run, |units| {
+        let (reductions, reduced) = match adapters {
+            Schedule::Fused => (Vec::new(), &reduced[..]),
+            Schedule::Overlapped => (Reduction::all(matmuls, reduced), &[][..]),
+        };
+        // The reductions come first, so that other threads can make up for their time.
+        let first_unit = reductions.len();
+        pool.run_guided(first_unit + products.units(), products.longest_run, |tasks| {
+            for reduction in reductions.iter().take(tasks.end).skip(tasks.start) {
+                let matmul = reduction.input_of;
+                let rows = 0..matmuls[matmul].input.x.rows();
+                let tile = Band { matmul, matrix: 0, rows, is_bulk: false, words: 0..0 };
+                // SAFETY: a reduction has one task.
+                with_activations(&tile, matmuls, &**kernels, |rows| unsafe {
+                    reduction.run(&**kernels, rows, tile.rows.clone())
+                });
+            }
+            let units =
+                tasks.start.saturating_sub(first_unit)..tasks.end.saturating_sub(first_unit);
             for (&Product { matmul, band, .. }, outputs) in products.calls(units, matmuls) {
                 let (Matmul { input, stack }, band) = (matmuls[matmul], &bands[band]);
                 let column = input.first_output_column(band.matrix, stack.outputs);
@@ -117,8 +135,8 @@ impl Machine {
                 let (corner, rows) = ([band.rows.start, outputs.start], 0..out.rows());
                 let weights = stack.panels(band.matrix, outputs);
                 band.gemm(matmuls, &**kernels).multiply(weights, activations, out.rows_mut(rows));
-                if let Some(adapter) = &stack.adapter {
-                    adapter.add_change(&**kernels, &reduced[matmul], corner, out);
+                if let (Some(adapter), Some(reduced)) = (&stack.adapter, reduced.get(matmul)) {
+                    adapter.add_change(&**kernels, reduced, corner, out);
                 }
             }
         });
