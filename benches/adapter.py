@@ -22,7 +22,8 @@ from peft import LoraConfig, get_peft_model
 from race import Server, serve
 from transformers import AutoModelForCausalLM
 
-FLAGS = ["-c", "4096", "--spec-type", "none"]
+# A small KV cache is soon in use all over. Until then, page faults disturb the timing.
+FLAGS = ["-c", "1024", "--spec-type", "none"]
 
 
 def served(server: Server, tokens: list[int]) -> torch.Tensor:
@@ -84,7 +85,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("server")
     parser.add_argument("model")
-    parser.add_argument("--tokens", type=int, default=200, help="from 256 on, most are bulk rows")
+    parser.add_argument("--tokens", type=int, default=200, help="up to 1,000; bulk from 256")
     parser.add_argument("--seed", type=int, default=0, help="of the adapter")
     args, text = parser.parse_args(), (Path(__file__).parents[1] / "LICENSE").read_text()
     with tempfile.TemporaryDirectory() as adapter, serve(args.server, args.model, FLAGS) as plain:
